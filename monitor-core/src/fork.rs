@@ -1,0 +1,118 @@
+//! Noticing that this process is the child of a fork.
+//!
+//! Another thread may have held any lock at the moment of the fork, so a child repairs nothing:
+//! it abandons the state that it inherited and builds its own. One page, which the kernel zeroes
+//! in the child, holds the process's generation and the counts of event-path readers.
+
+use crate::readers::Readers;
+use std::io;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+
+/// Hits read the generation and events write the counts, so they get separate cache lines.
+#[repr(align(128))]
+struct OwnLine<T>(T);
+
+/// Aligned to the architecture's largest page. All zeroes, so it lies in anonymous memory.
+#[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
+#[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
+struct WipedPage {
+    generation: OwnLine<AtomicU64>,
+    readers: OwnLine<Readers>,
+}
+
+// SAFETY: every field is an atomic integer.
+static PAGE: WipedPage = unsafe { std::mem::zeroed() };
+
+/// The threads that are inside [`notify`](crate::notify).
+#[inline]
+pub fn event_readers() -> &'static Readers {
+    &PAGE.readers.0
+}
+
+/// Arranges for forks to be noticed. An error means that some might not be.
+pub fn arm_fork_detection() -> io::Result<()> {
+    static ARMED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn wipe() {
+        PAGE.generation.0.store(0, Relaxed);
+        PAGE.readers.0.reset();
+    }
+    if ARMED.load(Acquire) {
+        return Ok(());
+    }
+    let page = (&raw const PAGE).cast_mut().cast();
+    // SAFETY: `PAGE` fills whole pages, and is valid when zeroed.
+    if unsafe { libc::madvise(page, size_of::<WipedPage>(), libc::MADV_WIPEONFORK) } != 0 {
+        let error = io::Error::last_os_error();
+        // Before Linux 4.14 the advice does not exist, and the handler has to do.
+        if error.raw_os_error() != Some(libc::EINVAL) {
+            return Err(error);
+        }
+    }
+    // SAFETY: the handler only stores to atomics. Racing callers add it twice, which is harmless.
+    match unsafe { libc::pthread_atfork(None, None, Some(wipe)) } {
+        0 => ARMED.store(true, Release),
+        errno => return Err(io::Error::from_raw_os_error(errno)),
+    }
+    Ok(())
+}
+
+/// A number, never 0, that no ancestor of this process had. Not for the event path.
+pub fn generation() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    // Whoever must know of a failure has called this and checked.
+    let _ = arm_fork_detection();
+    let current = &PAGE.generation.0;
+    if current.load(Relaxed) == 0 {
+        let _ = current.compare_exchange(0, LAST.fetch_add(1, Relaxed) + 1, Relaxed, Relaxed);
+    }
+    current.load(Relaxed)
+}
+
+/// Whether `generation` was taken in this process. One load; safe on the event path.
+#[inline]
+pub fn is_generation(generation: u64) -> bool {
+    PAGE.generation.0.load(Relaxed) == generation
+}
+
+/// A `static` that starts afresh in a forked child. The inherited value is never dropped.
+pub struct PerProcess<T> {
+    current: AtomicPtr<(u64, T)>,
+    shared: PhantomData<T>,
+}
+
+impl<T: Default + Sync> PerProcess<T> {
+    /// No value yet.
+    #[expect(clippy::new_without_default, reason = "only ever a static")]
+    pub const fn new() -> Self {
+        Self { current: AtomicPtr::new(null_mut()), shared: PhantomData }
+    }
+
+    /// This process's value, if it has one. Safe on the event path.
+    pub fn peek(&'static self) -> Option<&'static T> {
+        Self::if_ours(self.current.load(Acquire))
+    }
+
+    /// This process's value, made on first use.
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let seen = self.current.load(Acquire);
+            if let Some(value) = Self::if_ours(seen) {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            if self.current.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: our own box, which was never published.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    fn if_ours(published: *const (u64, T)) -> Option<&'static T> {
+        // SAFETY: null, or a box that is never freed.
+        let (generation, value) = unsafe { published.as_ref() }?;
+        is_generation(*generation).then_some(value)
+    }
+}

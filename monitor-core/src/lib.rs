@@ -1,0 +1,45 @@
+#![doc = include_str!("../README.md")]
+
+mod bell;
+mod device;
+mod dispatch;
+mod event;
+mod fork;
+mod inline;
+pub mod manual;
+mod maps;
+mod monitor;
+mod range;
+mod readers;
+mod registry;
+mod resident;
+mod ring;
+mod snapshot;
+mod subscription;
+mod sync;
+mod thread;
+
+pub use device::{Allocation, DeviceMonitor, DmaBuf, MemoryKind};
+pub use dispatch::wait_for_delivery;
+pub use event::{Cause, Event};
+pub use inline::{InlineSubscriber, notify};
+pub use monitor::{Monitor, Refusal, Role, Unwatchable};
+pub use range::{AddrRange, page_size};
+pub use registry::registered_monitors;
+pub use subscription::{Subscription, subscribe, subscribe_inline};
+
+/// Shared by this workspace's crates, which are released in step. Not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bell::Bell;
+    pub use crate::fork::{
+        PerProcess, arm_fork_detection, event_readers, generation, is_generation,
+    };
+    pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};
+    pub use crate::readers::{Grace, Readers};
+    pub use crate::registry::Registered;
+    pub use crate::resident::keep_library_loaded;
+    pub use crate::sync::fence_after_rmw;
+    pub use crate::thread::Thread;
+    pub use inventory;
+}

@@ -1,0 +1,100 @@
+//! Reads the process's list of mappings. Safe on the event path: it does not allocate, lock or
+//! panic. It may change `errno`.
+
+use crate::AddrRange;
+use std::io;
+use std::ops::ControlFlow;
+
+/// One line of `/proc/self/maps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the fields are the file's columns")]
+pub struct Mapping<'a> {
+    pub range: AddrRange,
+    pub readable: bool,
+    pub writable: bool,
+    pub executable: bool,
+    pub shared: bool,
+    pub offset: u64,
+    pub inode: u64,
+    /// The path or the bracketed name. A long one is cut short.
+    pub name: &'a [u8],
+}
+
+/// Visits the mappings in rising order. If they change meanwhile, the list may mix old and new.
+pub fn for_each_mapping(visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>) -> io::Result<()> {
+    // libc's `open`, `read` and `close` are cancellation points, which a hook must not add.
+    // `/proc/self` is empty once the main thread has exited; `thread-self` needs Linux 3.17.
+    let fd = [c"/proc/thread-self/maps", c"/proc/self/maps"]
+        .into_iter()
+        // SAFETY: the path is a C string.
+        .map(|path| unsafe {
+            libc::syscall(
+                libc::SYS_openat,
+                libc::AT_FDCWD,
+                path.as_ptr(),
+                libc::O_RDONLY | libc::O_CLOEXEC,
+            )
+        })
+        .find(|fd| *fd >= 0)
+        .ok_or_else(io::Error::last_os_error)?;
+    let read = |buffer: &mut [u8]| {
+        // SAFETY: the buffer is writable for its length.
+        let count = unsafe { libc::syscall(libc::SYS_read, fd, buffer.as_mut_ptr(), buffer.len()) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error())
+    };
+    let result = parse_mappings(read, visit);
+    // SAFETY: the descriptor is ours.
+    unsafe { libc::syscall(libc::SYS_close, fd) };
+    result
+}
+
+/// Parses what `read` yields. A malformed line is an error, so that no mapping is overlooked.
+pub fn parse_mappings(
+    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+    mut visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>,
+) -> io::Result<()> {
+    // Small, because a signal stack may be.
+    let (mut chunk, mut line, mut used) = ([0_u8; 1024], [0_u8; 256], 0);
+    loop {
+        let count = match read(&mut chunk) {
+            Ok(0) if used == 0 => return Ok(()),
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            other => other?,
+        };
+        for &byte in chunk.iter().take(count) {
+            if byte == b'\n' {
+                let mapping =
+                    line.get(..used).and_then(parse_line).ok_or(io::ErrorKind::InvalidData)?;
+                if visit(&mapping).is_break() {
+                    return Ok(());
+                }
+                used = 0;
+            } else if let Some(place) = line.get_mut(used) {
+                *place = byte;
+                used += 1;
+            }
+        }
+    }
+}
+
+fn parse_line(line: &[u8]) -> Option<Mapping<'_>> {
+    let number =
+        |text: &[u8], radix: u32| u64::from_str_radix(str::from_utf8(text).ok()?, radix).ok();
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut bounds = fields.next()?.splitn(2, |&byte| byte == b'-');
+    let (start, end) = (number(bounds.next()?, 16)?, number(bounds.next()?, 16)?);
+    let &[read, write, execute, share] = fields.next()? else {
+        return None;
+    };
+    Some(Mapping {
+        range: AddrRange::new(start.try_into().ok()?, end.checked_sub(start)?.try_into().ok()?)?,
+        readable: read == b'r',
+        writable: write == b'w',
+        executable: execute == b'x',
+        shared: share == b's',
+        offset: number(fields.next()?, 16)?,
+        inode: number(fields.nth(1)?, 10)?,
+        name: fields.next().unwrap_or_default().trim_ascii_start(),
+    })
+}

@@ -1,0 +1,110 @@
+//! The trait that a monitor implements.
+
+use crate::{AddrRange, DeviceMonitor};
+use std::borrow::Cow;
+use std::{error, fmt};
+
+/// A source of events. It is a `static`: once started, it runs until the process ends, and
+/// publishes what it sees through [`notify`](crate::notify).
+pub trait Monitor: Sync {
+    /// The name in the `monitors` option: lower-case letters, digits, `-` and `_`.
+    fn name(&self) -> &'static str;
+
+    /// Starts the monitor, or says why it cannot run here.
+    ///
+    /// Called once for each user, from any thread, and again in a forked child.
+    fn start(&self) -> Result<(), Refusal>;
+
+    /// Promises to report every later change to these pages of host memory, for as long as they
+    /// stay mapped. A cache calls it on every miss, with no lock held.
+    fn watch(&self, range: AddrRange, role: Role) -> Result<(), Unwatchable>;
+
+    /// Whether a call that changes pages can return before its event is published.
+    /// If so, a cache calls [`settle`](Self::settle) on every hit.
+    fn is_deferred(&self) -> bool {
+        false
+    }
+
+    /// Waits until the events of all calls that have returned are published. In any role but
+    /// [`Role::Backup`], also those of calls still returning whose addresses can be reused.
+    ///
+    /// Returns `false` if that could not be established in a bounded time.
+    fn settle(&self, _role: Role) -> bool {
+        true
+    }
+
+    /// The monitor's device side. A monitor that has one is never asked to watch host memory.
+    fn as_device(&self) -> Option<&dyn DeviceMonitor> {
+        None
+    }
+}
+
+/// How much the caller relies on a monitor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Hooks on libc watch the range as well, and report its reuse in time.
+    Backup,
+    /// No other monitor can be counted on.
+    Sole,
+    /// As `Sole`, and memory that can change from a file's side or through another mapping
+    /// must be refused by a monitor that can tell.
+    Strict,
+}
+
+/// Why a monitor cannot start or answer, and what to change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal(Cow<'static, str>);
+
+impl Refusal {
+    /// A refusal for the given reason.
+    pub fn new(reason: impl Into<Cow<'static, str>>) -> Self {
+        Self(reason.into())
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl error::Error for Refusal {}
+
+/// Why a monitor cannot watch a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unwatchable {
+    reason: &'static str,
+    stopped: bool,
+}
+
+impl Unwatchable {
+    /// This memory cannot be watched; other memory may be.
+    pub const fn new(reason: &'static str) -> Self {
+        Self { reason, stopped: false }
+    }
+
+    /// The monitor has stopped working. It must have published
+    /// [`Event::ANYTHING`](crate::Event::ANYTHING) first.
+    pub const fn stopped(reason: &'static str) -> Self {
+        Self { reason, stopped: true }
+    }
+
+    /// The reason, as text for a person.
+    pub const fn reason(self) -> &'static str {
+        self.reason
+    }
+
+    /// Whether another monitor should take this one's place.
+    pub const fn is_stopped(self) -> bool {
+        self.stopped
+    }
+}
+
+impl fmt::Display for Unwatchable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.reason)
+    }
+}
+
+impl error::Error for Unwatchable {}

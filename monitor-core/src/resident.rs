@@ -1,0 +1,27 @@
+//! Keeping this code mapped: hooks, threads and thread-exit handlers point into it for good.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Makes `dlclose` leave the object that contains this crate loaded.
+///
+/// It takes the dynamic loader's lock, under which constructors run: hold no lock when calling.
+pub fn keep_library_loaded() {
+    static KEPT: AtomicBool = AtomicBool::new(false);
+    if KEPT.load(Relaxed) {
+        return;
+    }
+    let mut ours = MaybeUninit::<libc::Dl_info>::zeroed();
+    let mut program = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: `dladdr` takes any address and fills the structures, which are valid as zeroes. The
+    // name stays valid while this code runs. With `RTLD_NOLOAD` nothing is loaded or initialised.
+    let kept = unsafe {
+        libc::dladdr((&raw const KEPT).cast(), ours.as_mut_ptr());
+        libc::dladdr(libc::getauxval(libc::AT_PHDR) as *const _, program.as_mut_ptr());
+        let (ours, program) = (ours.assume_init(), program.assume_init());
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        // The program itself, static or not, is never unloaded.
+        ours.dli_fbase == program.dli_fbase || !libc::dlopen(ours.dli_fname, flags).is_null()
+    };
+    KEPT.store(kept, Relaxed);
+}

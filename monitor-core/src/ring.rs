@@ -1,0 +1,74 @@
+//! The fixed queue from the event path to the dispatch thread. `push` never waits.
+//!
+//! Each cell has a turn number. It equals a producer's position when the cell is free for that
+//! position, and is one more when the event in it is complete.
+
+use crate::{AddrRange, Cause, Event};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+const CAPACITY: usize = 4096;
+
+#[derive(Default)]
+struct Cell {
+    turn: AtomicUsize,
+    start: AtomicUsize,
+    len: AtomicUsize,
+    cause: AtomicUsize,
+}
+
+/// Any number of producers, one consumer.
+pub(crate) struct Ring {
+    cells: Box<[Cell]>,
+    pushed: AtomicUsize,
+}
+
+impl Default for Ring {
+    fn default() -> Self {
+        let cell = |turn| Cell { turn: AtomicUsize::new(turn), ..Cell::default() };
+        Self { cells: (0..CAPACITY).map(cell).collect(), pushed: AtomicUsize::new(0) }
+    }
+}
+
+impl Ring {
+    /// Returns `false` if the ring is full.
+    pub(crate) fn push(&self, event: Event) -> bool {
+        let mut position = self.pushed.load(Relaxed);
+        let cell = loop {
+            let cell = &self.cells[position % CAPACITY];
+            if cell.turn.load(Acquire) < position {
+                return false;
+            }
+            match self.pushed.compare_exchange_weak(position, position + 1, Relaxed, Relaxed) {
+                Ok(_) => break cell,
+                Err(now) => position = now,
+            }
+        };
+        cell.start.store(event.range().start(), Relaxed);
+        cell.len.store(event.range().len(), Relaxed);
+        cell.cause.store(event.cause() as usize, Relaxed);
+        cell.turn.store(position + 1, SeqCst);
+        true
+    }
+
+    /// How many positions producers have taken.
+    pub(crate) fn pushed(&self) -> usize {
+        self.pushed.load(Relaxed)
+    }
+
+    /// Whether the event at `position` is complete.
+    pub(crate) fn is_ready(&self, position: usize) -> bool {
+        self.cells[position % CAPACITY].turn.load(Acquire) == position + 1
+    }
+
+    /// Takes the event at `position`, if it is complete. Positions are taken in order.
+    pub(crate) fn take(&self, position: usize) -> Option<Event> {
+        self.is_ready(position).then(|| {
+            let cell = &self.cells[position % CAPACITY];
+            let range = AddrRange::saturating(cell.start.load(Relaxed), cell.len.load(Relaxed));
+            let event = Event::new(range, Cause::from_index(cell.cause.load(Relaxed)));
+            cell.turn.store(position + CAPACITY, Release);
+            event
+        })
+    }
+}

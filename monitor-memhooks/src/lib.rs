@@ -1,0 +1,20 @@
+//! A memory monitor that patches the system-call sites in libc.
+
+use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
+
+/// The `memhooks` monitor.
+pub static MONITOR: &dyn Monitor = &Unbuilt;
+
+struct Unbuilt;
+
+impl Monitor for Unbuilt {
+    fn name(&self) -> &'static str {
+        "memhooks"
+    }
+    fn start(&self) -> Result<(), Refusal> {
+        Err(Refusal::new("not built yet"))
+    }
+    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
+        Err(Unwatchable::new("not built yet"))
+    }
+}

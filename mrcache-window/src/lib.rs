@@ -1,0 +1,1 @@
+//! Collective and dynamic windows over mrcache.

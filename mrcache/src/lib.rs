@@ -1,0 +1,1 @@
+//! A memory registration cache for RDMA transports.

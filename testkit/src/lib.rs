@@ -1,0 +1,11 @@
+//! Process isolation, watchdogs and scratch memory for the tests.
+
+mod cc;
+mod memory;
+mod process;
+
+pub use cc::{cc, scratch_dir, workspace_root};
+pub use memory::{Pages, page_size};
+pub use process::{
+    drop_privileges, eventually, in_fork, isolated, isolated_with, run, skip, skip_without_gpu,
+};

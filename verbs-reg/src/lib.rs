@@ -1,0 +1,1 @@
+//! An mrcache registrar for libibverbs.

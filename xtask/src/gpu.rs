@@ -1,0 +1,7 @@
+//! `cargo xtask gpu`.
+
+use anyhow::{Result, bail};
+
+pub fn run(_args: &[String]) -> Result<()> {
+    bail!("not built yet")
+}

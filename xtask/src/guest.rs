@@ -1,0 +1,7 @@
+//! `cargo xtask guest`.
+
+use anyhow::{Result, bail};
+
+pub fn run(_args: &[String]) -> Result<()> {
+    bail!("not built yet")
+}

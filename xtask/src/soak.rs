@@ -1,0 +1,7 @@
+//! `cargo xtask soak`.
+
+use anyhow::{Result, bail};
+
+pub fn run(_args: &[String]) -> Result<()> {
+    bail!("not built yet")
+}
