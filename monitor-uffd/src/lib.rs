@@ -1,20 +1,12 @@
-//! A memory monitor fed by userfaultfd events.
+#![doc = include_str!("../README.md")]
 
-use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
+mod crowding;
+mod descriptor;
+mod mappings;
+mod monitor;
+mod reader;
+mod settle;
+mod sys;
 
 /// The `uffd` monitor.
-pub static MONITOR: &dyn Monitor = &Unbuilt;
-
-struct Unbuilt;
-
-impl Monitor for Unbuilt {
-    fn name(&self) -> &'static str {
-        "uffd"
-    }
-    fn start(&self) -> Result<(), Refusal> {
-        Err(Refusal::new("not built yet"))
-    }
-    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        Err(Unwatchable::new("not built yet"))
-    }
-}
+pub static MONITOR: &dyn monitor_core::Monitor = &monitor::Uffd;

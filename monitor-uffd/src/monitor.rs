@@ -1,0 +1,200 @@
+//! Starting, watching and stopping.
+
+use crate::crowding::Crowding;
+use crate::descriptor::Descriptor;
+use crate::mappings::Mappings;
+use crate::reader::Launch;
+use crate::{settle, sys};
+use monitor_core::internal::{PerProcess, arm_fork_detection, keep_library_loaded};
+use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{io, ptr};
+
+const STOPPED: Unwatchable = Unwatchable::stopped(
+    "the userfaultfd descriptor was closed by the program, or its use is now denied",
+);
+const NOT_STARTED: Unwatchable = Unwatchable::new("uffd has not been started in this process");
+const RACY_KERNEL: Unwatchable = Unwatchable::new(
+    "before Linux 5.15 userfaultfd can miss the reuse of an address: run memhooks too, without `strict`",
+);
+
+pub(crate) struct Uffd;
+
+#[derive(Default)]
+struct Process {
+    starting: Mutex<()>,
+    launch: Launch,
+    running: OnceLock<Running>,
+}
+
+struct Running {
+    userfaultfd: Descriptor,
+    mappings: Mappings,
+    crowding: Crowding,
+    /// Before Linux 5.15 the kernel kept a flag, which the first of two changes to finish cleared.
+    counts_changes: bool,
+    stopped: AtomicBool,
+}
+
+static PROCESS: PerProcess<Process> = PerProcess::new();
+/// The latest to start, here or in an ancestor, until its descriptors are closed.
+static LATEST: AtomicPtr<Running> = AtomicPtr::new(ptr::null_mut());
+
+fn running() -> Option<&'static Running> {
+    PROCESS.peek()?.running.get()
+}
+
+impl Monitor for Uffd {
+    fn name(&self) -> &'static str {
+        "uffd"
+    }
+
+    fn start(&self) -> Result<(), Refusal> {
+        keep_library_loaded();
+        handle_forks().map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
+        let process = PROCESS.get();
+        let _starting = process.starting.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(running) = process.running.get() {
+            return running.check().map_err(|stopped| Refusal::new(stopped.reason()));
+        }
+        close_inherited(); // The fork may have skipped the handlers.
+        let started = Running::start(&process.launch)?;
+        LATEST.store(ptr::from_ref(process.running.get_or_init(|| started)).cast_mut(), Release);
+        Ok(())
+    }
+
+    fn watch(&self, range: AddrRange, role: Role) -> Result<(), Unwatchable> {
+        running().ok_or(NOT_STARTED)?.watch(range.to_pages(), role)
+    }
+
+    fn is_deferred(&self) -> bool {
+        true
+    }
+
+    fn settle(&self, role: Role) -> bool {
+        (role == Role::Backup || running().is_some_and(Running::settle_with_kernel))
+            && settle::with_reader()
+    }
+}
+
+impl Running {
+    fn start(launch: &'static Launch) -> Result<Self, Refusal> {
+        let userfaultfd = sys::userfaultfd().and_then(Descriptor::new).map_err(|error| {
+            let advice = match error.raw_os_error() {
+                Some(libc::EPERM | libc::EACCES) => {
+                    "allow the call in the seccomp profile or security policy; before Linux 5.11, \
+                     also set vm.unprivileged_userfaultfd=1"
+                }
+                Some(libc::ENOSYS) => {
+                    "allow the call in the seccomp profile, or use a kernel with CONFIG_USERFAULTFD"
+                }
+                Some(libc::EMFILE) => "raise `ulimit -n`",
+                _ => "",
+            };
+            refusal("the userfaultfd system call failed", &error, advice)
+        })?;
+        let fd = userfaultfd.raw();
+        sys::enable_events(fd).and_then(|()| sys::try_write_protect_mode(fd)).map_err(|error| {
+            let advice = "it needs Linux 5.7 on x86-64 or 6.10 on aarch64, and leave to call ioctl";
+            refusal("userfaultfd's write-protect mode does not work", &error, advice)
+        })?;
+        let mappings = Mappings::open().map_err(|error| {
+            refusal("the list of mappings does not open", &error, "mount /proc")
+        })?;
+        launch.start_reader(fd).map_err(|error| {
+            let advice = "it needs a thread, and the calls close_range (Linux 5.9), ppoll and read";
+            refusal("the reader of userfaultfd events does not start", &error, advice)
+        })?;
+        Ok(Self {
+            userfaultfd,
+            mappings,
+            crowding: Crowding::default(),
+            counts_changes: sys::kernel_version() >= Some((5, 15)),
+            stopped: false.into(),
+        })
+    }
+
+    fn watch(&self, pages: AddrRange, role: Role) -> Result<(), Unwatchable> {
+        self.check()?;
+        if role != Role::Backup && !self.counts_changes {
+            return Err(RACY_KERNEL);
+        }
+        if pages.is_empty() {
+            return Ok(());
+        }
+        self.crowding.admit()?;
+        let mut extent = self.mappings.around(pages, role)?;
+        let mut retries = 0..3;
+        while let Err(error) = sys::register(self.userfaultfd.raw(), extent) {
+            // Another thread may have put something unwatchable in the rest of the extent.
+            let tried = std::mem::replace(&mut extent, self.mappings.around(pages, role)?);
+            if extent == tried || retries.next().is_none() {
+                return Err(Unwatchable::new(match error.raw_os_error() {
+                    Some(libc::EBUSY) => "another userfaultfd owns the mapping",
+                    Some(libc::EINVAL) => "this kernel's userfaultfd cannot watch such a mapping",
+                    Some(libc::EPERM) => "userfaultfd may not watch a read-only shared mapping",
+                    _ => "the kernel failed to register the mapping with userfaultfd",
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    fn settle_with_kernel(&self) -> bool {
+        self.counts_changes
+            && !self.stopped.load(Acquire)
+            && settle::with_kernel(self.userfaultfd.raw())
+                .inspect_err(|_| self.stop())
+                .unwrap_or(false)
+    }
+
+    /// Fails once the descriptor is lost: a watch through its successor would report to nobody.
+    fn check(&self) -> Result<(), Unwatchable> {
+        if self.stopped.load(Acquire) {
+            return Err(STOPPED);
+        }
+        if !self.userfaultfd.is_ours() {
+            self.stop();
+            return Err(STOPPED);
+        }
+        Ok(())
+    }
+
+    /// The reader goes on, since the watches that exist would block their unmappers otherwise.
+    #[cold]
+    fn stop(&self) {
+        notify(Event::ANYTHING);
+        if !self.stopped.swap(true, AcqRel) {
+            tracing::warn!("the uffd monitor has stopped: {STOPPED}");
+        }
+    }
+}
+
+fn refusal(what: &str, error: &io::Error, advice: &str) -> Refusal {
+    let separator = if advice.is_empty() { "" } else { "; " };
+    Refusal::new(format!("{what}: {error}{separator}{advice}"))
+}
+
+fn handle_forks() -> io::Result<()> {
+    static HANDLED: AtomicBool = AtomicBool::new(false);
+    arm_fork_detection()?;
+    if !HANDLED.load(Relaxed) {
+        // SAFETY: the handler is safe after a fork. Racing callers add it twice, which is harmless.
+        match unsafe { libc::pthread_atfork(None, None, Some(close_inherited)) } {
+            0 => HANDLED.store(true, Relaxed),
+            errno => return Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+    Ok(())
+}
+
+/// In a child the descriptors still act on the parent's memory.
+extern "C" fn close_inherited() {
+    // SAFETY: null, or part of a `Process`, which is never freed.
+    if let Some(inherited) = unsafe { LATEST.swap(ptr::null_mut(), AcqRel).as_ref() } {
+        inherited.userfaultfd.close();
+        inherited.mappings.close();
+    }
+}

@@ -1,0 +1,228 @@
+//! The kernel's interface: `linux/userfaultfd.h`, and `PROCMAP_QUERY` of `linux/fs.h`.
+//! The reader calls in here, so nothing allocates, locks or panics.
+
+use monitor_core::internal::Mapping;
+use monitor_core::{AddrRange, page_size};
+use std::ffi::CStr;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::{io, ptr};
+
+const USER_MODE_ONLY: libc::c_int = 1;
+const API: u64 = 0xAA;
+const MODE_WRITE_PROTECT: u64 = 1 << 1;
+
+const FEATURE_REMAP: u64 = 1 << 2;
+const FEATURE_REMOVE: u64 = 1 << 3;
+const FEATURE_UNMAP: u64 = 1 << 6;
+const FEATURE_WP_ASYNC: u64 = 1 << 15;
+
+pub(crate) const EVENT_REMAP: u8 = 0x14;
+pub(crate) const EVENT_REMOVE: u8 = 0x15;
+pub(crate) const EVENT_UNMAP: u8 = 0x16;
+
+const UFFDIO_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x3F);
+const UFFDIO_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x00);
+const UFFDIO_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xAA, 0x01);
+const UFFDIO_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x06);
+const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<MapQuery>(b'f' as u32, 17);
+
+/// `struct uffd_msg`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Message {
+    pub(crate) event: u8,
+    reserved: [u8; 7],
+    pub(crate) arguments: [u64; 3],
+}
+
+/// `struct procmap_query`.
+#[repr(C)]
+#[derive(Default)]
+struct MapQuery {
+    size: u64,
+    query_flags: u64,
+    query_addr: u64,
+    start: u64,
+    end: u64,
+    flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    name_size: u32,
+    build_id_size: u32,
+    name_addr: u64,
+    build_id_addr: u64,
+}
+
+fn checked(result: libc::c_long) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// # Safety
+///
+/// `T` must be the structure that `request` reads and writes, and its pointers must be valid.
+unsafe fn ioctl<T>(fd: RawFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+    // SAFETY: the caller vouches for the argument.
+    checked(unsafe { libc::ioctl(fd, request, ptr::from_mut(argument)) }.into()).map(drop)
+}
+
+fn is_invalid<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+}
+
+/// A new userfaultfd that does not block.
+pub(crate) fn userfaultfd() -> io::Result<OwnedFd> {
+    let open = |flags: libc::c_int| {
+        let flags = flags | libc::O_CLOEXEC | libc::O_NONBLOCK;
+        // SAFETY: the call takes no pointer.
+        checked(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })
+    };
+    let mut opened = open(USER_MODE_ONLY);
+    if is_invalid(&opened) {
+        opened = open(0); // The flag came with Linux 5.11.
+    }
+    // SAFETY: the descriptor is new, so nobody else owns it.
+    opened.map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Asks for events, and, where the kernel offers it (6.7), for leave to watch any kind of mapping.
+pub(crate) fn enable_events(fd: RawFd) -> io::Result<()> {
+    let events = FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP;
+    // SAFETY: this is `struct uffdio_api`.
+    let enable = |features: u64| unsafe { ioctl(fd, UFFDIO_API, &mut [API, features, 0]) };
+    let enabled = enable(events | FEATURE_WP_ASYNC);
+    if is_invalid(&enabled) { enable(events) } else { enabled }
+}
+
+/// Registers whole pages in write-protect mode. We protect none, so no fault is ever sent.
+pub(crate) fn register(fd: RawFd, range: AddrRange) -> io::Result<()> {
+    let mut argument = [range.start() as u64, range.len() as u64, MODE_WRITE_PROTECT, 0];
+    // SAFETY: this is `struct uffdio_register`.
+    unsafe { ioctl(fd, UFFDIO_REGISTER, &mut argument) }
+}
+
+/// Whether write-protect mode works, tried on a page of our own. It causes no event.
+pub(crate) fn try_write_protect_mode(fd: RawFd) -> io::Result<()> {
+    let (size, flags) = (page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the kernel chooses the address.
+    let page = unsafe { libc::mmap(ptr::null_mut(), size, libc::PROT_NONE, flags, -1, 0) };
+    if page == libc::MAP_FAILED {
+        return Err(io::Error::last_os_error());
+    }
+    let registered = register(fd, AddrRange::saturating(page as usize, size));
+    if registered.is_ok() {
+        // On failure the page has to stay: nobody would read the event of its unmapping.
+        // SAFETY: this is `struct uffdio_range`.
+        unsafe { ioctl(fd, UFFDIO_UNREGISTER, &mut [page as u64, size as u64]) }?;
+    }
+    // SAFETY: the page is ours.
+    unsafe { libc::munmap(page, size) };
+    registered
+}
+
+/// Whether some thread has begun to change a watched mapping, and has yet to resume after its
+/// event. The kernel tests that before it rejects the empty range.
+pub(crate) fn is_change_pending(fd: RawFd) -> io::Result<bool> {
+    // SAFETY: this is `struct uffdio_writeprotect`.
+    match unsafe { ioctl(fd, UFFDIO_WRITEPROTECT, &mut [0_u64; 3]) } {
+        Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => Ok(true),
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(false),
+        Err(error) => Err(error),
+        Ok(()) => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+/// Sleeps until there is a message. Without `block`, only tries the call.
+pub(crate) fn wait_for_message(fd: RawFd, block: bool) -> io::Result<()> {
+    let mut wanted = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    let mut zero = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let timeout = if block { ptr::null_mut() } else { &raw mut zero };
+    // SAFETY: the structures outlive the call, and there is no signal mask.
+    checked(unsafe {
+        libc::syscall(libc::SYS_ppoll, &raw mut wanted, 1_usize, timeout, 0_usize, 0_usize)
+    })
+    .map(drop)
+}
+
+/// Takes the waiting messages, which lets the threads that sent them go on.
+pub(crate) fn read_messages(fd: RawFd, buffer: &mut [Message]) -> io::Result<&[Message]> {
+    let all = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: size_of_val(buffer) };
+    let or_none = |result| match checked(result) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+        other => other,
+    };
+    // An unread event blocks its thread for good, so a filter on one call must not stop us.
+    // SAFETY: the buffer is writable for its length, and any bytes make a `Message`.
+    let bytes = unsafe {
+        or_none(libc::syscall(libc::SYS_read, fd, all.iov_base, all.iov_len))
+            .or_else(|_| or_none(libc::syscall(libc::SYS_readv, fd, &raw const all, 1_usize)))
+    }?;
+    Ok(buffer.get(..bytes / size_of::<Message>()).unwrap_or_default())
+}
+
+/// Gives the calling thread a descriptor table of its own, with only `fd` in it. `fd` is not 0.
+pub(crate) fn keep_only(fd: RawFd) -> io::Result<()> {
+    let close = |first: RawFd, last: libc::c_uint, flags: libc::c_uint| {
+        // SAFETY: the first call unshares the table, so only this thread's copies are closed.
+        checked(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) })
+    };
+    close(fd + 1, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE)?;
+    close(0, (fd - 1).cast_unsigned(), 0).map(drop)
+}
+
+/// The mapping that contains `addr`, given the process's `maps` file. It needs Linux 6.11.
+/// A name that does not fit in `name` is left out.
+pub(crate) fn query_mapping(
+    maps: RawFd,
+    addr: usize,
+    name: &mut [u8],
+) -> io::Result<Option<Mapping<'_>>> {
+    let mut query = MapQuery {
+        size: size_of::<MapQuery>() as u64,
+        query_addr: addr as u64,
+        name_size: name.len() as u32,
+        name_addr: if name.is_empty() { 0 } else { name.as_mut_ptr() as u64 },
+        ..MapQuery::default()
+    };
+    // SAFETY: this is `struct procmap_query`, and `name` is writable for its length.
+    if let Err(error) = unsafe { ioctl(maps, PROCMAP_QUERY, &mut query) } {
+        return match error.raw_os_error() {
+            Some(libc::ENOENT) => Ok(None),
+            Some(libc::ENAMETOOLONG) if !name.is_empty() => query_mapping(maps, addr, &mut []),
+            _ => Err(error),
+        };
+    }
+    if !(query.start..query.end).contains(&query.query_addr) {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok(Some(Mapping {
+        range: AddrRange::saturating(query.start as usize, (query.end - query.start) as usize),
+        readable: query.flags & 1 != 0,
+        writable: query.flags & 2 != 0,
+        executable: query.flags & 4 != 0,
+        shared: query.flags & 8 != 0,
+        offset: query.offset,
+        inode: query.inode,
+        name: name.get(..query.name_size.saturating_sub(1) as usize).unwrap_or_default(),
+    }))
+}
+
+/// The major and minor version of the running kernel.
+pub(crate) fn kernel_version() -> Option<(u32, u32)> {
+    // SAFETY: the structure is valid as zeroes, and the kernel leaves a C string in each field.
+    unsafe {
+        let mut names: libc::utsname = std::mem::zeroed();
+        libc::uname(&mut names);
+        let release = CStr::from_ptr(names.release.as_ptr()).to_str().ok()?;
+        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    }
+}
+
+/// Sleeps, or returns early. `std`'s sleep panics if the call is denied.
+pub(crate) fn nap(time: std::time::Duration) {
+    let time = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
+    // SAFETY: the structure outlives the call, and the remainder is not asked for.
+    unsafe { libc::syscall(libc::SYS_nanosleep, &raw const time, 0_usize) };
+}
