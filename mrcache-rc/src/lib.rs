@@ -1,0 +1,14 @@
+//! Reliable-connected queue pairs: as much of libibverbs as the examples and the tests need.
+//!
+//! A transport has its own. This one loads libibverbs at run time, so it builds anywhere.
+
+mod address;
+#[cfg(test)]
+mod layout;
+mod queue_pair;
+mod sys;
+mod work;
+
+pub use address::Address;
+pub use queue_pair::QueuePair;
+pub use work::{Completion, Local, Remote, Status};

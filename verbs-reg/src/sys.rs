@@ -1,0 +1,114 @@
+//! The few calls into libibverbs, as one table.
+
+use crate::Error;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+pub const ACCESS_LOCAL_WRITE: c_uint = 1;
+pub const ACCESS_REMOTE_WRITE: c_uint = 1 << 1;
+pub const ACCESS_REMOTE_READ: c_uint = 1 << 2;
+pub const ACCESS_REMOTE_ATOMIC: c_uint = 1 << 3;
+pub const ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
+
+/// A pointer to a structure that we only pass on.
+pub type Opaque = *mut c_void;
+
+/// `struct ibv_mr`.
+#[repr(C)]
+pub struct Mr {
+    pub context: Opaque,
+    pub pd: Opaque,
+    pub addr: *mut c_void,
+    pub length: usize,
+    pub handle: u32,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+/// Each field is the function of that name with `ibv_` before it.
+pub struct Library {
+    pub get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut Opaque,
+    pub free_device_list: unsafe extern "C" fn(*mut Opaque),
+    pub get_device_name: unsafe extern "C" fn(Opaque) -> *const c_char,
+    pub open_device: unsafe extern "C" fn(Opaque) -> Opaque,
+    pub close_device: unsafe extern "C" fn(Opaque) -> c_int,
+    pub alloc_pd: unsafe extern "C" fn(Opaque) -> Opaque,
+    pub dealloc_pd: unsafe extern "C" fn(Opaque) -> c_int,
+    pub reg_mr: unsafe extern "C" fn(Opaque, *mut c_void, usize, c_int) -> *mut Mr,
+    pub dereg_mr: unsafe extern "C" fn(*mut Mr) -> c_int,
+    /// Since rdma-core 28.
+    pub reg_mr_iova2:
+        Option<unsafe extern "C" fn(Opaque, *mut c_void, usize, u64, c_uint) -> *mut Mr>,
+    /// Since rdma-core 34.
+    pub reg_dmabuf_mr:
+        Option<unsafe extern "C" fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr>,
+}
+
+#[cfg(not(feature = "link"))]
+impl Library {
+    /// Finds the process's libibverbs, or loads it. It stays loaded for good.
+    pub fn load() -> Result<Self, Error> {
+        Self::resolve().map_err(|error| Error::NoLibrary { reason: error.to_string() })
+    }
+
+    fn resolve() -> Result<Self, libloading::Error> {
+        // SAFETY: the library's constructors have no preconditions. Each field has the type that
+        // <infiniband/verbs.h> declares, and the library is never unloaded.
+        unsafe {
+            let library = std::mem::ManuallyDrop::new(libloading::Library::new("libibverbs.so.1")?);
+            Ok(Self {
+                get_device_list: *library.get(b"ibv_get_device_list\0")?,
+                free_device_list: *library.get(b"ibv_free_device_list\0")?,
+                get_device_name: *library.get(b"ibv_get_device_name\0")?,
+                open_device: *library.get(b"ibv_open_device\0")?,
+                close_device: *library.get(b"ibv_close_device\0")?,
+                alloc_pd: *library.get(b"ibv_alloc_pd\0")?,
+                dealloc_pd: *library.get(b"ibv_dealloc_pd\0")?,
+                reg_mr: *library.get(b"ibv_reg_mr\0")?,
+                dereg_mr: *library.get(b"ibv_dereg_mr\0")?,
+                reg_mr_iova2: library.get(b"ibv_reg_mr_iova2\0").ok().map(|symbol| *symbol),
+                reg_dmabuf_mr: library.get(b"ibv_reg_dmabuf_mr\0").ok().map(|symbol| *symbol),
+            })
+        }
+    }
+}
+
+#[cfg(feature = "link")]
+impl Library {
+    /// The functions that the program is linked to.
+    pub fn load() -> Result<Self, Error> {
+        /// rdma-sys's function, behind our opaque pointers.
+        macro_rules! adapt {
+            ($function:ident($($arg:ident: $type:ty),*) -> $result:ty) => {{
+                unsafe extern "C" fn call($($arg: $type),*) -> $result {
+                    // SAFETY: the caller keeps the function's contract.
+                    unsafe { rdma_sys::$function($($arg as _),*) as _ }
+                }
+                call
+            }};
+        }
+        const _: () = {
+            use std::mem::offset_of;
+            assert!(offset_of!(Mr, lkey) == offset_of!(rdma_sys::ibv_mr, lkey));
+            assert!(offset_of!(Mr, rkey) == offset_of!(rdma_sys::ibv_mr, rkey));
+        };
+        Ok(Self {
+            get_device_list: adapt!(ibv_get_device_list(count: *mut c_int) -> *mut Opaque),
+            free_device_list: adapt!(ibv_free_device_list(list: *mut Opaque) -> ()),
+            get_device_name: adapt!(ibv_get_device_name(device: Opaque) -> *const c_char),
+            open_device: adapt!(ibv_open_device(device: Opaque) -> Opaque),
+            close_device: adapt!(ibv_close_device(context: Opaque) -> c_int),
+            alloc_pd: adapt!(ibv_alloc_pd(context: Opaque) -> Opaque),
+            dealloc_pd: adapt!(ibv_dealloc_pd(pd: Opaque) -> c_int),
+            reg_mr: adapt!(
+                ibv_reg_mr(pd: Opaque, addr: *mut c_void, len: usize, access: c_int) -> *mut Mr
+            ),
+            dereg_mr: adapt!(ibv_dereg_mr(mr: *mut Mr) -> c_int),
+            reg_mr_iova2: Some(adapt!(ibv_reg_mr_iova2(
+                pd: Opaque, addr: *mut c_void, len: usize, iova: u64, access: c_uint
+            ) -> *mut Mr)),
+            reg_dmabuf_mr: Some(adapt!(ibv_reg_dmabuf_mr(
+                pd: Opaque, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int
+            ) -> *mut Mr)),
+        })
+    }
+}
