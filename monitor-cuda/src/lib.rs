@@ -1,20 +1,12 @@
-//! A memory monitor for CUDA allocations.
+#![doc = include_str!("../README.md")]
 
-use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
+mod driver;
+mod sys;
+
+use monitor_core::Monitor;
+use monitor_gpu::GpuMonitor;
 
 /// The `cuda` monitor.
-pub static MONITOR: &dyn Monitor = &Unbuilt;
+pub static MONITOR: &dyn Monitor = &CUDA;
 
-struct Unbuilt;
-
-impl Monitor for Unbuilt {
-    fn name(&self) -> &'static str {
-        "cuda"
-    }
-    fn start(&self) -> Result<(), Refusal> {
-        Err(Refusal::new("not built yet"))
-    }
-    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        Err(Unwatchable::new("not built yet"))
-    }
-}
+static CUDA: GpuMonitor<sys::Cuda> = GpuMonitor::new();

@@ -1,20 +1,13 @@
-//! A memory monitor for HIP allocations.
+#![doc = include_str!("../README.md")]
 
-use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
+mod driver;
+mod hsa;
+mod sys;
+
+use monitor_core::Monitor;
+use monitor_gpu::GpuMonitor;
 
 /// The `hip` monitor.
-pub static MONITOR: &dyn Monitor = &Unbuilt;
+pub static MONITOR: &dyn Monitor = &HIP;
 
-struct Unbuilt;
-
-impl Monitor for Unbuilt {
-    fn name(&self) -> &'static str {
-        "hip"
-    }
-    fn start(&self) -> Result<(), Refusal> {
-        Err(Refusal::new("not built yet"))
-    }
-    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        Err(Unwatchable::new("not built yet"))
-    }
-}
+static HIP: GpuMonitor<sys::Hip> = GpuMonitor::new();

@@ -1,0 +1,192 @@
+//! The driver's functions, behind safe calls. Names and numbers are those of `cuda.h`.
+
+#[cfg(feature = "link")]
+use cuda_driver_sys as linked;
+use monitor_core::{AddrRange, DmaBuf, Refusal};
+use monitor_gpu::{Library, adopt_dma_buf, function};
+use std::ffi::{c_int, c_uint, c_void};
+
+/// A `CUresult`.
+pub(crate) type Code = c_int;
+pub(crate) const NOT_INITIALIZED: Code = 3;
+pub(crate) const DEINITIALIZED: Code = 4;
+const STUB_LIBRARY: Code = 34;
+pub(crate) const NO_DEVICE: Code = 100;
+pub(crate) const NOT_SUPPORTED: Code = 801;
+
+pub(crate) const MEMORYTYPE_HOST: u32 = 1;
+const HANDLE_TYPE_DMA_BUF_FD: c_uint = 1;
+
+/// A `CUpointer_attribute`.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Attribute {
+    Context = 1,
+    MemoryType = 2,
+    SyncMemops = 6,
+    BufferId = 7,
+    IsManaged = 8,
+    DeviceOrdinal = 9,
+    RangeStart = 11,
+    RangeSize = 12,
+    MempoolHandle = 17,
+}
+
+type Context = *mut c_void;
+type GetHandle = unsafe extern "C" fn(*mut c_int, u64, usize, c_uint, u64) -> Code;
+
+pub(crate) struct Cuda {
+    device_count: unsafe extern "C" fn(*mut c_int) -> Code,
+    device: unsafe extern "C" fn(*mut c_int, c_int) -> Code,
+    attributes: unsafe extern "C" fn(c_uint, *mut Attribute, *mut *mut u64, u64) -> Code,
+    set_attribute: unsafe extern "C" fn(*const c_uint, Attribute, u64) -> Code,
+    push: unsafe extern "C" fn(Context) -> Code,
+    pop: unsafe extern "C" fn(*mut Context) -> Code,
+    primary_state: unsafe extern "C" fn(c_int, *mut c_uint, *mut c_int) -> Code,
+    primary_retain: unsafe extern "C" fn(*mut Context, c_int) -> Code,
+    primary_release: unsafe extern "C" fn(c_int) -> Code,
+    /// From CUDA 11.0.
+    retain_handle: Option<unsafe extern "C" fn(*mut u64, usize) -> Code>,
+    release_handle: Option<unsafe extern "C" fn(u64) -> Code>,
+    /// From CUDA 11.7.
+    get_handle: Option<GetHandle>,
+}
+
+fn check(code: Code) -> Result<(), Code> {
+    if code == 0 { Ok(()) } else { Err(code) }
+}
+
+impl Cuda {
+    pub(crate) fn new(library: &Library) -> Result<Self, Refusal> {
+        // SAFETY: each type is the one in `cuda.h`, with integers for enums.
+        let cuda = unsafe {
+            Self {
+                device_count: function!(library, linked::cuDeviceGetCount),
+                device: function!(library, linked::cuDeviceGet),
+                attributes: function!(library, linked::cuPointerGetAttributes),
+                set_attribute: function!(library, linked::cuPointerSetAttribute),
+                push: function!(library, linked::cuCtxPushCurrent_v2),
+                pop: function!(library, linked::cuCtxPopCurrent_v2),
+                primary_state: function!(library, linked::cuDevicePrimaryCtxGetState),
+                primary_retain: function!(library, linked::cuDevicePrimaryCtxRetain),
+                // The rest are newer than the bindings.
+                primary_release: library
+                    .function("cuDevicePrimaryCtxRelease_v2")
+                    .or_else(|_| library.function("cuDevicePrimaryCtxRelease"))?,
+                retain_handle: library.function("cuMemRetainAllocationHandle").ok(),
+                release_handle: library.function("cuMemRelease").ok(),
+                get_handle: library.function("cuMemGetHandleForAddressRange").ok(),
+            }
+        };
+        if cuda.ping() == Err(STUB_LIBRARY) {
+            return Err(Refusal::new(format!(
+                "{} is NVIDIA's stub library, which is only for linking: \
+                 put the driver's libcuda.so.1 before it in the search path",
+                library.path().display()
+            )));
+        }
+        Ok(cuda)
+    }
+
+    /// Succeeds if the driver is running. Needs no context, and initialises nothing.
+    pub(crate) fn ping(&self) -> Result<(), Code> {
+        // SAFETY: the driver writes one integer.
+        check(unsafe { (self.device_count)(&mut 0) })
+    }
+
+    /// The attributes of `addr`: all zeroes if the driver does not know it. Needs no context.
+    #[inline]
+    pub(crate) fn attributes<const N: usize>(
+        &self,
+        addr: usize,
+        mut which: [Attribute; N],
+    ) -> Result<[u64; N], Code> {
+        // A narrower value lands in the low bytes: CUDA runs only on little-endian machines.
+        let mut values = [0u64; N];
+        let mut slots = values.each_mut().map(std::ptr::from_mut);
+        // SAFETY: both arrays have `N` items, and none of these attributes is wider than its slot.
+        check(unsafe {
+            (self.attributes)(N as c_uint, which.as_mut_ptr(), slots.as_mut_ptr(), addr as u64)
+        })?;
+        Ok(values)
+    }
+
+    /// Makes synchronous copies to the allocation finish before they return, as a NIC needs.
+    pub(crate) fn sync_memops(&self, addr: usize) -> Result<(), Code> {
+        // SAFETY: the driver reads one integer.
+        check(unsafe { (self.set_attribute)(&1, Attribute::SyncMemops, addr as u64) })
+    }
+
+    /// Whether `addr` was mapped with `cuMemMap`.
+    pub(crate) fn is_mapping(&self, addr: usize) -> bool {
+        let (Some(retain), Some(release)) = (self.retain_handle, self.release_handle) else {
+            return false;
+        };
+        let mut handle = 0;
+        // SAFETY: the driver writes one handle, which we give back.
+        unsafe { check(retain(&mut handle, addr)).map(|()| release(handle)).is_ok() }
+    }
+
+    /// Exports whole pages. Needs a context.
+    pub(crate) fn dma_buf(
+        &self,
+        pages: AddrRange,
+        offset: u64,
+    ) -> Result<Result<DmaBuf, Refusal>, Code> {
+        let get_handle = self.get_handle.ok_or(NOT_SUPPORTED)?;
+        let mut fd = -1;
+        // SAFETY: for this type the driver writes one descriptor, which is then ours.
+        unsafe {
+            check(get_handle(
+                &mut fd,
+                pages.start() as u64,
+                pages.len(),
+                HANDLE_TYPE_DMA_BUF_FD,
+                0,
+            ))?;
+            Ok(adopt_dma_buf(fd, offset))
+        }
+    }
+
+    /// Runs `call` in the context that owns `addr`, whatever the thread's own is. Memory that has
+    /// no context borrows its device's primary one, if the program has created that.
+    pub(crate) fn in_context<T>(
+        &self,
+        addr: usize,
+        ordinal: u32,
+        call: impl FnOnce() -> Result<T, Code>,
+    ) -> Result<T, Code> {
+        let [owner] = self.attributes(addr, [Attribute::Context])?;
+        if owner != 0 {
+            return self.pushed(owner as Context, call);
+        }
+        let (mut device, mut active, mut primary) = (0, 0, std::ptr::null_mut());
+        // SAFETY: each call writes the values that it is given; the retain is released.
+        unsafe {
+            check((self.device)(&mut device, ordinal as c_int))?;
+            check((self.primary_state)(device, &mut 0, &mut active))?;
+            if active == 0 {
+                // Retaining would create it. The thread may have a context of its own.
+                return call();
+            }
+            check((self.primary_retain)(&mut primary, device))?;
+            let result = self.pushed(primary, call);
+            (self.primary_release)(device);
+            result
+        }
+    }
+
+    fn pushed<T>(
+        &self,
+        context: Context,
+        call: impl FnOnce() -> Result<T, Code>,
+    ) -> Result<T, Code> {
+        // SAFETY: the driver has just named this context, and the pop undoes the push.
+        unsafe {
+            check((self.push)(context))?;
+            let result = call();
+            (self.pop)(&mut std::ptr::null_mut());
+            result
+        }
+    }
+}

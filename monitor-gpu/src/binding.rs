@@ -1,0 +1,147 @@
+//! Finding the driver that the program has loaded, and saying what is missing if there is none.
+//!
+//! Nothing here holds a lock of its own, so a fork at any moment leaves it usable.
+
+use crate::{Driver, Library, State, loads};
+use monitor_core::Refusal;
+use monitor_core::internal::{generation, is_generation};
+use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+pub(crate) struct Binding<D> {
+    driver: AtomicPtr<D>,
+    /// The count of loaded libraries before the last search that found nothing.
+    searched_at: AtomicU64,
+    /// The generation of the process in which the driver was seen running, or 0.
+    ran_in: AtomicU64,
+}
+
+impl<D: Driver> Binding<D> {
+    pub(crate) const fn new() -> Self {
+        Self {
+            driver: AtomicPtr::new(null_mut()),
+            searched_at: AtomicU64::new(u64::MAX),
+            ran_in: AtomicU64::new(0),
+        }
+    }
+
+    /// The driver, if it has been seen running in this very process.
+    #[inline]
+    pub(crate) fn known_to_have_run(&self) -> Option<&D> {
+        let ran_in = self.ran_in.load(Acquire);
+        self.bound().filter(|_| ran_in != 0 && is_generation(ran_in))
+    }
+
+    /// Whether a pointer may belong to the driver. Loads nothing.
+    #[inline]
+    pub(crate) fn is_in_use(&self) -> bool {
+        match self.loaded().and_then(|driver| self.state(driver)) {
+            Some(State::Running) => true,
+            // One that never ran has no memory; one that did may have, whatever is wrong now.
+            Some(State::Failed(_)) => self.known_to_have_run().is_some(),
+            _ => false,
+        }
+    }
+
+    /// The running driver. Loads the library, if need be, to say what is missing.
+    pub(crate) fn running(&self) -> Result<&D, Refusal> {
+        self.running_or_idle()?.ok_or_else(|| {
+            Refusal::new(format!(
+                "the {} driver is not initialised in this process, so it owns no memory here",
+                D::KIND
+            ))
+        })
+    }
+
+    /// As [`Self::running`], or `None` if all that is missing is the program's initialising it.
+    pub(crate) fn running_or_idle(&self) -> Result<Option<&D>, Refusal> {
+        let driver = self.loaded().map_or_else(|| self.load(), Ok)?;
+        let kind = D::KIND;
+        let has_device = || D::DEVICE_FILES.iter().any(|file| Path::new(file).exists());
+        Err(Refusal::new(match self.state(driver) {
+            Some(State::Running) => return Ok(Some(driver)),
+            Some(State::Idle) if self.known_to_have_run().is_none() => {
+                if has_device() {
+                    return Ok(None);
+                }
+                let file = D::DEVICE_FILES[0];
+                format!("no {kind} device: the driver is not initialised, and there is no {file}")
+            }
+            Some(State::Idle | State::ShutDown) => format!("the {kind} driver has shut down"),
+            Some(State::NoDevice) => format!("no {kind} device: the driver found none"),
+            Some(State::Failed(code)) => format!("the {kind} driver fails with error {code}"),
+            None => format!("this process was forked from one that uses {kind}, and cannot use it"),
+        }))
+    }
+
+    /// `None` in the child of a process whose driver ran: it may have inherited a held lock.
+    fn state(&self, driver: &D) -> Option<State> {
+        let ran_in = self.ran_in.load(Acquire);
+        if ran_in != 0 && !is_generation(ran_in) {
+            return None;
+        }
+        let state = driver.state();
+        if ran_in == 0 && state == State::Running {
+            self.ran_in.swap(generation(), AcqRel);
+        }
+        Some(state)
+    }
+
+    #[inline]
+    fn bound(&self) -> Option<&D> {
+        // SAFETY: null, or a box that is never freed.
+        unsafe { self.driver.load(Acquire).as_ref() }
+    }
+
+    #[inline]
+    fn loaded(&self) -> Option<&D> {
+        self.bound().or_else(|| {
+            let count = loads::count();
+            if count == self.searched_at.load(Relaxed) { None } else { self.search(count) }
+        })
+    }
+
+    #[cold]
+    fn search(&self, count: u64) -> Option<&D> {
+        let found = Library::loaded(D::FILE_PREFIX).find_map(|library| self.bind(&library).ok());
+        if found.is_none() {
+            self.searched_at.store(count, Relaxed);
+        }
+        found
+    }
+
+    fn load(&self) -> Result<&D, Refusal> {
+        if let Some(library) = Library::loaded(D::FILE_PREFIX).next() {
+            return self.bind(&library);
+        }
+        let mut errors = Vec::new();
+        for soname in D::SONAMES {
+            match Library::load(soname) {
+                Ok(library) => return self.bind(&library),
+                Err(error) => errors.push(error),
+            }
+        }
+        errors.retain(|error| !D::SONAMES.iter().any(|soname| error.starts_with(soname)));
+        let cause = errors.pop().unwrap_or(format!("{} was not found", D::SONAMES.join(" or ")));
+        Err(Refusal::new(format!(
+            "no {} library ({cause}): install the driver, or add it to LD_LIBRARY_PATH",
+            D::KIND
+        )))
+    }
+
+    fn bind(&self, library: &Library) -> Result<&D, Refusal> {
+        let fresh = Box::into_raw(Box::new(D::bind(library)?));
+        let driver = match self.driver.compare_exchange(null_mut(), fresh, AcqRel, Acquire) {
+            Ok(_) => fresh,
+            Err(earlier) => {
+                // SAFETY: our own box, which was never published.
+                drop(unsafe { Box::from_raw(fresh) });
+                earlier
+            }
+        };
+        // SAFETY: a published box is never freed.
+        Ok(unsafe { &*driver })
+    }
+}

@@ -1,0 +1,72 @@
+//! What differs between vendors.
+
+use crate::Library;
+use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
+use std::ffi::c_int;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+/// How far a loaded driver has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The program has not initialised it, or has failed to.
+    Idle,
+    /// It answers questions about pointers.
+    Running,
+    /// It found no device.
+    NoDevice,
+    /// It has shut down, and its allocations have gone with it.
+    ShutDown,
+    /// It answered with this code.
+    Failed(c_int),
+}
+
+/// A vendor's table of functions. None of its methods may initialise the driver.
+pub trait Driver: Sized + Send + Sync + 'static {
+    /// The monitor's name.
+    const NAME: &'static str;
+    /// The kind of its devices' memory.
+    const KIND: MemoryKind;
+    /// How the library's file name starts.
+    const FILE_PREFIX: &'static str;
+    /// The names under which the library is installed, best first.
+    const SONAMES: &'static [&'static str];
+    /// A machine with a device has one of these files. The usual one comes first.
+    const DEVICE_FILES: &'static [&'static str];
+
+    /// Fills the table, or says why this library will not do.
+    fn bind(library: &Library) -> Result<Self, Refusal>;
+
+    /// The driver's state. Cheap.
+    fn state(&self) -> State;
+
+    /// The allocation that contains `addr`. Called only on a running driver.
+    fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal>;
+
+    /// The ID of the allocation that contains `addr`; `None` if there is none, or on any error.
+    /// Called on a driver that has run, and may since have shut down.
+    fn buffer_id(&self, addr: usize) -> Option<u64>;
+
+    /// Readies an allocation for RDMA, and says whether its ID vouches for its pages.
+    /// Called only on a running driver, and as a rule once for an allocation that it accepts.
+    fn prepare(&self, allocation: &Allocation) -> Result<(), Unwatchable>;
+
+    /// Exports `range`, which starts inside `allocation`. Called only on a running driver.
+    fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal>;
+}
+
+/// Takes over a descriptor that a driver has exported, and keeps it from programs that this one
+/// starts: they would hold the device's memory.
+///
+/// # Safety
+///
+/// `fd` is negative, or open and owned by nothing else.
+pub unsafe fn adopt_dma_buf(fd: c_int, offset: u64) -> Result<DmaBuf, Refusal> {
+    if fd < 0 {
+        return Err(Refusal::new("the driver exported a dma-buf without a descriptor"));
+    }
+    // SAFETY: the caller hands the descriptor over. Setting a flag on an open one cannot fail.
+    unsafe {
+        libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+        Ok(DmaBuf::new(OwnedFd::from_raw_fd(fd), offset))
+    }
+}

@@ -1,0 +1,41 @@
+//! Keeping sweeps out of a driver that `exit` is tearing down.
+//!
+//! HIP destroys its tables in static destructors, and a background thread would go on reading
+//! them. Exit handlers run last first, so one added once the driver runs comes before those.
+
+use monitor_core::internal::{PerProcess, keep_library_loaded};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+#[derive(Default)]
+struct Gate {
+    closed: AtomicBool,
+    inside: AtomicUsize,
+}
+
+static GATE: PerProcess<Gate> = PerProcess::new();
+
+/// Closes the gate at exit, before the destructors of every driver that runs by now.
+pub(crate) fn close_gate_at_exit() -> bool {
+    extern "C" fn close() {
+        let gate = GATE.get();
+        gate.closed.store(true, SeqCst);
+        // Bounded, for the exiting thread may hold the very lock that a sweep is waiting for.
+        for _ in (0..2000).take_while(|_| gate.inside.load(SeqCst) != 0) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    keep_library_loaded();
+    // SAFETY: the handler stays mapped.
+    unsafe { libc::atexit(close) == 0 }
+}
+
+/// Makes one call to a driver, unless the process is exiting.
+pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let gate = GATE.get();
+    // Either `close` sees that we are inside, or we see that it has closed.
+    gate.inside.fetch_add(1, SeqCst);
+    let result = (!gate.closed.load(SeqCst)).then(call);
+    gate.inside.fetch_sub(1, SeqCst);
+    result
+}

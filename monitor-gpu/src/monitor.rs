@@ -1,0 +1,127 @@
+//! The monitor over any vendor's driver.
+
+use crate::binding::Binding;
+use crate::watched::Watched;
+use crate::{Driver, exit};
+use monitor_core::internal::PerProcess;
+use monitor_core::{
+    AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor, Refusal, Role, Unwatchable,
+};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The monitor of one vendor's allocations. It lives in a `static`.
+pub struct GpuMonitor<D> {
+    binding: Binding<D>,
+    watched: &'static PerProcess<Watched>,
+    has_exit_handler: AtomicBool,
+}
+
+impl<D: Driver> GpuMonitor<D> {
+    /// A monitor that has not yet looked for its driver.
+    #[expect(clippy::new_without_default, reason = "only ever a static")]
+    pub const fn new() -> Self {
+        // A `PerProcess` must be a static of its own, and a static cannot be generic.
+        static CUDA: PerProcess<Watched> = PerProcess::new();
+        static HIP: PerProcess<Watched> = PerProcess::new();
+        Self {
+            binding: Binding::new(),
+            watched: if matches!(D::KIND, MemoryKind::Cuda) { &CUDA } else { &HIP },
+            has_exit_handler: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    fn exists(&self, allocation: &Allocation) -> bool {
+        let driver = self.binding.known_to_have_run();
+        driver.and_then(|driver| driver.buffer_id(allocation.range.start())) == Some(allocation.id)
+    }
+}
+
+impl<D: Driver> Monitor for GpuMonitor<D> {
+    fn name(&self) -> &'static str {
+        D::NAME
+    }
+
+    fn start(&self) -> Result<(), Refusal> {
+        self.binding.running_or_idle().map(drop)
+    }
+
+    fn watch(&self, _range: AddrRange, _role: Role) -> Result<(), Unwatchable> {
+        Err(Unwatchable::new("a GPU monitor does not watch host memory"))
+    }
+
+    fn as_device(&self) -> Option<&dyn DeviceMonitor> {
+        Some(self)
+    }
+}
+
+impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
+    fn kind(&self) -> MemoryKind {
+        D::KIND
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.binding.is_in_use()
+    }
+
+    fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal> {
+        self.binding.running()?.classify(addr)
+    }
+
+    fn watch_allocation(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
+        let watched = self.watched.get();
+        if watched.contains(allocation) {
+            return Ok(());
+        }
+        let driver = self
+            .binding
+            .running()
+            .map_err(|_| Unwatchable::new("the GPU driver is not running"))?;
+        if !self.has_exit_handler.load(Relaxed) {
+            // Racing callers add it twice, which is harmless.
+            if !exit::close_gate_at_exit() {
+                return Err(Unwatchable::new("an exit handler could not be added"));
+            }
+            self.has_exit_handler.store(true, Relaxed);
+        }
+        driver.prepare(allocation)?;
+        // A description that is out of date must not displace the address's present owner.
+        if !self.exists(allocation) {
+            return Err(Unwatchable::new("the GPU allocation has been freed"));
+        }
+        watched.insert(allocation);
+        if watched.is_due() {
+            self.sweep();
+        }
+        Ok(())
+    }
+
+    fn is_current(&self, allocation: &Allocation) -> bool {
+        let exists = self.exists(allocation);
+        if !exists {
+            self.watched.get().report_gone(allocation);
+        }
+        exists
+    }
+
+    fn sweep(&self) {
+        if let Some(watched) = self.watched.peek() {
+            watched.sweep(|it| exit::unless_exiting(|| self.exists(it)) == Some(false));
+        }
+    }
+
+    fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {
+        if allocation.kind != D::KIND {
+            let kind = allocation.kind;
+            return Err(Refusal::new(format!("{kind} memory is not exported as a dma-buf")));
+        }
+        let starts_inside = allocation.range.contains(AddrRange::saturating(range.start(), 1));
+        if range.is_empty() || !starts_inside || !allocation.range.to_pages().contains(range) {
+            let whole = allocation.range;
+            return Err(Refusal::new(format!(
+                "a dma-buf covers part of one allocation, and {range} is no part of {whole}"
+            )));
+        }
+        self.binding.running()?.export(allocation, range)
+    }
+}

@@ -1,0 +1,108 @@
+//! Finding a driver that comes late, among other libraries that come and go.
+
+use monitor_core::{AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor};
+use monitor_core::{Refusal, Unwatchable};
+use monitor_gpu::{Driver, GpuMonitor, Library, State};
+use std::ffi::{c_int, c_void};
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+/// A driver that runs as soon as it is loaded, and owns nothing.
+struct Late;
+
+impl Driver for Late {
+    const NAME: &'static str = "late";
+    const KIND: MemoryKind = MemoryKind::Cuda;
+    const FILE_PREFIX: &'static str = "liblate";
+    const SONAMES: &'static [&'static str] = &["liblate.so.1"];
+    const DEVICE_FILES: &'static [&'static str] = &["/dev/late"];
+
+    fn bind(library: &Library) -> Result<Self, Refusal> {
+        // SAFETY: the function is never called.
+        unsafe { library.function::<extern "C" fn()>("entry") }.map(|_| Self)
+    }
+    fn state(&self) -> State {
+        State::Running
+    }
+    fn classify(&self, _: usize) -> Result<Option<Allocation>, Refusal> {
+        Ok(None)
+    }
+    fn buffer_id(&self, _: usize) -> Option<u64> {
+        None
+    }
+    fn prepare(&self, _: &Allocation) -> Result<(), Unwatchable> {
+        Err(Unwatchable::new("it owns nothing"))
+    }
+    fn export(&self, _: &Allocation, _: AddrRange) -> Result<DmaBuf, Refusal> {
+        Err(Refusal::new("it owns nothing"))
+    }
+}
+
+static MONITOR: GpuMonitor<Late> = GpuMonitor::new();
+
+/// Builds a library with one function.
+fn build(file: &str, function: &str) -> PathBuf {
+    let path = testkit::scratch_dir("gpu-finding").join(file);
+    let source = path.with_extension("c");
+    std::fs::write(&source, format!("void {function}(void) {{}}\n")).unwrap();
+    testkit::run(testkit::cc().args(["-shared", "-fPIC", "-o"]).args([&path, &source]));
+    path
+}
+
+fn load(path: PathBuf) -> libloading::Library {
+    // SAFETY: the library has no constructor.
+    unsafe { libloading::Library::new(path) }.unwrap()
+}
+
+#[test]
+fn a_driver_is_noticed_even_when_it_takes_the_place_of_other_libraries() {
+    testkit::isolated(|| {
+        let others = ["libone.so", "libtwo.so"].map(|file| load(build(file, "entry")));
+        assert!(!MONITOR.is_in_use());
+        let refusal = MONITOR.start().unwrap_err().to_string();
+        assert!(refusal.starts_with("no CUDA library (liblate.so.1 was not found)"), "{refusal}");
+
+        let [one, _two] = others;
+        drop(one);
+        let driver = load(build("liblate-1.so", "entry"));
+        assert!(MONITOR.is_in_use());
+        drop(driver);
+        assert_eq!(Library::loaded("liblate").count(), 1, "its functions are kept, so it stays");
+    });
+}
+
+#[test]
+fn a_library_that_lacks_a_function_is_named_and_passed_over() {
+    testkit::isolated(|| {
+        let _old = load(build("liblate-old.so", "other"));
+        assert!(!MONITOR.is_in_use());
+        let refusal = MONITOR.classify(1).unwrap_err().to_string();
+        assert!(refusal.contains("liblate-old.so has no `entry`"), "{refusal}");
+
+        let _new = load(build("liblate-new.so", "entry"));
+        assert!(MONITOR.is_in_use());
+    });
+}
+
+#[test]
+fn a_child_forked_while_the_loader_is_locked_can_still_ask() {
+    type Channels = (Sender<()>, Receiver<()>);
+    unsafe extern "C" fn hold(_: *mut libc::dl_phdr_info, _: usize, arg: *mut c_void) -> c_int {
+        // SAFETY: the thread below passes its channels.
+        let (locked, release) = unsafe { &*arg.cast::<Channels>() };
+        locked.send(()).and(Ok(release.recv())).is_ok().into()
+    }
+    testkit::isolated(|| {
+        assert!(!MONITOR.is_in_use());
+        let ((locked, is_locked), (release, is_released)) = (channel(), channel());
+        let holder = std::thread::spawn(move || {
+            let mut channels: Channels = (locked, is_released);
+            // SAFETY: the callback matches its argument.
+            unsafe { libc::dl_iterate_phdr(Some(hold), (&raw mut channels).cast()) }
+        });
+        is_locked.recv().unwrap();
+        testkit::in_fork(|| assert!(!MONITOR.is_in_use()));
+        release.send(()).unwrap();
+        holder.join().unwrap();
+    });
+}
