@@ -1,20 +1,39 @@
-//! A memory monitor that patches the system-call sites in libc.
+#![doc = include_str!("../README.md")]
 
-use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
+// A patched site jumps to a trampoline (`patch`), which enters the processor's stub (`arch`),
+// which calls `intercept`. That and what it uses (`changes`, `kernel`, `tripwire`) are the event
+// path. The rest runs at start, and again whenever `guard` finds that libc's code has changed.
 
-/// The `memhooks` monitor.
-pub static MONITOR: &dyn Monitor = &Unbuilt;
+use monitor_core::Monitor;
 
-struct Unbuilt;
-
-impl Monitor for Unbuilt {
-    fn name(&self) -> &'static str {
-        "memhooks"
+cfg_select! {
+    all(
+        target_os = "linux",
+        target_pointer_width = "64",
+        target_arch = "x86_64",
+    ) => {
+        mod arch;
+        mod call;
+        mod changes;
+        mod guard;
+        mod instrumentation;
+        mod intercept;
+        mod kernel;
+        mod monitor;
+        mod patch;
+        mod scratch;
+        mod selftest;
+        mod text;
+        mod tripwire;
+        mod wrappers;
     }
-    fn start(&self) -> Result<(), Refusal> {
-        Err(Refusal::new("not built yet"))
-    }
-    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        Err(Unwatchable::new("not built yet"))
+    _ => {
+        #[path = "unsupported.rs"]
+        mod monitor;
     }
 }
+
+const NAME: &str = "memhooks";
+
+/// The `memhooks` monitor.
+pub static MONITOR: &dyn Monitor = &monitor::Memhooks;

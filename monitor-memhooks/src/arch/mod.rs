@@ -1,0 +1,57 @@
+//! All that depends on the processor. Each module provides the names that are imported below.
+
+use crate::call::Call;
+
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+#[cfg_attr(target_arch = "powerpc64", path = "ppc64le/mod.rs")]
+mod native;
+
+/// How far into a wrapper another patcher's jump may reach.
+pub(crate) use native::DIVERSION_LEN;
+/// How many bytes of a wrapper's entry another patcher's jump is sure to start in.
+pub(crate) use native::ENTRY_LEN;
+/// Makes a system call, and returns its result or the negated error. It is not itself a site.
+pub(crate) use native::enter_kernel;
+/// The sites in some code, in rising order. A pure function of the bytes.
+pub(crate) use native::find_sites;
+/// Makes what was stored to a range visible to the fetching of instructions.
+pub(crate) use native::make_fetchable;
+/// Saves the registers that a system call keeps, and calls the link's `intercept`.
+pub(crate) use native::stub;
+/// The code that a site jumps to, given its original bytes, their address, and the code's own.
+pub(crate) use native::trampoline;
+/// The length and reach of the jump at a site, its encoding, and the inverse of that.
+pub(crate) use native::{JUMP_LEN, JUMP_REACH, jump, jump_target};
+/// Bounds on the sizes of hugetlb pages.
+pub(crate) use native::{LARGEST_HUGE_PAGE, SMALLEST_HUGE_PAGE};
+
+/// A straight run of instructions that ends in a system call. Offsets are into the code searched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Site {
+    /// The first instruction, which the jump replaces.
+    pub(crate) at: usize,
+    /// Just past the system call.
+    pub(crate) end: usize,
+    /// `None` in `syscall()`, where the caller chooses.
+    pub(crate) call: Option<Call>,
+}
+
+/// A hooked call that is made in a way that cannot be patched.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct UnknownCode {
+    pub(crate) offset: usize,
+}
+
+/// The offsets at which `needle` occurs. libc's search is fast in a debug build too.
+fn occurrences<'a>(code: &'a [u8], needle: &'a [u8]) -> impl Iterator<Item = usize> + 'a {
+    let find = move |from: usize| {
+        let rest = code.get(from..)?;
+        // SAFETY: both are slices of the given lengths.
+        let found = unsafe {
+            libc::memmem(rest.as_ptr().cast(), rest.len(), needle.as_ptr().cast(), needle.len())
+        };
+        (!found.is_null()).then(|| found as usize - code.as_ptr() as usize)
+    };
+    std::iter::successors(find(0), move |last| find(last + 1))
+}

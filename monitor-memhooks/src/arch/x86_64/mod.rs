@@ -1,0 +1,149 @@
+//! x86-64. `syscall` is too short for a jump, so an instruction before it gives way instead.
+//!
+//! `syscall` clobbers `rcx` and `r11`, so the trampoline is free to pass the address to resume at
+//! in one and the link in the other. The stub therefore returns straight to libc, and unwinders
+//! see it as called from there.
+
+mod sites;
+
+pub(crate) use sites::find_sites;
+
+use crate::call::NUMBER_LIMIT;
+use crate::intercept::Link;
+use crate::kernel::Request;
+use monitor_core::AddrRange;
+use std::arch::naked_asm;
+use std::mem::offset_of;
+
+pub(crate) const JUMP_LEN: usize = 5;
+pub(crate) const JUMP_REACH: usize = 1 << 31;
+pub(crate) const ENTRY_LEN: usize = 8;
+pub(crate) const DIVERSION_LEN: usize = 24;
+pub(crate) const SMALLEST_HUGE_PAGE: usize = 2 << 20;
+pub(crate) const LARGEST_HUGE_PAGE: usize = 1 << 30;
+
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+const JMP: u8 = 0xe9;
+
+pub(crate) fn jump(from: usize, to: usize) -> Vec<u8> {
+    relative(&[JMP], from, to)
+}
+
+pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
+    let &[JMP, a, b, c, d, ..] = code else { return None };
+    (addr + JUMP_LEN).checked_add_signed(i32::from_le_bytes([a, b, c, d]) as isize)
+}
+
+/// An instruction at `addr` that ends in the distance to `target`.
+fn relative(opcode: &[u8], addr: usize, target: usize) -> Vec<u8> {
+    let distance = target.wrapping_sub(addr + opcode.len() + 4) as u32;
+    [opcode, &distance.to_le_bytes()].concat()
+}
+
+pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Vec<u8> {
+    const LEA_RCX: [u8; 3] = [0x48, 0x8d, 0x0d];
+    const LEA_R11: [u8; 3] = [0x4c, 0x8d, 0x1d];
+    const JMP_INDIRECT: [u8; 2] = [0xff, 0x25];
+    let link = addr - size_of::<Link>();
+    let mut code = original[..original.len() - SYSCALL.len()].to_vec();
+    code.extend(relative(&LEA_RCX, addr + code.len(), site + original.len()));
+    code.extend(relative(&LEA_R11, addr + code.len(), link));
+    code.extend(relative(&JMP_INDIRECT, addr + code.len(), link + offset_of!(Link, stub)));
+    code
+}
+
+/// Instruction fetch is coherent with stores.
+pub(crate) fn make_fetchable(_: AddrRange) {}
+
+/// Keeps the flags, the red zone, the general registers and `xmm0` to `xmm15`.
+///
+/// Wider vector state is left to chance, which saves an `xsave`. No calling convention keeps it
+/// across a call, so only a site's own function could have it live; those are system-call
+/// wrappers and start-up code, which use none.
+///
+/// A call that is not hooked goes back to libc's own `syscall` instruction with the stack as it
+/// was, so `clone`, `vfork` and blocking calls behave as if nothing were patched.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn stub() {
+    naked_asm!(
+        ".cfi_startproc",
+        ".cfi_def_cfa rsp, 0",
+        ".cfi_register rip, rcx",
+        "endbr64",
+        "lea rsp, [rsp - 128]",
+        ".cfi_adjust_cfa_offset 128",
+        "push rcx",
+        ".cfi_adjust_cfa_offset 8",
+        ".cfi_rel_offset rip, 0",
+        "pushfq",
+        ".cfi_adjust_cfa_offset 8",
+        ".cfi_remember_state",
+        "mov ecx, eax",
+        "cmp ecx, {limit}",
+        "jae 2f",
+        "add rcx, [r11 + {is_hooked}]",
+        "cmp byte ptr [rcx], 0",
+        "je 2f",
+
+        "push rbp",
+        ".cfi_adjust_cfa_offset 8",
+        ".cfi_rel_offset rbp, 0",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "and rsp, -16",
+        "sub rsp, 256 + 8",
+        // The request.
+        ".irp register, rax, r9, r8, r10, rdx, rsi, rdi",
+        "push \\register",
+        ".endr",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "movaps [rsp + 64 + 16 * \\n], xmm\\n",
+        ".endr",
+        "mov rdi, rsp",
+        "mov rsi, r11",
+        "call [r11 + {intercept}]",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "movaps xmm\\n, [rsp + 64 + 16 * \\n]",
+        ".endr",
+        ".irp register, rdi, rsi, rdx, r10, r8, r9",
+        "pop \\register",
+        ".endr",
+        "leave",
+        ".cfi_restore_state",
+        "jmp 3f",
+
+        "2:",
+        "sub qword ptr [rsp + 8], 2",
+        "3:",
+        "popfq",
+        ".cfi_adjust_cfa_offset -8",
+        "pop rcx",
+        ".cfi_adjust_cfa_offset -8",
+        ".cfi_register rip, rcx",
+        "lea rsp, [rsp + 128]",
+        ".cfi_adjust_cfa_offset -128",
+        ".byte 0x3e", // notrack: there is no landing pad in the middle of a wrapper
+        "jmp rcx",
+        ".cfi_endproc",
+        limit = const NUMBER_LIMIT,
+        is_hooked = const offset_of!(Link, is_hooked),
+        intercept = const offset_of!(Link, intercept),
+    )
+}
+
+#[unsafe(naked)]
+pub(crate) unsafe extern "C-unwind" fn enter_kernel(request: &Request) -> isize {
+    naked_asm!(
+        ".cfi_startproc",
+        "mov rax, [rdi + 48]",
+        "mov r9, [rdi + 40]",
+        "mov r8, [rdi + 32]",
+        "mov r10, [rdi + 24]",
+        "mov rdx, [rdi + 16]",
+        "mov rsi, [rdi + 8]",
+        "mov rdi, [rdi]",
+        "syscall",
+        "ret",
+        ".cfi_endproc",
+    )
+}

@@ -1,0 +1,244 @@
+//! Which pages each system call changes. On the event path: it only records.
+//!
+//! The notice before a call is for a thread that is handed the address before the call returns.
+//! The one after it is for whatever was registered in between. A new mapping is reported too,
+//! which catches the reuse of an address whose unmapping nobody saw.
+
+use crate::call::Call;
+use crate::kernel::{self, Outcome};
+use crate::{arch, tripwire};
+use monitor_core::{AddrRange, Cause, Event, notify, page_size};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// Makes the call. It must be used exactly once.
+type Proceed<'a> = &'a mut dyn FnMut() -> Outcome;
+
+static DEFAULT_HUGE_PAGE: AtomicUsize = AtomicUsize::new(arch::LARGEST_HUGE_PAGE);
+
+/// Looks up what the event path cannot. Not itself on that path.
+pub(crate) fn learn_page_sizes() {
+    page_size();
+    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let field = text.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
+    if let Some(kib) = field.and_then(|field| field.trim_matches([' ', 'k', 'B']).parse().ok()) {
+        DEFAULT_HUGE_PAGE.store(usize::saturating_mul(kib, 1024), Relaxed);
+    }
+}
+
+/// Makes the call, with its notices around it.
+#[inline]
+pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
+    let &[a, b, c, d, _, _] = args;
+    match call {
+        Call::Munmap => _ = around(pages(a, b), Cause::Unmapped, proceed),
+        Call::Madvise if discards(c) => _ = around(pages(a, b), Cause::Discarded, proceed),
+        Call::ProcessMadvise if discards(d) => process_madvise(b, c, proceed),
+        Call::Madvise | Call::ProcessMadvise => _ = proceed(),
+        Call::Mmap => mmap(args, proceed),
+        Call::Mremap => mremap(args, proceed),
+        Call::Brk => brk(a, proceed),
+        Call::Shmat => shmat(a, b, c, proceed),
+        Call::Shmdt => shmdt(a, proceed),
+        Call::RemapFilePages => _ = around(pages(a, b), Cause::Mapped, proceed),
+        Call::Mprotect => {
+            _ = proceed();
+            tripwire::on_protection_change(pages(a, b));
+        }
+        #[cfg(target_arch = "powerpc64")]
+        Call::Ipc => ipc(args, proceed),
+    }
+}
+
+#[inline]
+fn pages(addr: usize, len: usize) -> AddrRange {
+    AddrRange::saturating(addr, len).to_pages()
+}
+
+fn between(start: usize, end: usize) -> AddrRange {
+    pages(start, end.saturating_sub(start))
+}
+
+fn round_up(len: usize, unit: usize) -> usize {
+    len.checked_next_multiple_of(unit).unwrap_or(usize::MAX)
+}
+
+#[inline]
+fn report(range: AddrRange, cause: Cause) {
+    if !range.is_empty() {
+        notify(Event::new(range, cause));
+    }
+}
+
+/// The second notice is given even on failure, as a call can fail half way.
+#[inline]
+fn around(range: AddrRange, cause: Cause, proceed: Proceed<'_>) -> Outcome {
+    report(range, cause);
+    let outcome = proceed();
+    report(range, cause);
+    outcome
+}
+
+/// Advice discards unless it is known not to. The kernel neither reclaims, merges nor collapses
+/// a pinned page.
+#[inline]
+fn discards(advice: usize) -> bool {
+    const MADV_COLLAPSE: i32 = 25;
+    !matches!(
+        advice as i32,
+        libc::MADV_NORMAL
+            | libc::MADV_RANDOM
+            | libc::MADV_SEQUENTIAL
+            | libc::MADV_WILLNEED
+            | libc::MADV_DONTFORK
+            | libc::MADV_DOFORK
+            | libc::MADV_MERGEABLE
+            | libc::MADV_UNMERGEABLE
+            | libc::MADV_HUGEPAGE
+            | libc::MADV_NOHUGEPAGE
+            | libc::MADV_DONTDUMP
+            | libc::MADV_DODUMP
+            | libc::MADV_WIPEONFORK
+            | libc::MADV_KEEPONFORK
+            | libc::MADV_COLD
+            | libc::MADV_PAGEOUT
+            | libc::MADV_POPULATE_READ
+            | libc::MADV_POPULATE_WRITE
+            | MADV_COLLAPSE
+    )
+}
+
+#[inline(never)]
+fn mmap(&[addr, len, protection, flags, fd, _]: &[usize; 6], proceed: Proceed<'_>) {
+    let has = |flag: i32| flags as i32 & flag != 0;
+    let (is_file, is_fixed) = (!has(libc::MAP_ANONYMOUS), has(libc::MAP_FIXED));
+    let huge_page = if is_file {
+        // Asking costs a system call, so it is done only where pages may be replaced.
+        let may_matter = is_fixed && addr & (arch::SMALLEST_HUGE_PAGE - 1) == 0;
+        may_matter.then(|| kernel::huge_page_size_of_file(fd)).flatten()
+    } else {
+        has(libc::MAP_HUGETLB).then(|| {
+            match (flags >> libc::MAP_HUGE_SHIFT) & libc::MAP_HUGE_MASK as usize {
+                0 => DEFAULT_HUGE_PAGE.load(Relaxed),
+                shift => 1 << shift,
+            }
+        })
+    };
+    let len = huge_page.map_or(len, |size| round_up(len, size));
+    let outcome = if is_fixed {
+        around(pages(addr, len), Cause::Mapped, proceed)
+    } else {
+        proceed().inspect(|&addr| report(pages(addr, len), Cause::Mapped))
+    };
+    if is_file && protection as i32 & libc::PROT_EXEC != 0 && outcome.is_ok() {
+        tripwire::on_code_mapped(fd as u32);
+    }
+}
+
+#[inline(never)]
+fn mremap(&[old, old_len, new_len, flags, target, _]: &[usize; 6], proceed: Proceed<'_>) {
+    let unit = kernel::page_size_at(AddrRange::saturating(old, 0).start());
+    let (old_len, new_len) = (round_up(old_len, unit), round_up(new_len, unit));
+    let may_move = flags & !(libc::MREMAP_MAYMOVE as usize) != 0 || flags != 0 && new_len > old_len;
+    let kept = if may_move { 0 } else { new_len };
+    let source = pages(old.saturating_add(kept), old_len.saturating_sub(kept));
+    let target = pages(target, if flags as i32 & libc::MREMAP_FIXED != 0 { new_len } else { 0 });
+
+    report(target, Cause::Mapped);
+    match around(source, Cause::Unmapped, proceed) {
+        Ok(new) if may_move => report(pages(new, new_len), Cause::Mapped),
+        Ok(new) => {
+            report(between(new.saturating_add(old_len), new.saturating_add(new_len)), Cause::Mapped)
+        }
+        Err(_) => report(target, Cause::Mapped),
+    }
+}
+
+#[inline(never)]
+fn brk(wanted: usize, proceed: Proceed<'_>) {
+    if wanted == 0 {
+        _ = proceed();
+        return;
+    }
+    // The page that the break lies in stays.
+    let page_end = |addr| round_up(addr, page_size());
+    let old = kernel::program_break().map_or(usize::MAX, page_end);
+    if let Ok(new) = around(between(page_end(wanted), old), Cause::Unmapped, proceed) {
+        report(between(old, page_end(new)), Cause::Mapped);
+    }
+}
+
+#[inline(never)]
+fn shmat(id: usize, addr: usize, flags: usize, proceed: Proceed<'_>) {
+    let replaces = flags as i32 & libc::SHM_REMAP != 0;
+    let size = kernel::segment_size(id);
+    // `SHM_RND` rounds down to a page. Without the size the call all but surely fails.
+    let addr = addr & !(page_size() - 1);
+    let target = pages(addr, if replaces { size.unwrap_or(1) } else { 0 });
+    if let Ok(addr) = around(target, Cause::Mapped, proceed) {
+        // A segment of huge pages is mapped beyond its stated size.
+        let range = size.filter(|_| !replaces).map(|size| pages(addr, size));
+        report(range.unwrap_or_else(|| segment_at(addr)), Cause::Mapped);
+    }
+}
+
+#[inline(never)]
+fn shmdt(addr: usize, proceed: Proceed<'_>) {
+    _ = around(segment_at(addr), Cause::Unmapped, proceed);
+}
+
+/// Spans what is left of the segment attached at `addr`. As for the kernel, that is each piece
+/// whose offset is its distance from `addr`.
+fn segment_at(addr: usize) -> AddrRange {
+    let mut span = pages(addr, 1);
+    let start = span.start();
+    let is_complete = kernel::visit_mappings(&mut |mapping| {
+        if mapping.name.starts_with(b"/SYSV")
+            && mapping.range.start().checked_sub(start) == Some(mapping.offset as usize)
+        {
+            span = span.hull(mapping.range);
+        }
+    });
+    if is_complete { span } else { between(start, usize::MAX) }
+}
+
+/// The descriptor is taken to name this process: no other may be told to discard.
+#[inline(never)]
+fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
+    const BATCH: usize = 16;
+    let count = if count <= libc::UIO_MAXIOV as usize { count } else { 0 };
+    // The call may discard the vector itself, so the second notice cannot read it again.
+    let mut span: Option<AddrRange> = None;
+    let mut batch = [[0_usize; 2]; BATCH];
+    let mut filled = 0;
+    for first in (0..count).step_by(BATCH) {
+        filled = BATCH.min(count - first);
+        let items = batch.get_mut(..filled).unwrap_or_default();
+        let from = vector.wrapping_add(first * size_of::<libc::iovec>());
+        if !kernel::read_words(from, items.as_flattened_mut()) {
+            _ = around(AddrRange::ALL, Cause::Unknown, proceed);
+            return;
+        }
+        for range in items.iter().map(|&[addr, len]| pages(addr, len)) {
+            report(range, Cause::Discarded);
+            span = Some(span.map_or(range, |span| span.hull(range)));
+        }
+    }
+    _ = proceed();
+    match span {
+        Some(span) if count > BATCH => report(span, Cause::Discarded),
+        _ => batch.iter().take(filled).for_each(|&[a, len]| report(pages(a, len), Cause::Discarded)),
+    }
+}
+
+#[cfg(target_arch = "powerpc64")]
+#[inline(never)]
+fn ipc(&[operation, id, flags, result, addr, _]: &[usize; 6], proceed: Proceed<'_>) {
+    match operation & 0xffff {
+        arch::IPC_SHMAT => shmat(id, addr, flags, &mut || {
+            // SAFETY: on success the kernel has just stored the address there.
+            proceed().map(|_| unsafe { (result as *const usize).read_unaligned() })
+        }),
+        arch::IPC_SHMDT => shmdt(addr, proceed),
+        _ => _ = proceed(),
+    }
+}

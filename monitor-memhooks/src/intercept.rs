@@ -1,0 +1,74 @@
+//! What runs in place of a hooked system call. On the event path: it only records.
+//!
+//! No frame that is live during the system call has a destructor, so a signal handler may
+//! unwind or jump out of it. The first notice has then been given.
+
+use crate::call::{Call, IS_HOOKED, NUMBER_LIMIT};
+use crate::kernel::{self, Request};
+use crate::{arch, changes};
+
+type Intercept = unsafe extern "C-unwind" fn(&Request, &Link) -> isize;
+
+/// Lies right before each trampoline. The stubs read it, and so does another copy of this
+/// library that finds the site taken: it puts a link of its own in front.
+#[repr(C)]
+pub(crate) struct Link {
+    magic: [u8; 16],
+    pub(crate) stub: usize,
+    pub(crate) intercept: Intercept,
+    pub(crate) is_hooked: &'static [bool; NUMBER_LIMIT],
+    /// The address in libc after the system call.
+    pub(crate) resume: usize,
+    next: Option<&'static Link>,
+}
+
+/// Changes whenever `Link`, `Request` or the set of hooked calls does.
+const MAGIC: [u8; 16] = *b"mrcache hook v1\0";
+
+impl Link {
+    pub(crate) fn new(resume: usize, next: Option<&'static Link>) -> Self {
+        let stub = arch::stub as *const () as usize;
+        Self { magic: MAGIC, stub, intercept, is_hooked: &IS_HOOKED, resume, next }
+    }
+
+    /// The link at `addr`, if there is one.
+    ///
+    /// # Safety
+    ///
+    /// A link's worth of bytes is readable there.
+    pub(crate) unsafe fn at(addr: usize) -> Option<&'static Self> {
+        // SAFETY: the caller's promise. What starts with the magic is a link, and is never unmapped.
+        unsafe {
+            (addr.is_multiple_of(align_of::<Self>()) && *(addr as *const [u8; 16]) == MAGIC)
+                .then(|| &*(addr as *const Self))
+        }
+    }
+
+    /// Whether this copy of the library is on the chain.
+    pub(crate) fn reaches_us(&self) -> bool {
+        std::iter::successors(Some(self), |link| link.next)
+            .any(|link| std::ptr::eq(link.is_hooked, &IS_HOOKED))
+    }
+}
+
+/// # Safety
+///
+/// The request is one that the program was about to make.
+unsafe extern "C-unwind" fn intercept(request: &Request, link: &Link) -> isize {
+    let mut raw = 0;
+    let mut proceed = || {
+        // SAFETY: the caller's promise. `observe` calls this exactly once.
+        raw = unsafe {
+            match link.next {
+                Some(next) => (next.intercept)(request, next),
+                None => arch::enter_kernel(request),
+            }
+        };
+        kernel::outcome(raw)
+    };
+    match Call::from_number(request.number) {
+        Some(call) => changes::observe(call, &request.args, &mut proceed),
+        None => _ = proceed(),
+    }
+    raw
+}

@@ -1,0 +1,131 @@
+//! System calls that pass by the hooks and leave `errno` alone. On the event path: nothing here
+//! allocates, locks or panics, and nothing is a cancellation point.
+
+use crate::arch;
+use libc::c_long;
+use monitor_core::internal::{Mapping, for_each_mapping};
+use monitor_core::page_size;
+use std::mem::MaybeUninit;
+use std::ops::ControlFlow;
+
+/// A system call's registers. The stubs, and other copies of this library, know the layout.
+#[repr(C)]
+pub(crate) struct Request {
+    pub(crate) args: [usize; 6],
+    pub(crate) number: usize,
+}
+
+/// A result, or an error number.
+pub(crate) type Outcome = Result<usize, i32>;
+
+/// Reads the kernel's convention, in which the top 4095 values are errors.
+#[inline]
+pub(crate) fn outcome(raw: isize) -> Outcome {
+    if -4096 < raw && raw < 0 { Err(-raw as i32) } else { Ok(raw as usize) }
+}
+
+/// # Safety
+///
+/// That of the system call.
+pub(crate) unsafe fn call<const N: usize>(number: c_long, given: [usize; N]) -> Outcome {
+    let args = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    // SAFETY: the caller's promise.
+    outcome(unsafe { arch::enter_kernel(&Request { args, number: number as usize }) })
+}
+
+/// The end of the heap.
+pub(crate) fn program_break() -> Option<usize> {
+    // SAFETY: asking for address 0 changes nothing.
+    unsafe { call(libc::SYS_brk, [0]) }.ok()
+}
+
+/// The size that a System V segment was created with.
+pub(crate) fn segment_size(id: usize) -> Option<usize> {
+    let mut status = MaybeUninit::<libc::shmid_ds>::zeroed();
+    // SAFETY: the structure is writable, and valid as zeroes. The wrapper makes no hooked call
+    // but POWER's multiplexer, which passes this one through.
+    unsafe {
+        let done = keeping_errno(|| libc::shmctl(id as i32, libc::IPC_STAT, status.as_mut_ptr()));
+        (done == 0).then(|| status.assume_init().shm_segsz)
+    }
+}
+
+/// The page size of a file on hugetlbfs.
+pub(crate) fn huge_page_size_of_file(fd: usize) -> Option<usize> {
+    const HUGETLBFS_MAGIC: u32 = 0x9584_58f6;
+    let mut status = MaybeUninit::<libc::statfs>::zeroed();
+    // SAFETY: the structure is writable, and valid as zeroes.
+    let status = unsafe {
+        call(libc::SYS_fstatfs, [fd, status.as_mut_ptr() as usize]).ok()?;
+        status.assume_init()
+    };
+    (status.f_type as u32 == HUGETLBFS_MAGIC).then_some(status.f_bsize as usize)
+}
+
+/// The page size of the mapping that has a page at `addr`.
+///
+/// An `mremap` that changes nothing fails with `EINVAL` only in the middle of a huge page.
+pub(crate) fn page_size_at(addr: usize) -> usize {
+    let is_inside_huge_page = |addr: usize| {
+        // SAFETY: with equal sizes and no flags, nothing changes.
+        unsafe { call(libc::SYS_mremap, [addr, page_size(), page_size()]) == Err(libc::EINVAL) }
+    };
+    let mut size = page_size();
+    if addr & (arch::SMALLEST_HUGE_PAGE - 1) == 0 {
+        while size < arch::LARGEST_HUGE_PAGE
+            && addr & size == 0
+            && is_inside_huge_page(addr.wrapping_add(size))
+        {
+            size <<= 1;
+        }
+    }
+    size
+}
+
+/// Copies the caller's words from `addr`, or returns `false` if they cannot be read.
+pub(crate) fn read_words(addr: usize, into: &mut [usize]) -> bool {
+    let len = size_of_val(into);
+    let (local, remote) = ([into.as_mut_ptr() as usize, len], [addr, len]);
+    // SAFETY: each pair has the layout of an `iovec`, and the local one is ours to write.
+    let copied = unsafe {
+        call(libc::SYS_gettid, []).and_then(|thread| {
+            let (local, remote) = (local.as_ptr() as usize, remote.as_ptr() as usize);
+            call(libc::SYS_process_vm_readv, [thread, local, 1, remote, 1])
+        })
+    };
+    copied == Ok(len)
+}
+
+/// The path of an open file, or `None` if it does not fit.
+pub(crate) fn path_of(fd: u32, buffer: &mut [u8]) -> Option<&[u8]> {
+    use std::io::Write;
+    let mut link = [0_u8; 32];
+    write!(&mut link[..], "/proc/self/fd/{fd}").ok()?;
+    let (link, into) = (link.as_ptr() as usize, buffer.as_mut_ptr() as usize);
+    // SAFETY: zeroes follow the link's name, and the buffer is writable for its length.
+    let len =
+        unsafe { call(libc::SYS_readlinkat, [libc::AT_FDCWD as usize, link, into, buffer.len()]) };
+    buffer.get(..len.ok().filter(|len| *len < buffer.len())?)
+}
+
+/// Visits every mapping, or returns `false`.
+#[inline(never)] // Its buffers stay out of the frames of the common calls.
+pub(crate) fn visit_mappings(visit: &mut dyn FnMut(&Mapping<'_>)) -> bool {
+    keeping_errno(|| {
+        for_each_mapping(|mapping| {
+            visit(mapping);
+            ControlFlow::Continue(())
+        })
+        .is_ok()
+    })
+}
+
+fn keeping_errno<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: `errno` is in libc's static thread-local block, which every thread has throughout.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let result = body();
+        *libc::__errno_location() = errno;
+        result
+    }
+}

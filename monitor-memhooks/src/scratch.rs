@@ -1,0 +1,109 @@
+//! Mappings made without libc, in which code is prepared.
+
+use crate::text::Mapping;
+use crate::{arch, kernel};
+use monitor_core::AddrRange;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+/// A private mapping, writable at first, that is unmapped when dropped.
+pub(crate) struct Scratch(AddrRange);
+
+impl Scratch {
+    pub(crate) fn anonymous(len: usize) -> io::Result<Self> {
+        Self::map(0, len, libc::MAP_ANONYMOUS, -1, 0)
+    }
+
+    /// The file must reach into the last page.
+    pub(crate) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
+        Self::map(0, len, 0, file.as_raw_fd(), offset)
+    }
+
+    /// Maps `len` bytes within a jump's reach of all of `code`.
+    pub(crate) fn near(code: AddrRange, len: usize, mappings: &[Mapping]) -> io::Result<Self> {
+        let distance = |addr: usize| code.hull(AddrRange::saturating(addr, len)).len();
+        let heap_end = kernel::program_break().unwrap_or(0);
+        let mut places = Vec::new();
+        let mut start = 1 << 20;
+        for above in mappings {
+            let end = above.range.start();
+            // The heap and the stack need room to grow. The heap may not be mapped yet.
+            if end.saturating_sub(start) >= len {
+                places.extend((!(start - 1..end).contains(&heap_end)).then_some(start));
+                places.extend((above.path.as_os_str() != "[stack]").then_some(end - len));
+            }
+            start = start.max(above.range.end());
+        }
+        places.retain(|&addr| distance(addr) < arch::JUMP_REACH);
+        places.sort_by_key(|&addr| distance(addr));
+        for addr in places {
+            // The address is a hint, so nothing is replaced if another thread got there first.
+            let scratch = Self::map(addr, len, libc::MAP_ANONYMOUS, -1, 0)?;
+            if distance(scratch.0.start()) < arch::JUMP_REACH {
+                return Ok(scratch);
+            }
+        }
+        Err(io::Error::other("no address within a jump's reach is free"))
+    }
+
+    fn map(hint: usize, len: usize, flags: i32, fd: i32, offset: u64) -> io::Result<Self> {
+        let protection = (libc::PROT_READ | libc::PROT_WRITE) as usize;
+        let flags = (flags | libc::MAP_PRIVATE) as usize;
+        let args = [hint, len, protection, flags, fd as usize, offset as usize];
+        // SAFETY: without `MAP_FIXED` nothing is replaced.
+        let addr = unsafe { call(libc::SYS_mmap, args) }?;
+        Ok(Self(AddrRange::saturating(addr, len)))
+    }
+
+    pub(crate) fn range(&self) -> AddrRange {
+        self.0
+    }
+
+    /// Copies `bytes` to `offset`.
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the mapping is ours, and writable until `into_code` consumes it.
+        let all = unsafe { std::slice::from_raw_parts_mut(self.0.start() as *mut u8, self.0.len()) };
+        all[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Makes it executable, and no longer writable.
+    pub(crate) fn into_code(self) -> io::Result<Code> {
+        arch::make_fetchable(self.0);
+        let protection = (libc::PROT_READ | libc::PROT_EXEC) as usize;
+        // SAFETY: the mapping is ours.
+        unsafe { call(libc::SYS_mprotect, [self.0.start(), self.0.len(), protection]) }?;
+        Ok(Code(self))
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing points into it.
+        _ = unsafe { call(libc::SYS_munmap, [self.0.start(), self.0.len()]) };
+    }
+}
+
+/// Finished code that nothing runs yet.
+pub(crate) struct Code(Scratch);
+
+impl Code {
+    /// Puts these pages in the place of those at `addr`, in one step for every thread.
+    ///
+    /// # Safety
+    ///
+    /// A thread that is at any instruction of the old pages can carry on in these.
+    pub(crate) unsafe fn replace(self, addr: usize) -> io::Result<()> {
+        let (from, len) = (self.0.0.start(), self.0.0.len());
+        let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
+        // SAFETY: the caller's promise.
+        unsafe { call(libc::SYS_mremap, [from, len, len, flags, addr]) }?;
+        std::mem::forget(self);
+        Ok(())
+    }
+}
+
+unsafe fn call<const N: usize>(number: libc::c_long, args: [usize; N]) -> io::Result<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { kernel::call(number, args) }.map_err(io::Error::from_raw_os_error)
+}

@@ -1,0 +1,137 @@
+//! The loaded code that needs hooks, and the sites in it.
+//!
+//! Sites are looked for in the file, where no other patcher or debugger has been.
+
+use crate::arch::{self, Site};
+use monitor_core::internal::for_each_mapping;
+use monitor_core::{AddrRange, Refusal};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// A line of the process's list of mappings.
+#[derive(Clone)]
+pub(crate) struct Mapping {
+    pub(crate) range: AddrRange,
+    pub(crate) is_code: bool,
+    pub(crate) offset: u64,
+    pub(crate) path: PathBuf,
+}
+
+/// The executable segment of one object.
+#[derive(Clone)]
+pub(crate) struct Text {
+    pub(crate) range: AddrRange,
+    pub(crate) path: PathBuf,
+    /// Where the segment starts in the file.
+    pub(crate) offset: u64,
+    /// Whether it stays loaded for good.
+    pub(crate) is_resident: bool,
+    /// Each site, with its original bytes.
+    pub(crate) sites: Vec<(Site, Vec<u8>)>,
+}
+
+/// Whether the library at `path` makes memory calls on libc's behalf. Safe on the event path.
+///
+/// Old glibc has wrappers in libpthread. UCX diverts `brk` to an instruction of its own.
+pub(crate) fn needs_hooks(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "libucm.so"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix.as_bytes()))
+}
+
+pub(crate) fn mappings() -> Result<Vec<Mapping>, Refusal> {
+    let mut all = Vec::new();
+    for_each_mapping(|mapping| {
+        all.push(Mapping {
+            range: mapping.range,
+            is_code: mapping.readable && mapping.executable,
+            offset: mapping.offset,
+            path: OsStr::from_bytes(mapping.name).into(),
+        });
+        ControlFlow::Continue(())
+    })
+    .map_err(|error| Refusal::new(format!("cannot read /proc/self/maps: {error}")))?;
+    Ok(all)
+}
+
+/// The executable mappings. Patching splits a segment, so the pieces are joined again.
+pub(crate) fn segments(mappings: &[Mapping]) -> Vec<Mapping> {
+    let mut segments: Vec<Mapping> = Vec::new();
+    for next in mappings.iter().filter(|mapping| mapping.is_code) {
+        // The list may repeat a piece if it changes while it is read.
+        let bias = |mapping: &Mapping| (mapping.range.start() as u64).wrapping_sub(mapping.offset);
+        match segments.last_mut() {
+            Some(last)
+                if next.range.start() <= last.range.end()
+                    && (&last.path, bias(last)) == (&next.path, bias(next)) =>
+            {
+                last.range = last.range.hull(next.range);
+            }
+            _ => segments.push(next.clone()),
+        }
+    }
+    segments
+}
+
+/// The segments that contain the `anchors`, which stay loaded.
+pub(crate) fn resident(anchors: &[usize]) -> Result<Vec<Text>, Refusal> {
+    let mut segments = segments(&mappings()?);
+    let holds = |segment: &Mapping, addr| segment.range.contains(AddrRange::saturating(addr, 1));
+    segments.retain(|segment| anchors.iter().any(|&anchor| holds(segment, anchor)));
+    if !anchors.iter().all(|&anchor| segments.iter().any(|segment| holds(segment, anchor))) {
+        return Err(Refusal::new("libc's code cannot be read"));
+    }
+    let scan = |segment: &Mapping| {
+        let (start, len) = (segment.range.start() as *const u8, segment.range.len());
+        // SAFETY: the segment is readable, and stays loaded.
+        let loaded = unsafe { std::slice::from_raw_parts(start, len) };
+        // After an upgrade or a `chroot` the path leads nowhere, or to another build.
+        let file = read_file(segment).ok().filter(|file| file.get(..256) == loaded.get(..256));
+        Text::new(segment, file.as_deref().unwrap_or(loaded), true)
+    };
+    segments.iter().map(scan).collect()
+}
+
+/// The other segments that need hooks. They may be unloaded at any time.
+pub(crate) fn others(resident: &[Text]) -> Result<Vec<Text>, Refusal> {
+    let scan = |segment: &Mapping| {
+        let file = read_file(segment).map_err(|error| {
+            Refusal::new(format!("cannot read {}: {error}", segment.path.display()))
+        })?;
+        Text::new(segment, &file, false)
+    };
+    segments(&mappings()?)
+        .iter()
+        .filter(|segment| needs_hooks(segment.path.as_os_str().as_bytes()))
+        .filter(|segment| !resident.iter().any(|text| text.range.overlaps(segment.range)))
+        .map(scan)
+        .collect()
+}
+
+fn read_file(segment: &Mapping) -> std::io::Result<Vec<u8>> {
+    let mut file = File::open(&segment.path)?;
+    file.seek(SeekFrom::Start(segment.offset))?;
+    let mut code = Vec::new();
+    code.try_reserve_exact(segment.range.len())?;
+    file.take(segment.range.len() as u64).read_to_end(&mut code)?;
+    Ok(code)
+}
+
+impl Text {
+    fn new(segment: &Mapping, code: &[u8], is_resident: bool) -> Result<Self, Refusal> {
+        let sites = arch::find_sites(code).map_err(|unknown| {
+            Refusal::new(format!(
+                "{} makes a memory call at offset {:#x} in a way that cannot be patched",
+                segment.path.display(),
+                segment.offset + unknown.offset as u64,
+            ))
+        })?;
+        let sites = sites.into_iter().map(|site| (site, code[site.at..site.end].to_vec())).collect();
+        Ok(Self { range: segment.range, path: segment.path.clone(), offset: segment.offset, is_resident, sites })
+    }
+}

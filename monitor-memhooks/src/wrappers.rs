@@ -1,0 +1,77 @@
+//! The addresses of libc's memory functions: those that other patchers divert.
+
+use std::ffi::{CStr, c_void};
+
+/// One address for each function.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Functions {
+    pub(crate) mmap: usize,
+    pub(crate) munmap: usize,
+    pub(crate) mremap: usize,
+    pub(crate) madvise: usize,
+    pub(crate) shmat: usize,
+    pub(crate) shmdt: usize,
+    pub(crate) brk: usize,
+    pub(crate) sbrk: usize,
+    pub(crate) syscall: usize,
+}
+
+pub(crate) struct Wrappers {
+    /// libc's own, which its allocator calls.
+    pub(crate) in_libc: Functions,
+    /// What the names mean to the program. A preloaded library may have taken them.
+    pub(crate) linked: Functions,
+}
+
+impl Wrappers {
+    /// Takes the dynamic loader's lock.
+    pub(crate) fn find() -> Self {
+        let is_dynamic_glibc = cfg!(all(target_env = "gnu", not(target_feature = "crt-static")));
+        let libc = is_dynamic_glibc
+            // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. libc is never closed.
+            .then(|| unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
+            .filter(|handle| !handle.is_null());
+        Self { in_libc: Functions::of(libc), linked: Functions::of(None) }
+    }
+
+    /// The first byte of each of libc's functions.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = usize> {
+        let Functions { mmap, munmap, mremap, madvise, shmat, shmdt, brk, sbrk, syscall } =
+            self.in_libc;
+        [mmap, munmap, mremap, madvise, shmat, shmdt, brk, sbrk, syscall].into_iter()
+    }
+
+    /// An address in each object that must be hooked and stays loaded: libc and the loader.
+    pub(crate) fn anchors(&self) -> Vec<usize> {
+        self.entries().chain(symbol(libc::RTLD_DEFAULT, c"_dl_allocate_tls")).collect()
+    }
+}
+
+impl Functions {
+    fn of(library: Option<*mut c_void>) -> Self {
+        let pick = |name, linked: *const ()| {
+            library.and_then(|library| symbol(library, name)).unwrap_or(linked as usize)
+        };
+        Self {
+            mmap: pick(c"mmap", libc::mmap as _),
+            munmap: pick(c"munmap", libc::munmap as _),
+            mremap: pick(c"mremap", libc::mremap as _),
+            madvise: pick(c"madvise", libc::madvise as _),
+            shmat: pick(c"shmat", libc::shmat as _),
+            shmdt: pick(c"shmdt", libc::shmdt as _),
+            brk: pick(c"brk", libc::brk as _),
+            sbrk: pick(c"sbrk", libc::sbrk as _),
+            syscall: pick(c"syscall", libc::syscall as _),
+        }
+    }
+}
+
+/// `dlsym`, leaving no message behind for the program's next `dlerror`.
+pub(crate) fn symbol(library: *mut c_void, name: &CStr) -> Option<usize> {
+    // SAFETY: the handle is open or a pseudo-handle, and the name is a C string.
+    unsafe {
+        let addr = libc::dlsym(library, name.as_ptr());
+        libc::dlerror();
+        (!addr.is_null()).then_some(addr as usize)
+    }
+}
