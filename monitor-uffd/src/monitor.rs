@@ -4,7 +4,8 @@ use crate::crowding::Crowding;
 use crate::descriptor::Descriptor;
 use crate::mappings::Mappings;
 use crate::reader::Launch;
-use crate::{settle, sys};
+use crate::settle::{self, Lull};
+use crate::sys;
 use monitor_core::internal::{PerProcess, arm_fork_detection, keep_library_loaded};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -33,6 +34,7 @@ struct Running {
     userfaultfd: Descriptor,
     mappings: Mappings,
     crowding: Crowding,
+    lull: Lull,
     /// Before Linux 5.15 the kernel kept a flag, which the first of two changes to finish cleared.
     counts_changes: bool,
     stopped: AtomicBool,
@@ -111,6 +113,7 @@ impl Running {
             userfaultfd,
             mappings,
             crowding: Crowding::default(),
+            lull: Lull::new(),
             counts_changes: sys::kernel_version() >= Some((5, 15)),
             stopped: false.into(),
         })
@@ -125,6 +128,7 @@ impl Running {
             return Ok(());
         }
         self.crowding.admit()?;
+        self.lull.give_way();
         let mut extent = self.mappings.around(pages, role)?;
         let mut retries = 0..3;
         while let Err(error) = sys::register(self.userfaultfd.raw(), extent) {
@@ -145,9 +149,7 @@ impl Running {
     fn settle_with_kernel(&self) -> bool {
         self.counts_changes
             && !self.stopped.load(Acquire)
-            && settle::with_kernel(self.userfaultfd.raw())
-                .inspect_err(|_| self.stop())
-                .unwrap_or(false)
+            && self.lull.wait(self.userfaultfd.raw()).inspect_err(|_| self.stop()).unwrap_or(false)
     }
 
     /// Fails once the descriptor is lost: a watch through its successor would report to nobody.

@@ -4,28 +4,35 @@ use crate::reader::Pass;
 use crate::sys;
 use std::io;
 use std::os::fd::RawFd;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-const SPINS: u32 = 32;
-const YIELDS: u32 = 32;
+/// With the kernel's slack a nap lasts about 0.1 ms. Waits are counted in naps and not timed, so
+/// that a caller which was descheduled does not give up unheard.
 const NAP: Duration = Duration::from_micros(50);
+const NAPS_FOR_READER: u32 = 10_000;
+const NAPS_FOR_KERNEL: u32 = 1000;
+const NAPS_FOR_WAITERS: u32 = 20;
+/// How long after a fruitless wait for the kernel nobody waits again.
+const IMPATIENCE: Duration = Duration::from_secs(1);
 
-/// Polls `done`, at first eagerly, and gives up after `naps` short sleeps. Counting them, and
-/// not the time, keeps a caller that was descheduled from giving up unheard.
-fn patiently(naps: u32, mut done: impl FnMut() -> bool) -> bool {
-    for attempt in 0..SPINS + YIELDS + naps {
-        if done() {
-            return true;
-        }
-        if attempt < SPINS {
-            std::hint::spin_loop();
-        } else if attempt < SPINS + YIELDS {
-            std::thread::yield_now();
+fn spin(done: &mut impl FnMut() -> bool) -> bool {
+    (0..32).any(|_| {
+        std::hint::spin_loop();
+        done()
+    })
+}
+
+fn sleep(naps: u32, done: &mut impl FnMut() -> bool) -> bool {
+    const YIELDS: u32 = 8;
+    (0..YIELDS + naps).any(|attempt| {
+        if attempt < YIELDS {
+            std::thread::yield_now()
         } else {
-            sys::nap(NAP);
+            sys::nap(NAP)
         }
-    }
-    false
+        done()
+    })
 }
 
 /// Waits until every event that has been read is published.
@@ -33,20 +40,51 @@ fn patiently(naps: u32, mut done: impl FnMut() -> bool) -> bool {
 pub(crate) fn with_reader() -> bool {
     #[cold]
     fn wait(pass: Pass) -> bool {
-        patiently(10_000, || pass.is_over())
+        let mut done = || pass.is_over();
+        spin(&mut done) || sleep(NAPS_FOR_READER, &mut done)
     }
     Pass::current().is_none_or(wait)
 }
 
-/// Waits until every change that has begun has had its event read.
+/// Waiting for a moment at which no change is pending.
 ///
-/// The kernel counts a change from before its addresses can be reused until its thread resumes,
-/// so one moment with a count of zero is proof.
-pub(crate) fn with_kernel(fd: RawFd) -> io::Result<bool> {
-    let mut pending = Ok(true);
-    patiently(1000, || {
-        pending = sys::is_change_pending(fd);
-        !matches!(pending, Ok(true))
-    });
-    pending.map(|pending| !pending)
+/// The kernel counts a change from before its addresses can be reused until its thread runs
+/// again, so a count of zero proves that every earlier event has been read. Busy threads that
+/// outnumber the cores can keep the count up for ever. Those that unmap need new watches, which
+/// we hold back. Those that discard cannot be held, and then uncached service beats waiting.
+pub(crate) struct Lull {
+    waiters: AtomicUsize,
+    epoch: Instant,
+    /// In milliseconds since `epoch`.
+    impatient_until: AtomicU64,
+}
+
+impl Lull {
+    pub(crate) fn new() -> Self {
+        Self { waiters: 0.into(), epoch: Instant::now(), impatient_until: 0.into() }
+    }
+
+    /// Whether such a moment came.
+    pub(crate) fn wait(&self, fd: RawFd) -> io::Result<bool> {
+        let mut pending = Ok(true);
+        let mut done = || {
+            pending = sys::is_change_pending(fd);
+            !matches!(pending, Ok(true))
+        };
+        let millis = |later: Duration| (self.epoch.elapsed() + later).as_millis() as u64;
+        if !spin(&mut done) && millis(Duration::ZERO) >= self.impatient_until.load(Relaxed) {
+            self.waiters.fetch_add(1, Relaxed);
+            if !sleep(NAPS_FOR_KERNEL, &mut done) {
+                self.impatient_until.store(millis(IMPATIENCE), Relaxed);
+            }
+            self.waiters.fetch_sub(1, Relaxed);
+        }
+        pending.map(|pending| !pending)
+    }
+
+    /// Holds a new watch back, briefly, while someone waits.
+    pub(crate) fn give_way(&self) {
+        let mut done = || self.waiters.load(Relaxed) == 0;
+        let _ = done() || sleep(NAPS_FOR_WAITERS, &mut done);
+    }
 }
