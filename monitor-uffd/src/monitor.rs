@@ -129,6 +129,8 @@ impl Running {
         }
         self.crowding.admit()?;
         self.lull.give_way();
+        // Else the event of the caller's own last unmap here could retire the entry to come.
+        settle::with_reader();
         let mut extent = self.mappings.around(pages, role)?;
         let mut retries = 0..3;
         while let Err(error) = sys::register(self.userfaultfd.raw(), extent) {
