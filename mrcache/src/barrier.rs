@@ -1,0 +1,63 @@
+//! A pair of fences of which one side pays for both.
+//!
+//! `membarrier` makes every running thread of the process pass a full fence, at some point
+//! between the call and its return. Where it is denied, both sides use a plain fence.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, compiler_fence, fence};
+use std::time::Duration;
+
+const UNDECIDED: u8 = 0;
+const ASYMMETRIC: u8 = 1;
+/// `membarrier` has stopped working, and some light barrier may not have been a fence.
+const SWITCHING: u8 = 2;
+const SYMMETRIC: u8 = 3;
+
+/// Read by every hit, so it shares its cache line with nothing.
+#[repr(align(128))]
+struct Mode(AtomicU8);
+
+static MODE: Mode = Mode(AtomicU8::new(UNDECIDED));
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Chooses the kind of barrier. Comes before the first use of either.
+pub(crate) fn choose() {
+    if MODE.0.load(SeqCst) == UNDECIDED {
+        let works = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+            && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+        let _ = MODE.0.compare_exchange(
+            UNDECIDED,
+            if works { ASYMMETRIC } else { SYMMETRIC },
+            SeqCst,
+            SeqCst,
+        );
+    }
+}
+
+#[inline]
+pub(crate) fn light() {
+    compiler_fence(SeqCst);
+    if MODE.0.load(Relaxed) != ASYMMETRIC {
+        std::hint::cold_path();
+        fence(SeqCst);
+    }
+    compiler_fence(SeqCst);
+}
+
+pub(crate) fn heavy() {
+    fence(SeqCst);
+    let mode = MODE.0.load(SeqCst);
+    if mode == SYMMETRIC || mode == ASYMMETRIC && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+    {
+        return;
+    }
+    // A seccomp filter has come since. A thread that still read the old mode had already made
+    // its store, and a processor does not keep one to itself for milliseconds.
+    let _ = MODE.0.compare_exchange(ASYMMETRIC, SWITCHING, SeqCst, SeqCst);
+    std::thread::sleep(Duration::from_millis(20));
+    MODE.0.store(SYMMETRIC, SeqCst);
+}

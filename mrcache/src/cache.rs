@@ -1,0 +1,225 @@
+//! The cache as its user sees it.
+
+use crate::backend::Backend;
+use crate::hold::Hold;
+use crate::instance::Instance;
+use crate::{Access, Config, Counters, Error, ErrorKind, Handle, Registrar};
+use monitor_core::internal::event_readers;
+use monitor_core::{AddrRange, MemoryKind, page_size};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+/// How one request departs from the usual.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct AcquireOptions {
+    pub(crate) uncached: bool,
+    pub(crate) kind: Option<MemoryKind>,
+}
+
+impl AcquireOptions {
+    /// A cached request, for memory of whatever kind it turns out to be.
+    pub const fn new() -> Self {
+        Self { uncached: false, kind: None }
+    }
+
+    /// Registers exactly the given bytes, for this request alone: for a key that goes to a peer
+    /// who must see no more. Dropping the last handle deregisters at once, and
+    /// [`Handle::revoke`] also says whether that worked.
+    pub const fn uncached(self) -> Self {
+        Self { uncached: true, ..self }
+    }
+
+    /// States the kind of memory. Host memory is taken on trust, which spares a miss its calls
+    /// to the GPU drivers. For a device kind, an error says what is missing.
+    pub const fn kind(self, kind: MemoryKind) -> Self {
+        Self { kind: Some(kind), ..self }
+    }
+}
+
+/// Keeps the registrations of one [`Registrar`], and retires them when their pages change.
+///
+/// All methods may be called from many threads at once, but not from a signal handler.
+///
+/// Dropping the cache closes it: every entry that no handle holds is deregistered before the
+/// drop returns. The others are deregistered when their handles go, and the registrar last.
+///
+/// In a forked child the cache starts again, empty. What it inherited is never deregistered,
+/// and the registrar is never dropped there, because both still serve the parent.
+pub struct Cache<R: Registrar> {
+    /// A box, which is replaced, and leaked, only in a forked child.
+    instance: AtomicPtr<Instance>,
+    registrar: Arc<R>,
+    config: Config,
+}
+
+impl<R: Registrar> Cache<R> {
+    /// Starts the monitors that `config` chooses, and opens an empty cache.
+    pub fn new(registrar: R, config: Config) -> Result<Self, Error> {
+        let registrar = Arc::new(registrar);
+        let instance = Instance::open(Arc::clone(&registrar) as Arc<dyn Backend>, &config)?;
+        Ok(Self { instance: AtomicPtr::new(Box::into_raw(instance)), registrar, config })
+    }
+
+    /// A handle on a registration that covers `buffer`, and perhaps more.
+    ///
+    /// The handle does not borrow the buffer. Keeping the memory alive for as long as a device
+    /// uses it is up to the code that posts the transfer.
+    #[inline]
+    pub fn acquire<T>(&self, buffer: &[T], access: Access) -> Result<Handle<R>, Error> {
+        self.acquire_addr(buffer.as_ptr() as usize, size_of_val(buffer), access)
+    }
+
+    /// As [`acquire`](Self::acquire), for `len` bytes of host or device memory at `addr`.
+    #[inline]
+    pub fn acquire_addr(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Handle<R>, Error> {
+        if let Some(range) = AddrRange::new(addr, len)
+            && len != 0
+            && let Some(hold) = self.inherited_or_ours().quick_hit(range, access)
+        {
+            return Ok(Handle::new(hold));
+        }
+        self.acquire_slowly(addr, len, access, AcquireOptions::new()).map(Handle::new)
+    }
+
+    /// As [`acquire_addr`](Self::acquire_addr), with options.
+    pub fn acquire_with(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Handle<R>, Error> {
+        self.acquire_slowly(addr, len, access, options).map(Handle::new)
+    }
+
+    #[inline(never)]
+    fn acquire_slowly(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Hold, Error> {
+        let range = checked(addr, len)?;
+        self.ours()?.acquire(range, access, options)
+    }
+
+    /// Retires this cache's entries that overlap `range`, for a change that no monitor can see.
+    /// Safe inside an allocator or a signal handler.
+    pub fn invalidate(&self, range: AddrRange) {
+        let instance = self.inherited_or_ours();
+        if instance.is_ours() {
+            let _reading = event_readers().enter();
+            instance.store.invalidate(range);
+        }
+    }
+
+    /// Deregisters the retired entries that no handle holds, freed device memory included.
+    /// With `background=off`, call it regularly. It goes on after a failure, and returns the first.
+    pub fn reclaim(&self) -> Result<(), Error> {
+        let instance = self.ours()?;
+        if instance.store.lock().kept.on_devices > 0 {
+            instance.monitors.devices().for_each(|device| device.sweep());
+        }
+        instance.store.reclaim_and_wait()
+    }
+
+    /// Retires every entry, and deregisters those that no handle holds before it returns.
+    /// It goes on after a failure, and returns the first.
+    pub fn flush(&self) -> Result<(), Error> {
+        self.ours()?.store.flush()
+    }
+
+    /// What the cache has done so far.
+    pub fn counters(&self) -> Counters {
+        self.ours().map(|instance| instance.store.counters()).unwrap_or_default()
+    }
+
+    /// The names of the monitors that are in use now.
+    pub fn monitors(&self) -> Vec<&'static str> {
+        self.ours().map(|instance| instance.monitors.names()).unwrap_or_default()
+    }
+
+    /// The options that the cache was opened with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The registrar.
+    pub fn registrar(&self) -> &R {
+        &self.registrar
+    }
+
+    #[inline]
+    fn inherited_or_ours(&self) -> &Instance {
+        // SAFETY: always a box, which is freed only when the cache is dropped.
+        unsafe { &*self.instance.load(Acquire) }
+    }
+
+    #[inline]
+    fn ours(&self) -> Result<&Instance, Error> {
+        let instance = self.inherited_or_ours();
+        if instance.is_ours() { Ok(instance) } else { self.reopen(instance) }
+    }
+
+    #[cold]
+    fn reopen(&self, inherited: &Instance) -> Result<&Instance, Error> {
+        let fresh = Box::into_raw(Instance::open(
+            Arc::clone(&self.registrar) as Arc<dyn Backend>,
+            &self.config,
+        )?);
+        if self
+            .instance
+            .compare_exchange(crate::list::address(inherited), fresh, AcqRel, Acquire)
+            .is_err()
+        {
+            // SAFETY: another thread was first, so our box was never published.
+            drop(unsafe { Box::from_raw(fresh) });
+        }
+        Ok(self.inherited_or_ours())
+    }
+}
+
+impl<R: Registrar> Drop for Cache<R> {
+    fn drop(&mut self) {
+        if self.inherited_or_ours().is_ours() {
+            // SAFETY: always a box, and nobody else can reach it now.
+            drop(unsafe { Box::from_raw(*self.instance.get_mut()) });
+        }
+    }
+}
+
+impl<R: Registrar> fmt::Debug for Cache<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("config", &self.config).finish_non_exhaustive()
+    }
+}
+
+/// The range of a request, which can also be rounded up to a page without wrapping.
+#[inline]
+fn checked(addr: usize, len: usize) -> Result<AddrRange, Error> {
+    let range = AddrRange::new(addr, len)
+        .filter(|range| range.end().checked_add(page_size() - 1).is_some());
+    match range {
+        _ if len == 0 => Err(Error::new(
+            ErrorKind::ZeroLength,
+            "the length is zero; an empty message needs no registration",
+        )),
+        None => Err(Error::new(
+            ErrorKind::RangeWraps,
+            format!("{len} bytes at {addr:#x} wrap around the address space"),
+        )),
+        Some(range) if range.start() == 0 => {
+            Err(Error::new(ErrorKind::NullAddress, "the address is null").on(range))
+        }
+        Some(range) => Ok(range),
+    }
+}

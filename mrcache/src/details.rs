@@ -1,0 +1,62 @@
+//! The parts of an entry that the lock-free protocols do not look at.
+
+use crate::entry::Entry;
+use crate::location::Origin;
+use crate::store::Store;
+use crate::{Request, Uncached};
+use monitor_core::AddrRange;
+use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
+/// A registrar's key, or a pointer to it.
+pub(crate) struct KeyCell(pub(crate) UnsafeCell<MaybeUninit<[usize; 2]>>);
+
+impl Default for KeyCell {
+    fn default() -> Self {
+        Self(UnsafeCell::new(MaybeUninit::uninit()))
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Details {
+    // Written by the miss that makes the entry, before anyone else can hold it or find it live.
+    pub(crate) key: KeyCell,
+    pub(crate) origin: Cell<Origin>,
+    pub(crate) uncached: Cell<Option<Uncached>>,
+
+    /// The same in every life, so that it can be read after the entry has been released.
+    pub(crate) store: OnceLock<&'static Store>,
+
+    // Used only under the store's lock.
+    /// The smallest range around the bytes that were asked for.
+    pub(crate) asked: Cell<AddrRange>,
+    /// Bytes that misses have asked for here, and that no merge has spent yet.
+    pub(crate) credit: Cell<usize>,
+    /// The last survey that met the entry, which has a place in many slots.
+    pub(crate) surveyed: Cell<u64>,
+    /// Its neighbours in the ring of entries that are in the table.
+    pub(crate) neighbours: Cell<Option<(&'static Entry, &'static Entry)>>,
+    /// Whether it counts against the limits, and its registrar has yet to hear of its retirement.
+    pub(crate) kept: Cell<bool>,
+}
+
+// SAFETY: each group of cells has the one writer that its comment names. Keys are `Send + Sync`.
+unsafe impl Sync for Details {}
+
+impl Entry {
+    /// What the registrar was asked for. The caller holds the entry, or is reclaiming it.
+    pub(crate) fn request(&self) -> Request {
+        Request {
+            range: self.range(),
+            access: self.state().access(),
+            origin: self.details.origin.get(),
+        }
+    }
+
+    /// The entry's store, unless the entry was inherited through a fork.
+    pub(crate) fn store(&self) -> Option<&'static Store> {
+        self.details.store.get().copied().filter(|store| store.is_ours())
+    }
+}

@@ -1,0 +1,164 @@
+//! The lock-free half of a cache: finding, invalidating and claiming entries.
+//! [`Index::invalidate`] is on the event path: it does not allocate, lock, wait or panic.
+//!
+//! **Miss against event.** A miss publishes a placeholder, fences, and registers. An event
+//! follows the change of pages, fences, and walks. So either the walk spoils the placeholder, or
+//! the registration pins the new pages.
+//!
+//! **Merge against event.** Some events come only *before* their pages go. No caller asks for
+//! such pages, but a merge could reach into them. So a merge publishes its placeholder, counts
+//! itself, and then checks that the entries it takes in are live; and a walk repeats if the
+//! count moved. Either the merge finds its neighbour retired, or a walk finds the placeholder.
+
+use crate::entry::{Entry, State};
+use crate::hold::{Block, Blocks, Hold};
+use crate::list::{Linked, address};
+use crate::sync::{AtomicPtr, AtomicUsize, fence};
+use crate::table::{Table, Writer};
+use crate::{Access, barrier};
+use monitor_core::AddrRange;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::{io, iter};
+
+/// Hits read the table and the blocks, and the fields after them are written.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Index {
+    pub(crate) table: Table,
+    pub(crate) blocks: Blocks,
+    changes: Changes,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Changes {
+    /// A stack of queued entries.
+    queued: AtomicPtr<Entry>,
+    merges: AtomicUsize,
+}
+
+/// An entry that a reclaimer has taken off its list.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub(crate) entry: &'static Entry,
+    /// The state to claim it from. After [`Index::claim`], set only if it was claimed.
+    pub(crate) claim: Option<State>,
+}
+
+impl Index {
+    /// Holds a live entry that serves the request, in a slot if the thread has one free.
+    /// `give_up` is given each hold that came too late.
+    pub(crate) fn hold(
+        &self,
+        block: Option<&'static Block>,
+        range: AddrRange,
+        access: Access,
+        give_up: impl Fn(Hold),
+    ) -> Option<(Hold, State)> {
+        // A second try finds the entry that a merge has just put in the place of the first.
+        for _ in 0..2 {
+            let entry =
+                self.table.find(range.start(), |entry| entry.serves(range, access).is_some())?;
+            let in_slot = block.and_then(|block| {
+                block.seek_free_slot();
+                block.hold(entry)
+            });
+            if let Some(hold) =
+                in_slot.or_else(|| entry.hold_if_live().then(|| Hold::counted(entry)))
+            {
+                match entry.serves(range, access) {
+                    Some(state) => return Some((hold, state)),
+                    None => give_up(hold),
+                }
+            }
+        }
+        None
+    }
+
+    /// Puts a placeholder in the table. It may be wider than its request by the ranges of
+    /// `merged`; if one of those has been retired, it is taken out again and this returns `false`.
+    pub(crate) fn publish(
+        &self,
+        writer: &mut Writer,
+        entry: &'static Entry,
+        merged: [Option<&'static Entry>; 2],
+    ) -> io::Result<bool> {
+        writer.insert(&self.table, entry)?;
+        if merged.iter().any(Option::is_some) {
+            self.changes.merges.fetch_add(1, SeqCst);
+        }
+        fence(SeqCst); // The placeholder is visible before the states are read and pages pinned.
+        let intact = merged.iter().flatten().all(|other| other.state().is_live());
+        if !intact {
+            writer.remove(&self.table, entry);
+        }
+        Ok(intact)
+    }
+
+    /// Retires every entry that overlaps `range`, and returns how many. The caller is one of the
+    /// table's `Readers`, and has passed their fence.
+    #[inline]
+    pub(crate) fn invalidate(&self, range: AddrRange) -> u64 {
+        let mut retired = 0;
+        loop {
+            let merges = self.changes.merges.load(Acquire);
+            let mut met = false;
+            self.table.walk(range, |entry| {
+                met = true;
+                if entry.retire(range) {
+                    self.enqueue(entry);
+                    retired += 1;
+                }
+            });
+            if met {
+                fence(SeqCst); // The retirements are visible before the count is read.
+            }
+            if self.changes.merges.load(Acquire) == merges {
+                return retired;
+            }
+        }
+    }
+
+    /// Hands over an entry that the caller has made queued.
+    pub(crate) fn enqueue(&self, entry: &'static Entry) {
+        let _ = self.changes.queued.fetch_update(SeqCst, Relaxed, |top| {
+            entry.link().store(top, Relaxed);
+            Some(address(entry))
+        });
+    }
+
+    pub(crate) fn has_queued(&self) -> bool {
+        !self.changes.queued.load(SeqCst).is_null()
+    }
+
+    /// Takes all the queued entries.
+    pub(crate) fn take_queued(&self) -> impl Iterator<Item = &'static Entry> + use<> {
+        let top = if self.has_queued() {
+            self.changes.queued.swap(null_mut(), Acquire)
+        } else {
+            null_mut()
+        };
+        // SAFETY: null, or pushed by `enqueue`.
+        let mut next: Option<&'static Entry> = unsafe { top.as_ref() };
+        iter::from_fn(move || next.inspect(|entry| next = entry.next()))
+    }
+
+    /// Claims those of the candidates that nobody holds, and parks the others.
+    pub(crate) fn claim(&self, candidates: &mut [Candidate]) {
+        for candidate in &mut *candidates {
+            candidate.claim = Some(candidate.entry.park());
+        }
+        barrier::heavy(); // The states are visible before the slots are read.
+        for held in self.blocks.held() {
+            if let Some(candidate) =
+                candidates.iter_mut().find(|candidate| address(candidate.entry) == held)
+            {
+                candidate.claim = None;
+            }
+        }
+        for candidate in candidates {
+            candidate.claim = candidate.claim.filter(|parked| candidate.entry.claim(*parked));
+        }
+    }
+}

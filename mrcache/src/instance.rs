@@ -1,0 +1,179 @@
+//! A cache as it exists in one process, and its hit path.
+
+use crate::backend::Backend;
+use crate::background::Background;
+use crate::entry::{Check, Entry};
+use crate::hold::{Block, Hold};
+use crate::ledger::Limits;
+use crate::limits::default_max_bytes;
+use crate::monitors::Monitors;
+use crate::process::{Process, guard_parent_of_forks};
+use crate::reclaim::release;
+use crate::store::{Store, Subscriber};
+use crate::thread_index::ThreadIndex;
+use crate::{Access, AcquireOptions, Config, Error, Uncached, UncachedReason, barrier};
+use monitor_core::internal::{arm_fork_detection, is_generation, keep_library_loaded};
+use monitor_core::{AddrRange, Subscription, subscribe_inline};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+const REQUESTED: Uncached =
+    UncachedReason::Requested.because("the caller asked for an uncached registration");
+const UNSETTLED: Uncached =
+    UncachedReason::Raced.because("a monitor could not catch up with its events");
+
+/// Dropping it closes the cache, which a forked child must not do to the one that it inherited.
+/// Hits read it, so it shares its cache lines with nothing.
+#[repr(align(128))]
+pub(crate) struct Instance {
+    generation: u64,
+    threads: ThreadIndex,
+    pub(crate) store: &'static Store,
+    pub(crate) monitors: Monitors,
+    pub(crate) limits: Limits,
+    pub(crate) backend: Arc<dyn Backend>,
+    subscription: Option<Subscription>,
+    background: Option<Background>,
+}
+
+impl Instance {
+    pub(crate) fn open(backend: Arc<dyn Backend>, config: &Config) -> Result<Box<Self>, Error> {
+        let failed = |message: &'static str| move |cause: io::Error| Error::system(message, &cause);
+        keep_library_loaded();
+        arm_fork_detection()
+            .and_then(|()| guard_parent_of_forks())
+            .map_err(failed("cannot prepare for forks"))?;
+        let threads = ThreadIndex::key().map_err(failed("cannot create a pthread key"))?;
+        barrier::choose();
+        let monitors = Monitors::start(&config.monitors, config.strict)?;
+        let limits = Limits {
+            entries: config.max_entries,
+            bytes: config.max_bytes.unwrap_or_else(default_max_bytes),
+            shared: config.max_bytes.is_none(),
+        };
+        let store = Process::get().take_store().map_err(failed("cannot add an exit handler"))?;
+        store.open(Arc::clone(&backend), limits);
+        let generation = store.generation;
+        let mut instance = Box::new(Self {
+            generation,
+            threads,
+            store,
+            monitors,
+            limits,
+            backend,
+            subscription: None,
+            background: None,
+        });
+
+        let subscription = subscribe_inline(AddrRange::ALL, Arc::new(Subscriber(store)));
+        instance.subscription = Some(subscription.map_err(failed("cannot subscribe to events"))?);
+        if config.background {
+            let background = Background::start(store, instance.monitors.devices().collect());
+            let advice = "cannot start the background thread; `background=off` does without it";
+            instance.background = Some(background.map_err(failed(advice))?);
+        }
+        Ok(instance)
+    }
+
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        is_generation(self.generation)
+    }
+
+    /// The usual hit: one entry at the address, and a free slot under the thread's cursor.
+    /// It takes no lock, allocates nothing, and writes only to the thread's own block.
+    #[inline(always)]
+    pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Option<Hold> {
+        let index = &self.store.index;
+        let block = index.blocks.get(self.threads.get()).filter(|_| self.is_ours())?;
+        let entry = index.table.sole(range.start())?;
+        entry.serves(range, access)?;
+        let hold = block.hold(entry)?;
+        match entry.serves(range, access).map(|state| state.check()) {
+            Some(Check::Nothing) => {}
+            Some(check) if self.confirm(entry, check) == Ok(true) => {}
+            _ => {
+                std::hint::cold_path();
+                release(hold);
+                return None;
+            }
+        }
+        block.count_hit(entry);
+        Some(hold)
+    }
+
+    /// Any other hit, or a miss.
+    pub(crate) fn acquire(
+        &self,
+        range: AddrRange,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Hold, Error> {
+        if options.uncached {
+            return self.miss(range, access, options, Some(REQUESTED));
+        }
+        let block = self.block();
+        let Some((hold, state)) = self.store.index.hold(block, range, access, release) else {
+            return self.miss(range, access, options, None);
+        };
+        let entry = hold.entry();
+        let is_as_stated = options.kind.is_none_or(|kind| {
+            kind.is_host() || kind == entry.details.origin.get().location().kind
+        });
+        let confirmed = if state.check() == Check::Nothing {
+            Ok(true)
+        } else {
+            self.confirm(entry, state.check())
+        };
+        if confirmed != Ok(true) || !is_as_stated {
+            release(hold);
+            return self.miss(range, access, options, confirmed.err());
+        }
+        match block {
+            Some(block) => block.count_hit(entry),
+            None => drop(self.store.stray_hits.fetch_add(1, Relaxed)),
+        }
+        Ok(hold)
+    }
+
+    /// Whether a held entry is still live once its monitors have had their say.
+    #[inline(never)]
+    fn confirm(&self, entry: &'static Entry, check: Check) -> Result<bool, Uncached> {
+        if check == Check::Device {
+            self.retire_if_freed(entry);
+        } else if !self.monitors.settle(check) {
+            return Err(UNSETTLED);
+        }
+        Ok(entry.state().is_live())
+    }
+
+    #[inline(never)]
+    fn retire_if_freed(&self, entry: &'static Entry) {
+        let origin = entry.details.origin.get();
+        if origin.device().is_some_and(|(monitor, allocation)| !monitor.is_current(allocation))
+            && entry.retire(AddrRange::ALL)
+        {
+            let _ = self.store.hand_over(entry);
+        }
+    }
+
+    /// This thread's block. It gets one on its first request, if there is one to be had.
+    fn block(&self) -> Option<&'static Block> {
+        let blocks = &self.store.index.blocks;
+        blocks.get(self.threads.get()).or_else(|| {
+            let thread = self.threads.assign()?;
+            blocks.get(thread).or_else(|| self.store.add_block(thread))
+        })
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if let Some(background) = self.background.take() {
+            background.stop();
+        }
+        self.subscription = None;
+        self.store.close();
+    }
+}

@@ -1,0 +1,84 @@
+//! How much the process may pin.
+
+use std::fs;
+use std::mem::MaybeUninit;
+use std::path::Path;
+
+/// The process's `RLIMIT_MEMLOCK` in bytes, or `None` if it is unlimited or the process is exempt.
+pub fn lock_limit() -> Option<usize> {
+    let mut limit = MaybeUninit::<libc::rlimit>::uninit();
+    // SAFETY: the call fills the structure if it succeeds.
+    let bytes = unsafe {
+        (libc::getrlimit(libc::RLIMIT_MEMLOCK, limit.as_mut_ptr()) == 0)
+            .then(|| limit.assume_init())
+    }?
+    .rlim_cur;
+    (bytes != libc::RLIM_INFINITY && !is_exempt()).then_some(bytes as usize)
+}
+
+/// `CAP_IPC_LOCK` lifts the limit, but only in the initial user namespace.
+fn is_exempt() -> bool {
+    const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+    const CAP_IPC_LOCK: u32 = 14;
+    const INITIAL_NAMESPACE_INODE: u64 = 0xEFFF_FFFD;
+    let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
+    let mut namespace = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: the arrays have the layout of version 3, and `stat` fills its structure on success.
+    unsafe {
+        libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) == 0
+            && sets[0] >> CAP_IPC_LOCK & 1 != 0
+            && (libc::stat(c"/proc/self/ns/user".as_ptr(), namespace.as_mut_ptr()) != 0
+                || namespace.assume_init().st_ino == INITIAL_NAMESPACE_INODE)
+    }
+}
+
+/// The default of `max_bytes`.
+pub(crate) fn default_max_bytes() -> usize {
+    // SAFETY: no preconditions.
+    let pages =
+        usize::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).unwrap_or(usize::MAX);
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let in_group = group_limit(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX);
+    let memory = pages.saturating_mul(monitor_core::page_size()).min(in_group);
+    (memory / 4).min(lock_limit().map_or(usize::MAX, |limit| limit / 2))
+}
+
+/// The lowest memory limit of the listed control groups and their ancestors, in either version.
+fn group_limit(mount: &Path, groups: &str) -> Option<usize> {
+    let limit_of = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (base, file) = match controllers {
+            "" => (mount.to_owned(), "memory.max"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                (mount.join("memory"), "memory.limit_in_bytes")
+            }
+            _ => return None,
+        };
+        let read = |group: &Path| {
+            fs::read_to_string(base.join(group).join(file)).ok()?.trim().parse().ok()
+        };
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
+    };
+    groups.lines().filter_map(limit_of).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_of_any_ancestor_binds() {
+        let mount = testkit::scratch_dir("cgroup-limits");
+        for (file, text) in [
+            ("job/memory.max", "5000\n"),
+            ("job/step/memory.max", "max\n"),
+            ("memory/old/memory.limit_in_bytes", "3000\n"),
+        ] {
+            fs::create_dir_all(mount.join(file).parent().unwrap()).unwrap();
+            fs::write(mount.join(file), text).unwrap();
+        }
+        assert_eq!(group_limit(&mount, "0::/job/step\n"), Some(5000));
+        assert_eq!(group_limit(&mount, "4:cpu,memory:/old\n3:pids:/job\n0::/job\n"), Some(3000));
+        assert_eq!(group_limit(&mount, "0::/\nnonsense\n"), None);
+    }
+}

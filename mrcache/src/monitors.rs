@@ -1,0 +1,277 @@
+//! Which monitors a cache runs, and what it asks of them.
+
+use crate::entry::Check;
+use crate::location::Origin;
+use crate::{Error, ErrorKind, Uncached, UncachedReason};
+use monitor_core::{AddrRange, DeviceMonitor, Monitor, Role, manual, registered_monitors};
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+const HOOKS: &str = "memhooks";
+/// What `auto` tries for host memory, in order.
+const AUTO: [&str; 3] = [HOOKS, "ucx", "uffd"];
+const STRICT: [&str; 2] = [HOOKS, "uffd"];
+const FEATURES: [&str; 5] = [HOOKS, "ucx", "uffd", "cuda", "hip"];
+
+/// The monitors that the `monitors` option can name: those compiled in, then third parties'.
+pub fn available_monitors() -> impl Iterator<Item = &'static dyn Monitor> {
+    let built_in = [
+        #[cfg(feature = "memhooks")]
+        monitor_memhooks::MONITOR,
+        #[cfg(feature = "ucx")]
+        monitor_ucx::MONITOR,
+        #[cfg(feature = "uffd")]
+        monitor_uffd::MONITOR,
+        #[cfg(feature = "cuda")]
+        monitor_cuda::MONITOR,
+        #[cfg(feature = "hip")]
+        monitor_hip::MONITOR,
+        manual::MONITOR,
+    ];
+    built_in.into_iter().chain(registered_monitors())
+}
+
+fn by_name(name: &str) -> Option<&'static dyn Monitor> {
+    available_monitors().find(|monitor| monitor.name() == name)
+}
+
+/// The value of the `monitors` option.
+#[derive(Clone, Debug)]
+pub(crate) enum Choice {
+    Auto,
+    /// Empty for `none`.
+    Named(Vec<&'static str>),
+}
+
+impl Choice {
+    /// The error says what is allowed.
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let mut names = Vec::new();
+        match text {
+            "auto" => return Ok(Self::Auto),
+            "none" => {}
+            _ => {
+                for name in text.split('+') {
+                    let name = by_name(name).ok_or_else(|| Self::allowed(name))?.name();
+                    if !names.contains(&name) {
+                        names.push(name);
+                    }
+                }
+            }
+        }
+        Ok(Self::Named(names))
+    }
+
+    fn allowed(unknown: &str) -> String {
+        let names = available_monitors().map(Monitor::name).collect::<Vec<_>>().join(", ");
+        let mut text = format!("`auto`, `none`, or names joined by `+` out of {names}");
+        if FEATURES.contains(&unknown) {
+            text += &format!("; this build lacks the cargo feature `{unknown}`");
+        }
+        text
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Named(names) if names.is_empty() => f.write_str("none"),
+            Self::Named(names) => f.write_str(&names.join("+")),
+        }
+    }
+}
+
+struct Host {
+    monitor: &'static dyn Monitor,
+    is_hooks: bool,
+    is_deferred: bool,
+}
+
+struct Device {
+    name: &'static str,
+    monitor: &'static dyn DeviceMonitor,
+    /// One that was not chosen still tells device pointers from host pointers.
+    chosen: bool,
+}
+
+pub(crate) struct Monitors {
+    /// The hooks come first, because the role of the others depends on them.
+    hosts: Vec<Host>,
+    /// Under `auto`, the one of `hosts` that is running; past the end if none is.
+    current: Option<AtomicUsize>,
+    deferred: Vec<&'static dyn Monitor>,
+    devices: Vec<Device>,
+    strict: bool,
+}
+
+impl Monitors {
+    pub(crate) fn start(choice: &Choice, strict: bool) -> Result<Self, Error> {
+        let is_auto = matches!(choice, Choice::Auto);
+        let mut names = match choice {
+            Choice::Named(names) => names.clone(),
+            Choice::Auto => Vec::new(),
+        };
+        if strict && (is_auto || !names.is_empty()) {
+            names.retain(|name| !STRICT.contains(name));
+            names.extend(STRICT);
+        }
+        names.sort_by_key(|name| *name != HOOKS);
+        names.iter().try_for_each(|name| start_named(name, strict))?;
+
+        let one_of_many = is_auto && !strict;
+        let wanted = if one_of_many { &AUTO[..] } else { &names };
+        let hosts = wanted
+            .iter()
+            .filter_map(|name| by_name(name))
+            .filter(|monitor| monitor.as_device().is_none());
+        let devices = available_monitors().filter_map(|monitor| {
+            let name = monitor.name();
+            Some(Device {
+                name,
+                monitor: monitor.as_device()?,
+                chosen: is_auto || names.contains(&name),
+            })
+        });
+        let host = |monitor: &'static dyn Monitor| Host {
+            monitor,
+            is_hooks: monitor.name() == HOOKS,
+            is_deferred: monitor.is_deferred(),
+        };
+        let monitors = Self {
+            hosts: hosts.clone().map(host).collect(),
+            current: one_of_many.then(AtomicUsize::default),
+            deferred: hosts.filter(|monitor| monitor.is_deferred()).collect(),
+            devices: devices.collect(),
+            strict,
+        };
+        monitors.start_first_from(0);
+        Ok(monitors)
+    }
+
+    /// Under `auto`, runs the first host monitor that starts, from the given one on.
+    fn start_first_from(&self, from: usize) {
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        let Some(current) = &self.current else { return };
+        let first = (from..self.hosts.len()).find(|&at| start(self.hosts[at].monitor).is_ok());
+        current.fetch_max(first.unwrap_or(self.hosts.len()), Release);
+        if first.is_none() && !WARNED.swap(true, Relaxed) {
+            tracing::warn!(
+                "no monitor for host memory can run, so none is cached; mrcache-info says why"
+            );
+        }
+    }
+
+    /// The host monitors that are running, and the position of the first.
+    fn running(&self) -> (usize, &[Host]) {
+        match self.current.as_ref().map(|current| current.load(Acquire)) {
+            Some(at) => (at, self.hosts.get(at..=at).unwrap_or_default()),
+            None => (0, &self.hosts),
+        }
+    }
+
+    pub(crate) fn names(&self) -> Vec<&'static str> {
+        let hosts = self.running().1.iter().map(|host| host.monitor.name());
+        let devices =
+            self.devices.iter().filter(|device| device.chosen && device.monitor.is_in_use());
+        hosts.chain(devices.map(|device| device.name)).collect()
+    }
+
+    pub(crate) fn devices(&self) -> impl Iterator<Item = &'static dyn DeviceMonitor> {
+        self.devices.iter().map(|device| device.monitor)
+    }
+
+    /// Has the pages of host memory watched, and says what a hit on them must check.
+    pub(crate) fn watch_host(&self, pages: AddrRange) -> Result<Check, Uncached> {
+        let (position, hosts) = self.running();
+        let mut outcome =
+            Err(UncachedReason::NoMonitor.because("no monitor for host memory is running"));
+        let mut hooked = false;
+        for host in hosts {
+            let check = if hooked && !self.strict { Check::Backup } else { Check::Sole };
+            match host.monitor.watch(pages, self.role(check)) {
+                Ok(()) if host.is_deferred => outcome = Ok(check),
+                Ok(()) => {
+                    hooked |= host.is_hooks;
+                    outcome = outcome.or(Ok(Check::Nothing));
+                }
+                Err(why) if why.is_stopped() && self.current.is_some() => {
+                    tracing::warn!(monitor = host.monitor.name(), %why, "the monitor has stopped");
+                    self.start_first_from(position + 1);
+                    return self.watch_host(pages);
+                }
+                Err(why) => {
+                    let refused = Err(UncachedReason::Unwatchable.because(why.reason()));
+                    if self.strict {
+                        return refused;
+                    }
+                    outcome = outcome.or(refused);
+                }
+            }
+        }
+        outcome
+    }
+
+    /// Readies device memory for RDMA, and says whether a registration of `range` may be kept.
+    pub(crate) fn watch_device(
+        &self,
+        origin: &Origin,
+        range: AddrRange,
+    ) -> Option<Result<Check, Uncached>> {
+        let (monitor, allocation) = origin.device()?;
+        let watched = monitor.watch_allocation(allocation);
+        Some(if let Err(why) = watched {
+            Err(UncachedReason::Unwatchable.because(why.reason()))
+        } else if !self
+            .devices
+            .iter()
+            .any(|device| device.chosen && device.monitor.kind() == monitor.kind())
+        {
+            Err(UncachedReason::NoMonitor
+                .because("the `monitors` option leaves out this device's monitor"))
+        } else if !allocation.range.contains(range) {
+            Err(UncachedReason::Unwatchable
+                .because("the request reaches beyond its device allocation"))
+        } else {
+            Ok(Check::Device)
+        })
+    }
+
+    /// Waits for the events that a hit must not pass.
+    #[inline]
+    pub(crate) fn settle(&self, check: Check) -> bool {
+        let role = self.role(check);
+        self.deferred.iter().all(|monitor| monitor.settle(role))
+    }
+
+    #[inline]
+    fn role(&self, check: Check) -> Role {
+        match check {
+            Check::Backup => Role::Backup,
+            _ if self.strict => Role::Strict,
+            _ => Role::Sole,
+        }
+    }
+}
+
+fn start(monitor: &dyn Monitor) -> Result<(), monitor_core::Refusal> {
+    let name = monitor.name();
+    let result =
+        monitor.start().inspect(|()| tracing::info!(monitor = name, "the monitor is running"));
+    result.inspect_err(|why| tracing::info!(monitor = name, %why, "the monitor cannot start"))
+}
+
+fn start_named(name: &str, strict: bool) -> Result<(), Error> {
+    let result = match by_name(name) {
+        Some(monitor) => start(monitor).map_err(|why| why.to_string()),
+        None => Err("this build lacks its cargo feature".into()),
+    };
+    let role = if strict && STRICT.contains(&name) { ", which `strict` needs," } else { "" };
+    result.map_err(|why| {
+        Error::new(
+            ErrorKind::MonitorUnavailable,
+            format!("monitor `{name}`{role} cannot start: {why}"),
+        )
+    })
+}

@@ -1,0 +1,111 @@
+//! What the caches of one process share. A forked child starts with none of it.
+
+use crate::list::address;
+use crate::store::Store;
+use monitor_core::internal::{Grace, PerProcess, Readers};
+use monitor_core::{Event, notify};
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::time::Duration;
+use std::{io, iter, thread};
+
+#[derive(Default)]
+pub(crate) struct Process {
+    /// The newest store. Each leads to the one before, and none is ever freed.
+    newest: AtomicPtr<Store>,
+    /// The bytes kept by the caches that share the default bound.
+    pub(crate) shared_bytes: AtomicUsize,
+    /// Moves whenever something has been deregistered.
+    pub(crate) unpins: AtomicU64,
+    /// The background threads that may be inside a registrar or a driver.
+    working: Readers,
+    exiting: AtomicBool,
+}
+
+static PROCESS: PerProcess<Process> = PerProcess::new();
+
+impl Process {
+    pub(crate) fn get() -> &'static Self {
+        PROCESS.get()
+    }
+
+    /// Every store, open or not.
+    pub(crate) fn stores(&self) -> impl Iterator<Item = &'static Store> + use<> {
+        // SAFETY: null, or a store that `take_store` leaked.
+        let follow = |link: &AtomicPtr<Store>| unsafe { link.load(Acquire).as_ref() };
+        iter::successors(follow(&self.newest), move |store| follow(&store.older))
+    }
+
+    /// A store that no cache is using.
+    pub(crate) fn take_store(&'static self) -> io::Result<&'static Store> {
+        if let Some(store) = self.stores().find(|store| !store.taken.swap(true, Acquire)) {
+            return Ok(store);
+        }
+        // Handlers run last first, so each store adds one, ahead of its registrar's destructors.
+        // SAFETY: the library stays loaded.
+        if unsafe { libc::atexit(stop_background_work) } != 0 {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let store: &'static Store = Box::leak(Box::new(Store::new(self)));
+        let _ = self.newest.fetch_update(AcqRel, Acquire, |newest| {
+            store.older.store(newest, Release);
+            Some(address(store))
+        });
+        Ok(store)
+    }
+
+    /// Runs `work` unless the process is exiting, in which case it returns `false`.
+    pub(crate) fn unless_exiting(&self, work: impl FnOnce()) -> bool {
+        let _working = self.working.enter();
+        (!self.exiting.load(SeqCst)).then(work).is_some()
+    }
+}
+
+/// Keeps background threads out of libraries whose destructors are about to run. The wait is
+/// bounded, because the exiting thread may hold what a registrar is waiting for.
+extern "C" fn stop_background_work() {
+    if let Some(process) = PROCESS.peek()
+        && !process.exiting.swap(true, SeqCst)
+    {
+        let mut grace = Grace::default();
+        for _ in 0..1000 {
+            if process.working.poll(&mut grace) {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Before Linux 5.12 a fork may share pinned pages with the child, and the parent's next write
+/// then moves it to a copy that is not pinned. There, every fork is an event on everything.
+pub(crate) fn guard_parent_of_forks() -> io::Result<()> {
+    static GUARDED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn anything_may_change() {
+        notify(Event::ANYTHING);
+    }
+    if !GUARDED.load(Relaxed) && kernel_version().is_none_or(|version| version < (5, 12)) {
+        // SAFETY: the handler is safe anywhere. Racing callers add it twice, which is harmless.
+        match unsafe {
+            libc::pthread_atfork(Some(anything_may_change), Some(anything_may_change), None)
+        } {
+            0 => {}
+            errno => return Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+    GUARDED.store(true, Relaxed);
+    Ok(())
+}
+
+fn kernel_version() -> Option<(u32, u32)> {
+    let mut names = MaybeUninit::<libc::utsname>::uninit();
+    // SAFETY: on success the call fills the structure with C strings.
+    let release = unsafe {
+        (libc::uname(names.as_mut_ptr()) == 0)
+            .then(|| CStr::from_ptr(names.assume_init_ref().release.as_ptr()))?
+    };
+    let mut numbers = release.to_str().ok()?.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}

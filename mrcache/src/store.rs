@@ -1,0 +1,110 @@
+//! Where a cache's entries live. A store is never freed, because the release of a handle may
+//! look at it at any time; the next cache to open takes it over, with its pools.
+//!
+//! [`Store::invalidate`] and the subscriber are on the event path: they only record.
+
+use crate::Counters;
+use crate::backend::Backend;
+use crate::hold::Block;
+use crate::index::Index;
+use crate::ledger::{Ledger, Limits};
+use crate::process::Process;
+use monitor_core::internal::{Bell, Readers, generation, is_generation};
+use monitor_core::{AddrRange, Event, InlineSubscriber};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+#[repr(C)]
+pub(crate) struct Store {
+    pub(crate) generation: u64,
+    pub(crate) process: &'static Process,
+    pub(crate) older: AtomicPtr<Store>,
+    pub(crate) index: Index,
+
+    /// Whether a cache, or a handle that has outlived one, is using the store.
+    pub(crate) taken: AtomicBool,
+    /// Without a background thread, whoever releases a retired entry reclaims it.
+    pub(crate) has_background: AtomicBool,
+    /// Wakes the background thread.
+    pub(crate) bell: Bell,
+    /// The threads that are reclaiming.
+    pub(crate) passes: Readers,
+    /// Hits by threads that have no block.
+    pub(crate) stray_hits: AtomicU64,
+    invalidations: AtomicU64,
+    /// Never held while calling the allocator, a registrar, a monitor or `tracing`.
+    ledger: Mutex<Ledger>,
+}
+
+impl Store {
+    pub(crate) fn new(process: &'static Process) -> Self {
+        Self {
+            generation: generation(),
+            process,
+            older: AtomicPtr::default(),
+            index: Index::default(),
+            taken: true.into(),
+            has_background: false.into(),
+            bell: Bell::default(),
+            passes: Readers::default(),
+            stray_hits: 0.into(),
+            invalidations: 0.into(),
+            ledger: Mutex::default(),
+        }
+    }
+
+    /// `false` in a forked child, which must leave the store alone.
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        is_generation(self.generation)
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts a cache's use of a store that the caller has taken.
+    pub(crate) fn open(&self, backend: Arc<dyn Backend>, limits: Limits) {
+        self.invalidations.store(0, Relaxed);
+        self.stray_hits.store(self.index.blocks.hits().wrapping_neg(), Relaxed);
+        let mut ledger = self.lock();
+        (ledger.backend, ledger.limits) = (Some(backend), limits);
+        (ledger.counters, ledger.closing, ledger.closed) = (Counters::default(), false, false);
+    }
+
+    /// Gives the calling thread its block.
+    pub(crate) fn add_block(&self, thread: usize) -> Option<&'static Block> {
+        let mut ledger = self.lock();
+        ledger.blocks.take().ok().inspect(|block| self.index.blocks.add(thread, block))
+    }
+
+    /// The caller is one of the event path's readers.
+    #[inline]
+    pub(crate) fn invalidate(&self, range: AddrRange) {
+        let retired = self.index.invalidate(range);
+        if retired > 0 {
+            self.invalidations.fetch_add(retired, SeqCst);
+            self.bell.ring();
+        }
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        Counters {
+            hits: self.index.blocks.hits().wrapping_add(self.stray_hits.load(Relaxed)),
+            invalidations: self.invalidations.load(Relaxed),
+            ..self.lock().counters
+        }
+    }
+}
+
+pub(crate) struct Subscriber(pub(crate) &'static Store);
+
+// SAFETY: invalidating only reads the table and exchanges atomics, and the bell never waits.
+unsafe impl InlineSubscriber for Subscriber {
+    fn on_event(&self, event: Event) {
+        if self.0.is_ours() {
+            self.0.invalidate(event.range());
+        }
+    }
+}
