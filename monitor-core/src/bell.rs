@@ -25,10 +25,7 @@ impl Bell {
         self.0.store(ASLEEP, SeqCst);
         fence(SeqCst); // Either we see the work, or its publisher sees that we are asleep.
         if !has_work() {
-            let timeout = timeout.map(|time| libc::timespec {
-                tv_sec: time.as_secs() as _,
-                tv_nsec: time.subsec_nanos().into(),
-            });
+            let timeout = timeout.map(crate::kernel::timespec);
             self.futex(libc::FUTEX_WAIT, ASLEEP, timeout.as_ref());
         }
         self.0.store(AWAKE, Relaxed);

@@ -6,6 +6,7 @@ mod dispatch;
 mod event;
 mod fork;
 mod inline;
+mod kernel;
 pub mod manual;
 mod maps;
 mod monitor;
@@ -18,6 +19,7 @@ mod snapshot;
 mod subscription;
 mod sync;
 mod thread;
+mod unmapping;
 
 pub use device::{Allocation, DeviceMonitor, DmaBuf, MemoryKind};
 pub use dispatch::wait_for_delivery;
@@ -35,11 +37,13 @@ pub mod internal {
     pub use crate::fork::{
         PerProcess, arm_fork_detection, event_readers, generation, is_generation,
     };
+    pub use crate::kernel::{kernel_version, nap};
     pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};
     pub use crate::readers::{Grace, Readers};
     pub use crate::registry::Registered;
     pub use crate::resident::keep_library_loaded;
     pub use crate::sync::fence_after_rmw;
     pub use crate::thread::Thread;
+    pub use crate::unmapping::{before_munmap, on_munmap};
     pub use inventory;
 }

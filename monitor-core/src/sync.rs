@@ -19,6 +19,6 @@ pub(crate) fn pause(attempt: u32) {
     if attempt < 64 {
         std::thread::yield_now();
     } else {
-        std::thread::sleep(std::time::Duration::from_micros(100));
+        crate::kernel::nap(std::time::Duration::from_micros(100));
     }
 }

@@ -58,6 +58,6 @@ pub(crate) fn heavy() {
     // A seccomp filter has come since. A thread that still read the old mode had already made
     // its store, and a processor does not keep one to itself for milliseconds.
     let _ = MODE.0.compare_exchange(ASYMMETRIC, SWITCHING, SeqCst, SeqCst);
-    std::thread::sleep(Duration::from_millis(20));
+    monitor_core::internal::nap(Duration::from_millis(20));
     MODE.0.store(SYMMETRIC, SeqCst);
 }

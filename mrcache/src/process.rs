@@ -2,14 +2,12 @@
 
 use crate::list::address;
 use crate::store::Store;
-use monitor_core::internal::{Grace, PerProcess, Readers};
+use monitor_core::internal::{Grace, PerProcess, Readers, kernel_version, nap};
 use monitor_core::{Event, notify};
-use std::ffi::CStr;
-use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::Duration;
-use std::{io, iter, thread};
+use std::{io, iter};
 
 #[derive(Default)]
 pub(crate) struct Process {
@@ -74,7 +72,7 @@ extern "C" fn stop_background_work() {
             if process.working.poll(&mut grace) {
                 break;
             }
-            thread::sleep(Duration::from_millis(1));
+            nap(Duration::from_millis(1));
         }
     }
 }
@@ -97,15 +95,4 @@ pub(crate) fn guard_parent_of_forks() -> io::Result<()> {
     }
     GUARDED.store(true, Relaxed);
     Ok(())
-}
-
-fn kernel_version() -> Option<(u32, u32)> {
-    let mut names = MaybeUninit::<libc::utsname>::uninit();
-    // SAFETY: on success the call fills the structure with C strings.
-    let release = unsafe {
-        (libc::uname(names.as_mut_ptr()) == 0)
-            .then(|| CStr::from_ptr(names.assume_init_ref().release.as_ptr()))?
-    };
-    let mut numbers = release.to_str().ok()?.split(|c: char| !c.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }

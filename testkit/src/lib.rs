@@ -3,9 +3,11 @@
 mod cc;
 mod memory;
 mod process;
+mod seccomp;
 
 pub use cc::{cc, scratch_dir, workspace_root};
 pub use memory::{Pages, page_size};
 pub use process::{
     drop_privileges, eventually, in_fork, isolated, isolated_with, run, skip, skip_without_gpu,
 };
+pub use seccomp::{deny, deny_with_bits};
