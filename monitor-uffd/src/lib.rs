@@ -7,6 +7,7 @@ mod monitor;
 mod reader;
 mod settle;
 mod sys;
+mod unwatch;
 
 /// The `uffd` monitor.
 pub static MONITOR: &dyn monitor_core::Monitor = &monitor::Uffd;

@@ -5,8 +5,10 @@ use crate::descriptor::Descriptor;
 use crate::mappings::Mappings;
 use crate::reader::Launch;
 use crate::settle::{self, Lull};
-use crate::sys;
-use monitor_core::internal::{PerProcess, arm_fork_detection, keep_library_loaded};
+use crate::{sys, unwatch};
+use monitor_core::internal::{
+    PerProcess, arm_fork_detection, keep_library_loaded, kernel_version, on_munmap,
+};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -64,6 +66,11 @@ impl Monitor for Uffd {
         close_inherited(); // The fork may have skipped the handlers.
         let started = Running::start(&process.launch)?;
         LATEST.store(ptr::from_ref(process.running.get_or_init(|| started)).cast_mut(), Release);
+        on_munmap(|range| {
+            if let Some(running) = running() {
+                unwatch::before_munmap(&running.userfaultfd, range);
+            }
+        });
         Ok(())
     }
 
@@ -114,7 +121,7 @@ impl Running {
             mappings,
             crowding: Crowding::default(),
             lull: Lull::new(),
-            counts_changes: sys::kernel_version() >= Some((5, 15)),
+            counts_changes: kernel_version() >= Some((5, 15)),
             stopped: false.into(),
         })
     }
@@ -145,6 +152,8 @@ impl Running {
                 }));
             }
         }
+        unwatch::expect_at(pages.start());
+        unwatch::expect_at(extent.start());
         Ok(())
     }
 

@@ -6,7 +6,7 @@
 //! sees it even, or sees it move on, knows that every event read before is published.
 
 use crate::sys::{self, Message};
-use monitor_core::internal::{Bell, Thread};
+use monitor_core::internal::{Bell, Thread, nap};
 use monitor_core::{AddrRange, Cause, Event, notify};
 use std::io;
 use std::os::fd::RawFd;
@@ -90,7 +90,7 @@ fn run(fd: RawFd) -> ! {
         let read = sys::read_messages(fd, &mut buffer).map(|all| all.iter().for_each(publish));
         PASSES.0.fetch_add(1, SeqCst);
         if waited.is_err() || read.is_err() {
-            sys::nap(Duration::from_millis(1));
+            nap(Duration::from_millis(1));
         }
     }
 }

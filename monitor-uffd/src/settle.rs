@@ -2,6 +2,7 @@
 
 use crate::reader::Pass;
 use crate::sys;
+use monitor_core::internal::nap;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -29,7 +30,7 @@ fn sleep(naps: u32, done: &mut impl FnMut() -> bool) -> bool {
         if attempt < YIELDS {
             std::thread::yield_now()
         } else {
-            sys::nap(NAP)
+            nap(NAP)
         }
         done()
     })

@@ -3,7 +3,6 @@
 
 use monitor_core::internal::Mapping;
 use monitor_core::{AddrRange, page_size};
-use std::ffi::CStr;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::{io, ptr};
 
@@ -102,6 +101,11 @@ pub(crate) fn register(fd: RawFd, range: AddrRange) -> io::Result<()> {
     unsafe { ioctl(fd, UFFDIO_REGISTER, &mut argument) }
 }
 
+pub(crate) fn unregister(fd: RawFd, range: AddrRange) -> io::Result<()> {
+    // SAFETY: this is `struct uffdio_range`.
+    unsafe { ioctl(fd, UFFDIO_UNREGISTER, &mut [range.start() as u64, range.len() as u64]) }
+}
+
 /// Whether write-protect mode works, tried on a page of our own. It causes no event.
 pub(crate) fn try_write_protect_mode(fd: RawFd) -> io::Result<()> {
     let (size, flags) = (page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
@@ -110,11 +114,11 @@ pub(crate) fn try_write_protect_mode(fd: RawFd) -> io::Result<()> {
     if page == libc::MAP_FAILED {
         return Err(io::Error::last_os_error());
     }
-    let registered = register(fd, AddrRange::saturating(page as usize, size));
+    let range = AddrRange::saturating(page as usize, size);
+    let registered = register(fd, range);
     if registered.is_ok() {
         // On failure the page has to stay: nobody would read the event of its unmapping.
-        // SAFETY: this is `struct uffdio_range`.
-        unsafe { ioctl(fd, UFFDIO_UNREGISTER, &mut [page as u64, size as u64]) }?;
+        unregister(fd, range)?;
     }
     // SAFETY: the page is ours.
     unsafe { libc::munmap(page, size) };
@@ -206,23 +210,4 @@ pub(crate) fn query_mapping(
         inode: query.inode,
         name: name.get(..query.name_size.saturating_sub(1) as usize).unwrap_or_default(),
     }))
-}
-
-/// The major and minor version of the running kernel.
-pub(crate) fn kernel_version() -> Option<(u32, u32)> {
-    // SAFETY: the structure is valid as zeroes, and the kernel leaves a C string in each field.
-    unsafe {
-        let mut names: libc::utsname = std::mem::zeroed();
-        libc::uname(&mut names);
-        let release = CStr::from_ptr(names.release.as_ptr()).to_str().ok()?;
-        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-    }
-}
-
-/// Sleeps, or returns early. `std`'s sleep panics if the call is denied.
-pub(crate) fn nap(time: std::time::Duration) {
-    let time = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
-    // SAFETY: the structure outlives the call, and the remainder is not asked for.
-    unsafe { libc::syscall(libc::SYS_nanosleep, &raw const time, 0_usize) };
 }

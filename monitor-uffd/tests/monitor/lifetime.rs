@@ -2,11 +2,11 @@
 
 use crate::memory::{anonymous, discard, register_elsewhere, unmap};
 use crate::recorder::{Recorder, monitored};
-use crate::seccomp::deny;
 use monitor_core::{AddrRange, Cause, Role};
 use monitor_uffd::MONITOR;
 use std::os::fd::RawFd;
 use std::{fs, thread};
+use testkit::deny;
 
 fn descriptors(target_ends_with: &str) -> Vec<RawFd> {
     let entries = fs::read_dir("/proc/thread-self/fd").unwrap().map(Result::unwrap);

@@ -6,7 +6,5 @@ mod memory;
 mod races;
 mod recorder;
 mod refusals;
-#[path = "../../../testkit/src/seccomp.rs"]
-#[allow(dead_code)]
-mod seccomp;
 mod side_effects;
+mod unwatch;

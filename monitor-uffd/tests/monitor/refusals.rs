@@ -2,9 +2,9 @@
 
 use crate::memory::{anonymous, mappings_in, memfd, part, register_elsewhere, system_v, unmap};
 use crate::recorder::{Recorder, monitored};
-use crate::seccomp::{deny, deny_with_bits};
 use monitor_core::{AddrRange, Cause, Role, page_size};
 use monitor_uffd::MONITOR;
+use testkit::{deny, deny_with_bits};
 
 const ROLES: [Role; 3] = [Role::Backup, Role::Sole, Role::Strict];
 
