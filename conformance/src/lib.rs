@@ -1,1 +1,7 @@
-//! The scenarios that every monitor and registrar runs.
+//! The scenarios that every monitor and registrar runs, and the judges of their pins.
+
+mod judge;
+mod uring;
+
+pub use judge::{Judge, is_fresh, sees_new_bytes};
+pub use uring::UringJudge;

@@ -1,1 +1,10 @@
-//! An mrcache registrar for io_uring fixed buffers.
+#![doc = include_str!("../README.md")]
+
+mod explain;
+mod registrar;
+mod ring;
+mod sys;
+mod table;
+
+pub use registrar::Uring;
+pub use table::FixedBuffer;

@@ -1,0 +1,161 @@
+//! The registrar, and what becomes of it in a forked child.
+
+use crate::FixedBuffer;
+use crate::ring::OwnRing;
+use crate::table::{MAX_SLOTS, Table};
+use io_uring::opcode::{ReadFixed, WriteFixed};
+use io_uring::types::Fd;
+use mrcache::{MemoryKind, Registrar, RegistrarError, Request};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::{fmt, io};
+
+/// Registers memory as fixed buffers of one io_uring.
+pub struct Uring {
+    /// A box, which is replaced, and leaked, only in a forked child.
+    state: AtomicPtr<State>,
+    slots: usize,
+}
+
+struct State {
+    table: Table,
+    own: Option<OwnRing>,
+}
+
+impl State {
+    fn with_own_ring(slots: usize) -> io::Result<Self> {
+        let own = OwnRing::new()?;
+        Ok(Self { table: Table::new(&own, slots)?, own: Some(own) })
+    }
+}
+
+impl Uring {
+    /// A registrar with a ring of its own, and as many slots as the kernel allows.
+    /// Where io_uring is missing or forbidden, the error says why.
+    pub fn new() -> io::Result<Self> {
+        Self::with_slots(MAX_SLOTS)
+    }
+
+    /// As [`new`](Self::new), with room for `slots` buffers.
+    pub fn with_slots(slots: usize) -> io::Result<Self> {
+        State::with_own_ring(slots).map(|state| Self::of(state, slots))
+    }
+
+    /// A registrar on the caller's ring, which must have no registered buffers.
+    ///
+    /// It duplicates the descriptor, and owns the ring's buffer table until it is dropped.
+    pub fn on_ring(ring: impl AsFd, slots: usize) -> io::Result<Self> {
+        Table::new(ring, slots).map(|table| Self::of(State { table, own: None }, slots))
+    }
+
+    fn of(state: State, slots: usize) -> Self {
+        Self { state: AtomicPtr::new(Box::into_raw(Box::new(state))), slots }
+    }
+
+    /// Writes `bytes`, which lie in `buffer`, to `file` with `WRITE_FIXED`, and returns how many
+    /// were written. Without an `offset` it uses the file's position.
+    ///
+    /// It needs a registrar with its own ring, where operations run one at a time.
+    pub fn write_fixed(
+        &self,
+        file: impl AsFd,
+        buffer: &FixedBuffer,
+        bytes: &[u8],
+        offset: Option<u64>,
+    ) -> io::Result<usize> {
+        let file = Fd(file.as_fd().as_raw_fd());
+        let write = WriteFixed::new(file, bytes.as_ptr(), length(bytes), buffer.index());
+        // SAFETY: the kernel only reads the memory.
+        unsafe { self.ring_of(buffer)?.run(&write.offset(offset.unwrap_or(u64::MAX)).build()) }
+    }
+
+    /// As [`write_fixed`](Self::write_fixed), but reads from `file` with `READ_FIXED`.
+    ///
+    /// # Safety
+    /// The pages of `bytes` have not changed since `buffer` was registered: the old ones could
+    /// now be mapped elsewhere. A handle acquired for `bytes` under a working monitor ensures it.
+    pub unsafe fn read_fixed(
+        &self,
+        file: impl AsFd,
+        buffer: &FixedBuffer,
+        bytes: &mut [u8],
+        offset: Option<u64>,
+    ) -> io::Result<usize> {
+        let file = Fd(file.as_fd().as_raw_fd());
+        let read = ReadFixed::new(file, bytes.as_mut_ptr(), length(bytes), buffer.index());
+        // SAFETY: by the caller's promise the kernel writes to `bytes`, which we have borrowed.
+        unsafe { self.ring_of(buffer)?.run(&read.offset(offset.unwrap_or(u64::MAX)).build()) }
+    }
+
+    fn ring_of(&self, buffer: &FixedBuffer) -> io::Result<&OwnRing> {
+        let state = self.inherited_or_ours();
+        let why = match &state.own {
+            None => "the ring is the caller's: submit there, with the buffer's index",
+            Some(ring) if state.table.is_ours() && state.table.holds(buffer) => return Ok(ring),
+            Some(_) => "the buffer belongs to another ring, or to the parent of a fork",
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidInput, why))
+    }
+
+    fn inherited_or_ours(&self) -> &State {
+        // SAFETY: always a box, which is freed only when the registrar is dropped.
+        unsafe { &*self.state.load(Acquire) }
+    }
+
+    fn table(&self) -> Result<&Table, RegistrarError> {
+        let seen = self.inherited_or_ours();
+        if seen.table.is_ours() {
+            return Ok(&seen.table);
+        }
+        if seen.own.is_none() {
+            return Err(RegistrarError::forked("the io_uring is the parent's"));
+        }
+        let fresh = Box::into_raw(Box::new(State::with_own_ring(self.slots)?));
+        let seen = std::ptr::from_ref(seen).cast_mut();
+        if self.state.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+            // SAFETY: another thread was first, so our box was never published.
+            drop(unsafe { Box::from_raw(fresh) });
+        }
+        Ok(&self.inherited_or_ours().table)
+    }
+}
+
+/// A longer transfer is cut short, as by `write`.
+fn length(bytes: &[u8]) -> u32 {
+    bytes.len().try_into().unwrap_or(u32::MAX)
+}
+
+impl Registrar for Uring {
+    type Key = FixedBuffer;
+
+    fn register(&self, request: &Request) -> Result<FixedBuffer, RegistrarError> {
+        if request.location().kind != MemoryKind::Host {
+            return Err(RegistrarError::new(libc::EOPNOTSUPP, "io_uring pins only host memory"));
+        }
+        self.table()?.pin(request.range())
+    }
+
+    fn deregister(&self, key: FixedBuffer) -> Result<(), RegistrarError> {
+        let table = &self.inherited_or_ours().table;
+        if !table.is_ours() {
+            return Err(RegistrarError::forked("the buffer is the parent's"));
+        }
+        table.unpin(key)
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        if self.inherited_or_ours().table.is_ours() {
+            // SAFETY: always a box, and nobody else can reach it now.
+            drop(unsafe { Box::from_raw(*self.state.get_mut()) });
+        }
+    }
+}
+
+impl fmt::Debug for Uring {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Uring").field("slots", &self.slots).finish_non_exhaustive()
+    }
+}

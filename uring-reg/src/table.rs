@@ -1,0 +1,138 @@
+//! A ring's buffer table, and which of its slots are free.
+
+use crate::{explain, sys};
+use mrcache::monitor::internal::{generation, is_generation};
+use mrcache::{AddrRange, RegistrarError};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+/// The kernel's `IORING_MAX_REG_BUFFERS`.
+pub(crate) const MAX_SLOTS: usize = 1 << 14;
+/// The longest that an old kernel takes to unpin, with a margin.
+const UNPIN_DELAY: Duration = Duration::from_millis(1500);
+
+/// A registered buffer: the key of a [`Uring`](crate::Uring).
+#[derive(Debug, PartialEq, Eq)]
+pub struct FixedBuffer {
+    index: u16,
+    table: u64,
+}
+
+impl FixedBuffer {
+    /// The value for a submission's `buf_index`.
+    #[inline]
+    pub fn index(&self) -> u16 {
+        self.index
+    }
+}
+
+pub(crate) struct Table {
+    ring: OwnedFd,
+    id: u64,
+    generation: u64,
+    slots: Mutex<Slots>,
+}
+
+/// Both lists have room for every slot, so that nothing is allocated under the lock.
+#[derive(Default)]
+struct Slots {
+    free: Vec<u16>,
+    /// Deregistered by a thread that the ring does not accept, and so still pinned.
+    abandoned: Vec<u16>,
+    /// Kept only where the kernel unpins late.
+    last_emptied: Option<Instant>,
+}
+
+impl Table {
+    pub(crate) fn new(ring: impl AsFd, count: usize) -> io::Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        if !(1..=MAX_SLOTS).contains(&count) {
+            let why = format!("an io_uring has from 1 to {MAX_SLOTS} buffer slots, not {count}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        let mut slots = Slots::default();
+        slots.free.try_reserve_exact(count)?;
+        slots.abandoned.try_reserve_exact(count)?;
+        slots.free.extend((0..count as u16).rev());
+        let ring = ring.as_fd().try_clone_to_owned()?;
+        sys::create_table(ring.as_fd(), count as u16).map_err(explain::table)?;
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Ok(Self { ring, id, generation: generation(), slots: Mutex::new(slots) })
+    }
+
+    /// Whether this process made the table. An inherited one must not be used at all.
+    pub(crate) fn is_ours(&self) -> bool {
+        is_generation(self.generation)
+    }
+
+    pub(crate) fn holds(&self, buffer: &FixedBuffer) -> bool {
+        buffer.table == self.id
+    }
+
+    pub(crate) fn pin(&self, range: AddrRange) -> Result<FixedBuffer, RegistrarError> {
+        self.empty_abandoned();
+        let full = RegistrarError::new(libc::ENOSPC, "every buffer slot of the io_uring is in use");
+        let index = self.slots().free.pop().ok_or(full)?;
+        loop {
+            match sys::set_slot(self.ring.as_fd(), index, Some(range)) {
+                Ok(()) => return Ok(FixedBuffer { index, table: self.id }),
+                Err(error) if error.raw_os_error() == Some(libc::ENOMEM) && self.is_unpinning() => {
+                    thread::sleep(Duration::from_millis(10));
+                }
+                Err(error) => {
+                    self.slots().free.push(index);
+                    return Err(explain::pin(&error, range));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn unpin(&self, buffer: FixedBuffer) -> Result<(), RegistrarError> {
+        if !self.holds(&buffer) {
+            return Err(RegistrarError::new(libc::EINVAL, "the buffer belongs to another ring"));
+        }
+        match self.empty(buffer.index) {
+            Ok(()) => self.empty_abandoned(),
+            Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    /// Empties a slot, or leaves it for a later call.
+    fn empty(&self, index: u16) -> io::Result<()> {
+        let outcome = sys::set_slot(self.ring.as_fd(), index, None);
+        let emptied = sys::unpins_late().then(Instant::now);
+        let mut slots = self.slots();
+        if outcome.is_ok() {
+            slots.free.push(index);
+            slots.last_emptied = emptied;
+        } else {
+            slots.abandoned.push(index);
+        }
+        outcome
+    }
+
+    fn empty_abandoned(&self) {
+        let next = || self.slots().abandoned.pop();
+        while next().is_some_and(|index| self.empty(index).is_ok()) {}
+    }
+
+    fn is_unpinning(&self) -> bool {
+        self.slots().last_emptied.is_some_and(|time| time.elapsed() < UNPIN_DELAY)
+    }
+
+    fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        // On failure the table goes with the ring.
+        let _ = sys::destroy_table(self.ring.as_fd());
+    }
+}
