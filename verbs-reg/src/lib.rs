@@ -1,9 +1,13 @@
-//! An mrcache registrar for libibverbs.
-#![allow(dead_code)]
+#![doc = include_str!("../README.md")]
 
+mod device_memory;
 mod domain;
 mod error;
+mod key;
+mod registrar;
 mod sys;
 
 pub use domain::{Domain, device_names};
 pub use error::Error;
+pub use key::{Key, Region};
+pub use registrar::Verbs;
