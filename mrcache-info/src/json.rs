@@ -1,0 +1,29 @@
+//! The report for programs. Fields may be added; none is renamed or removed.
+
+use crate::report::{Finding, Report};
+use serde_json::{Value, json};
+
+pub fn render(report: &Report) -> String {
+    let settings = report.settings.iter().map(|setting| {
+        json!({ "key": setting.key, "value": setting.value, "source": setting.source.to_string() })
+    });
+    let opened = report.cache.as_ref().ok();
+    let whole = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "monitors": findings(&report.monitors),
+        "registrars": findings(&report.registrars),
+        "lock_limit": report.lock_limit,
+        "settings": settings.collect::<Value>(),
+        "cache": {
+            "error": report.cache.as_ref().err(),
+            "monitors": opened.map_or(&[][..], |opened| &opened.monitors),
+            "uncached": opened.and_then(|opened| opened.uncached.as_ref()),
+        },
+    });
+    format!("{whole:#}\n")
+}
+
+fn findings(findings: &[Finding]) -> Value {
+    let one = |Finding { name, device, works, detail }: &Finding| json!({ "name": name, "device": device, "works": works, "detail": detail });
+    findings.iter().map(one).collect()
+}

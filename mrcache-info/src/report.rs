@@ -1,0 +1,114 @@
+//! Finding out, by trying each thing.
+
+use mrcache::monitor::{Monitor, Role, page_size};
+use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request, Setting};
+use uring_reg::Uring;
+use verbs_reg::{Domain, Verbs};
+
+/// Whether a monitor or a registrar works.
+pub struct Finding {
+    pub name: &'static str,
+    /// The RDMA device that was tried.
+    pub device: Option<String>,
+    pub works: bool,
+    /// Why it does not work, or what limits it.
+    pub detail: Option<String>,
+}
+
+impl Finding {
+    fn new(name: &'static str, outcome: Result<Option<String>, String>) -> Self {
+        Self { name, device: None, works: outcome.is_ok(), detail: outcome.unwrap_or_else(Some) }
+    }
+}
+
+/// A cache that opened with the settings.
+pub struct Opened {
+    pub monitors: Vec<&'static str>,
+    /// Why a page of the heap was not cached.
+    pub uncached: Option<String>,
+}
+
+pub struct Report {
+    pub monitors: Vec<Finding>,
+    pub registrars: Vec<Finding>,
+    pub lock_limit: Option<usize>,
+    pub settings: Vec<Setting>,
+    pub cache: Result<Opened, String>,
+}
+
+impl Report {
+    pub fn gather(config: Config) -> Self {
+        let heap = vec![1_u8; 2 * page_size()];
+        let page = (heap.as_ptr() as usize).next_multiple_of(page_size());
+        let page = AddrRange::saturating(page, page_size());
+        Self {
+            settings: config.settings(),
+            // First, so that it finds the process as a program would.
+            cache: open(config, page).map_err(|error| error.to_string()),
+            monitors: mrcache::available_monitors().map(|it| try_monitor(it, page)).collect(),
+            registrars: [try_uring(page)].into_iter().chain(try_verbs(page)).collect(),
+            lock_limit: mrcache::lock_limit(),
+        }
+    }
+}
+
+/// Pins nothing, so that a cache can be tried where no registrar works.
+struct NoPins;
+
+impl Registrar for NoPins {
+    type Key = ();
+
+    fn register(&self, _: &Request) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+
+    fn deregister(&self, (): ()) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+}
+
+fn open(config: Config, page: AddrRange) -> Result<Opened, mrcache::Error> {
+    let cache = Cache::new(NoPins, config)?;
+    let uncached = cache.acquire_addr(page.start(), page.len(), Access::LOCAL_WRITE)?.uncached();
+    Ok(Opened { monitors: cache.monitors(), uncached: uncached.map(|why| why.to_string()) })
+}
+
+fn try_monitor(monitor: &dyn Monitor, page: AddrRange) -> Finding {
+    let outcome = monitor.start().map_err(|why| why.to_string()).and_then(|()| {
+        if monitor.as_device().is_some() {
+            return Ok(None);
+        }
+        monitor.watch(page, Role::Backup).map_err(|why| why.to_string())?;
+        Ok(monitor.watch(page, Role::Sole).err().map(|why| why.to_string()))
+    });
+    Finding::new(monitor.name(), outcome)
+}
+
+fn try_uring(page: AddrRange) -> Finding {
+    let uring = Uring::new().map_err(|why| why.to_string());
+    Finding::new("uring", uring.and_then(|uring| pin(uring, page)))
+}
+
+fn try_verbs(page: AddrRange) -> Vec<Finding> {
+    let refused = |why: verbs_reg::Error| vec![Finding::new("verbs", Err(why.to_string()))];
+    let try_device = |name: String| {
+        let domain = Domain::open(&name).map_err(|why| why.to_string());
+        let outcome = domain.and_then(|domain| pin(Verbs::new(domain), page));
+        Finding { device: Some(name), ..Finding::new("verbs", outcome) }
+    };
+    match verbs_reg::device_names() {
+        Err(why) => refused(why),
+        Ok(names) if names.is_empty() => refused(verbs_reg::Error::NoDevice),
+        Ok(names) => names.into_iter().map(try_device).collect(),
+    }
+}
+
+/// Goes through a cache, which turns a bare `errno` into advice.
+fn pin(registrar: impl Registrar, page: AddrRange) -> Result<Option<String>, String> {
+    let pinned = Config::default()
+        .with_options("monitors=none,background=off")
+        .and_then(|config| Cache::new(registrar, config))
+        .and_then(|cache| cache.acquire_addr(page.start(), page.len(), Access::LOCAL_WRITE))
+        .and_then(|handle| handle.revoke());
+    pinned.map(|()| None).map_err(|error| error.to_string())
+}
