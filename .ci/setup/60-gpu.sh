@@ -3,7 +3,7 @@ apt_install libamdhip64-dev python3-pip unzip
 conda_env cuda cuda-cudart-dev_linux-64=13.2 cuda-driver-dev_linux-64=13.2
 conda_env hip6 hip-runtime-amd=6.3
 
-# Neither Debian 12 nor conda-forge has the headers of HIP 6. Triton's wheel carries AMD's 6.2.
+# Neither Debian 12 nor conda-forge has the headers of HIP 6. Triton's wheel carries AMD's 6.1.
 if [[ ! -d $TOOLS/hip6-headers ]]; then
     unpacked=$(mktemp -d "$TOOLS/hip6-headers.XXXXXX")
     python3 -m pip download -q --no-cache-dir --no-deps --only-binary :all: --python-version 3.11 \

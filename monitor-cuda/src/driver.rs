@@ -81,17 +81,18 @@ impl Driver for Cuda {
     }
 
     fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {
+        if !self.has_dma_buf(allocation.device) {
+            return Err(Refusal::new(
+                "the CUDA driver cannot export a dma-buf: that needs CUDA 11.7, \
+                 the open kernel modules and a GPU with GPUDirect RDMA",
+            ));
+        }
         let pages = range.to_pages();
         let offset = (range.start() - pages.start()) as u64;
-        self.in_context(range.start(), allocation.device, || self.dma_buf(pages, offset)).map_err(
-            |code| {
-                Refusal::new(match code {
-                    sys::NOT_SUPPORTED => "the CUDA driver cannot export a dma-buf: that needs \
-                    CUDA 11.7, the open kernel modules and a GPU with GPUDirect RDMA"
-                        .to_owned(),
-                    _ => format!("cuMemGetHandleForAddressRange({pages}) failed with error {code}"),
-                })
-            },
-        )?
+        let exported =
+            self.in_context(range.start(), allocation.device, || self.dma_buf(pages, offset));
+        exported.map_err(|code| {
+            Refusal::new(format!("cuMemGetHandleForAddressRange({pages}) failed with error {code}"))
+        })?
     }
 }

@@ -12,9 +12,10 @@ pub(crate) const NOT_INITIALIZED: Code = 3;
 pub(crate) const DEINITIALIZED: Code = 4;
 const STUB_LIBRARY: Code = 34;
 pub(crate) const NO_DEVICE: Code = 100;
-pub(crate) const NOT_SUPPORTED: Code = 801;
+const NOT_SUPPORTED: Code = 801;
 
 pub(crate) const MEMORYTYPE_HOST: u32 = 1;
+const DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_uint = 124;
 const HANDLE_TYPE_DMA_BUF_FD: c_uint = 1;
 
 /// A `CUpointer_attribute`.
@@ -38,6 +39,7 @@ type GetHandle = unsafe extern "C" fn(*mut c_int, u64, usize, c_uint, u64) -> Co
 pub(crate) struct Cuda {
     device_count: unsafe extern "C" fn(*mut c_int) -> Code,
     device: unsafe extern "C" fn(*mut c_int, c_int) -> Code,
+    device_attribute: unsafe extern "C" fn(*mut c_int, c_uint, c_int) -> Code,
     attributes: unsafe extern "C" fn(c_uint, *mut Attribute, *mut *mut u64, u64) -> Code,
     set_attribute: unsafe extern "C" fn(*const c_uint, Attribute, u64) -> Code,
     push: unsafe extern "C" fn(Context) -> Code,
@@ -63,6 +65,7 @@ impl Cuda {
             Self {
                 device_count: function!(library, linked::cuDeviceGetCount),
                 device: function!(library, linked::cuDeviceGet),
+                device_attribute: function!(library, linked::cuDeviceGetAttribute),
                 attributes: function!(library, linked::cuPointerGetAttributes),
                 set_attribute: function!(library, linked::cuPointerSetAttribute),
                 push: function!(library, linked::cuCtxPushCurrent_v2),
@@ -125,6 +128,17 @@ impl Cuda {
         let mut handle = 0;
         // SAFETY: the driver writes one handle, which we give back.
         unsafe { check(retain(&mut handle, addr)).map(|()| release(handle)).is_ok() }
+    }
+
+    /// Whether the driver and the device can export a dma-buf.
+    pub(crate) fn has_dma_buf(&self, ordinal: u32) -> bool {
+        let (mut device, mut supported) = (0, 0);
+        // SAFETY: each call writes one integer. A driver too old for the attribute writes none.
+        unsafe {
+            (self.device)(&mut device, ordinal as c_int);
+            (self.device_attribute)(&mut supported, DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, device);
+        }
+        supported != 0
     }
 
     /// Exports whole pages. Needs a context.

@@ -7,7 +7,7 @@ use monitor_core::Refusal;
 use monitor_core::internal::{generation, is_generation};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 pub(crate) struct Binding<D> {
@@ -32,6 +32,12 @@ impl<D: Driver> Binding<D> {
     pub(crate) fn known_to_have_run(&self) -> Option<&D> {
         let ran_in = self.ran_in.load(Acquire);
         self.bound().filter(|_| ran_in != 0 && is_generation(ran_in))
+    }
+
+    /// Whether the driver ran in a process that this one was forked from.
+    pub(crate) fn is_inherited(&self) -> bool {
+        let ran_in = self.ran_in.load(Acquire);
+        ran_in != 0 && !is_generation(ran_in)
     }
 
     /// Whether a pointer may belong to the driver. Loads nothing.
@@ -78,13 +84,12 @@ impl<D: Driver> Binding<D> {
 
     /// `None` in the child of a process whose driver ran: it may have inherited a held lock.
     fn state(&self, driver: &D) -> Option<State> {
-        let ran_in = self.ran_in.load(Acquire);
-        if ran_in != 0 && !is_generation(ran_in) {
+        if self.is_inherited() {
             return None;
         }
         let state = driver.state();
-        if ran_in == 0 && state == State::Running {
-            self.ran_in.swap(generation(), AcqRel);
+        if state == State::Running && self.ran_in.load(Relaxed) == 0 {
+            self.ran_in.store(generation(), Release);
         }
         Some(state)
     }

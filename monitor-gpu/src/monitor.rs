@@ -43,6 +43,10 @@ impl<D: Driver> Monitor for GpuMonitor<D> {
     }
 
     fn start(&self) -> Result<(), Refusal> {
+        // A child's cache must open again for its host memory, though the GPU is out of reach.
+        if self.binding.is_inherited() {
+            return Ok(());
+        }
         self.binding.running_or_idle().map(drop)
     }
 

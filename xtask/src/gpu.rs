@@ -1,7 +1,172 @@
-//! `cargo xtask gpu`.
+//! `cargo xtask gpu`: builds `gpu-check`, and runs it on every driver that needs no GPU.
 
-use anyhow::{Result, bail};
+mod standins;
 
-pub fn run(_args: &[String]) -> Result<()> {
-    bail!("not built yet")
+use crate::shell::{self, cargo, target_dir};
+use anyhow::{Context, Result, bail, ensure};
+use standins::{StandIns, installed, link, out_dir};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const USAGE: &str = "usage: cargo xtask gpu [build | grid | link]
+
+  build    only builds target/gpu/gpu-check, to copy to a machine with a GPU
+  grid     runs it on the stand-in drivers, and on the real libraries with no device
+  link     tests the `link` features
+
+With no argument, does all of them.";
+
+const MAX_SIZE: u64 = 20_000_000;
+
+/// The result of the scenarios on one driver.
+pub struct Row {
+    pub driver: String,
+    pub passed: usize,
+    pub failed: usize,
+    pub skipped: usize,
+}
+
+pub fn run(args: &[String]) -> Result<()> {
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] => {
+            let standins = standins::build()?;
+            conclude(&grid_on(&standins)?)?;
+            conclude(&linked(&standins)?)
+        }
+        ["build"] => build().map(|program| println!("{}", program.display())),
+        ["grid"] => conclude(&grid()?),
+        ["link"] => conclude(&linked(&standins::build()?)?),
+        _ => bail!("{USAGE}"),
+    }
+}
+
+/// Runs every scenario on the stand-ins, and those for a missing device on the real libraries.
+pub fn grid() -> Result<Vec<Row>> {
+    grid_on(&standins::build()?)
+}
+
+fn build() -> Result<PathBuf> {
+    shell::run(cargo().args(["build", "--quiet", "--release", "-p", "mrcache-gpu-check"]))?;
+    let program = out_dir("")?.join("gpu-check");
+    let size = fs::copy(target_dir().join("release/gpu-check"), &program)?;
+    ensure!(size < MAX_SIZE, "gpu-check has grown to {size} bytes");
+    Ok(program)
+}
+
+/// One driver, and what must be said of it.
+struct Case {
+    name: &'static str,
+    vendor: &'static str,
+    /// The search path.
+    libraries: PathBuf,
+    /// The words that name what is missing, if something is.
+    missing: Option<&'static str>,
+    /// The scenarios that it cannot run, although it has a device.
+    skips: usize,
+}
+
+fn cases(standins: &StandIns) -> Result<Vec<Case>> {
+    let stub = out_dir("stub")?;
+    let real_stub = installed("cuda/targets/x86_64-linux/lib/stubs/libcuda.so")?;
+    link(&real_stub, &stub.join("libcuda.so"))?;
+    link(&real_stub, &stub.join("libcuda.so.1"))?;
+    // Debian's HIP is always in the search path, unless files that are no libraries come first.
+    let nothing = out_dir("nothing")?;
+    for name in ["libamdhip64.so", "libamdhip64.so.5", "libcuda.so.1"] {
+        fs::write(nothing.join(name), "")?;
+    }
+    let case = |name, vendor, libraries: &Path, missing, skips| Case {
+        name,
+        vendor,
+        libraries: libraries.into(),
+        missing,
+        skips,
+    };
+    let debian = Path::new("/usr/lib/x86_64-linux-gnu");
+    let both = std::env::join_paths([&standins.cuda, &standins.hip6])?;
+    Ok(vec![
+        case("CUDA stand-in", "cuda", Path::new(&both), None, 0),
+        // ROCm 5.2 exports no dma-buf.
+        case("HIP 5 stand-in", "hip", &standins.hip5, None, 1),
+        case("HIP 6 stand-in", "hip", &standins.hip6, None, 0),
+        case("CUDA, no library", "cuda", &nothing, Some("no CUDA library"), 0),
+        case("CUDA, NVIDIA's stub", "cuda", &stub, Some("NVIDIA's stub library"), 0),
+        case("HIP, no library", "hip", &nothing, Some("no HIP library"), 0),
+        case("HIP 5, no device", "hip", debian, Some("no HIP device"), 0),
+        case("HIP 6, no device", "hip", &installed("hip6/lib")?, Some("no HIP device"), 0),
+    ])
+}
+
+fn grid_on(standins: &StandIns) -> Result<Vec<Row>> {
+    let (program, mut rows) = (build()?, Vec::new());
+    for case in cases(standins)? {
+        rows.push(check(&program, &case, "auto")?);
+        if case.missing.is_none() {
+            rows.push(check(&program, &case, &format!("uffd+{}", case.vendor))?);
+        }
+    }
+    Ok(rows)
+}
+
+/// Links each vendor's real library, and runs on that and on the stand-in of the same name.
+fn linked(standins: &StandIns) -> Result<Vec<Row>> {
+    let sdk = out_dir("sdk")?;
+    link(&out_dir("stub")?, &sdk.join("lib64"))?;
+    let (cases, mut rows) = (cases(standins)?, Vec::new());
+    for (vendor, library, names) in [
+        ("cuda", "libcuda.so.1", ["CUDA stand-in", "CUDA, NVIDIA's stub"]),
+        ("hip", "libamdhip64.so.5", ["HIP 5 stand-in", "HIP 5, no device"]),
+    ] {
+        let with_sdk = |verb| {
+            let mut command = cargo();
+            command.env("CUDA_LIBRARY_PATH", &sdk).env("HIP_PATH", "/usr");
+            command.args([verb, "--quiet", "-p", "mrcache-gpu-check", "--features"]);
+            command.arg(format!("link-{vendor}"));
+            command
+        };
+        shell::run(with_sdk("clippy").args(["--", "-D", "warnings"]))?;
+        shell::run(&mut with_sdk("build"))?;
+        let program = sdk.join(format!("gpu-check-{vendor}"));
+        fs::copy(target_dir().join("debug/gpu-check"), &program)?;
+        let needs = shell::read(Command::new("readelf").arg("-d").arg(&program))?;
+        ensure!(needs.contains(library), "the `link` feature did not link {library}");
+        for case in cases.iter().filter(|case| names.contains(&case.name)) {
+            let row = check(&program, case, "auto")?;
+            rows.push(Row { driver: format!("{}, linked", row.driver), ..row });
+        }
+    }
+    Ok(rows)
+}
+
+fn check(program: &Path, case: &Case, monitors: &str) -> Result<Row> {
+    let mut command = Command::new(program);
+    command.arg(case.vendor).env("LD_LIBRARY_PATH", &case.libraries);
+    let output = command.env("MRCACHE_MONITORS", monitors).output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let summary = text.lines().last().unwrap_or_default();
+    let counts: Vec<usize> = summary.split(' ').filter_map(|word| word.parse().ok()).collect();
+    let [passed, mut failed, skipped] =
+        counts.try_into().ok().with_context(|| format!("{command:?} gave {output:?}"))?;
+    let is_as_expected = match case.missing {
+        None => output.status.success() && skipped == case.skips,
+        Some(words) => output.status.code() == Some(77) && text.contains(words),
+    };
+    let driver = match monitors {
+        "auto" => case.name.to_owned(),
+        _ => format!("{}, {monitors}", case.name),
+    };
+    if !is_as_expected {
+        println!("{driver} did not give what it should:\n{text}");
+        failed = failed.max(1);
+    }
+    Ok(Row { driver, passed, failed, skipped })
+}
+
+fn conclude(rows: &[Row]) -> Result<()> {
+    for Row { driver, passed, failed, skipped } in rows {
+        println!("{driver:<30} {passed:>2} passed, {failed} failed, {skipped:>2} skipped");
+    }
+    ensure!(rows.iter().all(|row| row.failed == 0), "a GPU scenario failed");
+    Ok(())
 }

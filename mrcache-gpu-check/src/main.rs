@@ -1,0 +1,134 @@
+//! Runs the GPU scenarios on whatever drivers this machine has, each in a process of its own.
+
+mod gpu;
+mod recorder;
+mod rig;
+mod scenarios;
+mod standin;
+mod vendor;
+
+use anyhow::{Context, Result, bail};
+use rig::Skip;
+use scenarios::{SCENARIOS, Scenario};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode};
+use vendor::Vendor;
+
+const USAGE: &str = "usage: gpu-check [cuda] [hip] [SCENARIO...]
+
+Runs the scenarios, all of them by default, on the drivers in the library search path.
+Exits with 0 if none failed, 1 if one did, and 77 if none failed but there was no GPU.";
+
+/// The exit status for "could not run", as in Automake.
+const SKIPPED: u8 = 77;
+const WATCHDOG_SECONDS: u32 = 120;
+/// Names the vendor and the scenario that a child is to run.
+const CHILD: &str = "--child";
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    let result = match args[..] {
+        ["-h" | "--help"] => {
+            println!("{USAGE}\n\nscenarios:");
+            SCENARIOS.iter().for_each(|scenario| println!("  {}", scenario.name));
+            return ExitCode::SUCCESS;
+        }
+        [CHILD, ..] => select(&args[1..]).map(|(vendors, all)| run_here(vendors[0], all[0])),
+        _ => select(&args).and_then(|(vendors, scenarios)| run_all(&vendors, &scenarios)),
+    };
+    result.map(ExitCode::from).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(2)
+    })
+}
+
+fn select(names: &[&str]) -> Result<(Vec<Vendor>, Vec<&'static Scenario>)> {
+    let (mut vendors, mut scenarios) = (Vec::new(), Vec::new());
+    for &name in names {
+        if let Some(vendor) = Vendor::ALL.into_iter().find(|vendor| vendor.name() == name) {
+            vendors.push(vendor);
+        } else if let Some(scenario) = SCENARIOS.iter().find(|scenario| scenario.name == name) {
+            scenarios.push(scenario);
+        } else {
+            bail!("`{name}` is neither a vendor nor a scenario: see `gpu-check --help`");
+        }
+    }
+    if vendors.is_empty() {
+        vendors.extend(Vendor::ALL);
+    }
+    if scenarios.is_empty() {
+        scenarios.extend(SCENARIOS);
+    }
+    Ok((vendors, scenarios))
+}
+
+fn run_here(vendor: Vendor, scenario: &Scenario) -> u8 {
+    // SAFETY: no preconditions. The signal ends a scenario that hangs.
+    unsafe { libc::alarm(WATCHDOG_SECONDS) };
+    let Err(error) = scenario.run(vendor) else { return 0 };
+    println!("{error:#}");
+    if error.is::<Skip>() { SKIPPED } else { 1 }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Passed,
+    Failed,
+    Skipped,
+}
+
+/// Runs a scenario in a child, and returns what it printed.
+fn run_apart(vendor: Vendor, scenario: &Scenario) -> Result<(Outcome, String)> {
+    let output = Command::new(std::env::current_exe()?)
+        .args([CHILD, vendor.name(), scenario.name])
+        .output()
+        .context("cannot start a scenario")?;
+    let mut said = String::from_utf8_lossy(&output.stdout).into_owned();
+    let outcome = match output.status.code() {
+        Some(0) => Outcome::Passed,
+        Some(code) if code == SKIPPED.into() => Outcome::Skipped,
+        _ => Outcome::Failed,
+    };
+    if outcome == Outcome::Failed {
+        said += &String::from_utf8_lossy(&output.stderr);
+        match output.status.signal() {
+            Some(libc::SIGALRM) => said += &format!("hung for {WATCHDOG_SECONDS} s"),
+            Some(_) => said += &output.status.to_string(),
+            None => {}
+        }
+    }
+    Ok((outcome, said.trim().replace('\n', "; ")))
+}
+
+fn run_all(vendors: &[Vendor], scenarios: &[&Scenario]) -> Result<u8> {
+    let (mut results, mut found_gpu) = (Vec::new(), false);
+    for &vendor in vendors {
+        let (driver, about) = run_apart(vendor, &SCENARIOS[0])?;
+        println!("{}: {about}", vendor.name());
+        found_gpu |= driver == Outcome::Passed;
+        let has_gpu = driver != Outcome::Skipped;
+        for scenario in scenarios.iter().filter(|scenario| scenario.applies_to(vendor, has_gpu)) {
+            let (outcome, said) = match scenario.needs_gpu() {
+                true if !has_gpu => (Outcome::Skipped, "no GPU".to_owned()),
+                _ => run_apart(vendor, scenario)?,
+            };
+            let word = ["passed", "FAILED", "skipped"][outcome as usize];
+            let line = format!("  {word:<8} {:<28} {said}", scenario.name);
+            println!("{}", line.trim_end());
+            results.push(outcome);
+        }
+    }
+    let count = |outcome| results.iter().filter(|&&result| result == outcome).count();
+    let failed = count(Outcome::Failed);
+    if !found_gpu {
+        println!("No GPU was found: only its absence has been checked.");
+    }
+    let (passed, skipped) = (count(Outcome::Passed), count(Outcome::Skipped));
+    println!("{passed} passed, {failed} failed, {skipped} skipped");
+    Ok(match failed {
+        0 if found_gpu => 0,
+        0 => SKIPPED,
+        _ => 1,
+    })
+}

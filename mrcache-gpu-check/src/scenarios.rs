@@ -1,0 +1,108 @@
+//! The scenarios. They use only calls that a real driver has, unless they ask for a stand-in.
+
+mod absence;
+mod faults;
+mod frees;
+mod kinds;
+mod layout;
+mod reports;
+mod threads;
+
+use crate::rig::Rig;
+use crate::vendor::Vendor;
+use anyhow::Result;
+
+pub struct Scenario {
+    pub name: &'static str,
+    body: Body,
+    only: Option<Vendor>,
+}
+
+enum Body {
+    /// Runs on any machine.
+    Anywhere(fn(Vendor) -> Result<()>),
+    /// Is for a machine where the driver cannot be initialised.
+    NoGpu(fn(Vendor) -> Result<()>),
+    /// Initialises the driver itself.
+    Bare(fn(Vendor) -> Result<()>),
+    /// Gets a cache with no background thread, so that no sweep covers for the check on a hit.
+    Quiet(fn(&Rig) -> Result<()>),
+    /// Gets a cache as it is by default.
+    Usual(fn(&Rig) -> Result<()>),
+}
+
+use Body::{Anywhere, Bare, NoGpu, Quiet, Usual};
+
+const fn both(name: &'static str, body: Body) -> Scenario {
+    Scenario { name, body, only: None }
+}
+
+const fn cuda(name: &'static str, body: Body) -> Scenario {
+    Scenario { name, body, only: Some(Vendor::Cuda) }
+}
+
+const fn hip(name: &'static str, body: Body) -> Scenario {
+    Scenario { name, body, only: Some(Vendor::Hip) }
+}
+
+/// The first one is skipped if, and only if, there is no GPU.
+pub const SCENARIOS: &[Scenario] = &[
+    both("driver", Bare(reports::driver)),
+    both("starts-no-driver", Anywhere(absence::starts_no_driver)),
+    both("says-what-is-missing", NoGpu(absence::says_what_is_missing)),
+    both("late-driver", Bare(absence::late_driver)),
+    both("monitor-by-name", Bare(absence::monitor_by_name)),
+    both("classification", Quiet(kinds::classification)),
+    both("pinned-host", Quiet(kinds::pinned_host)),
+    both("managed", Quiet(kinds::managed)),
+    both("virtual-memory", Quiet(kinds::virtual_memory)),
+    both("pool", Quiet(kinds::pool)),
+    hip("pool-named", Quiet(kinds::pool_named)),
+    hip("foreign-memory", Quiet(kinds::foreign_memory)),
+    cuda("sync-memops", Quiet(kinds::sync_memops)),
+    both("reuse-same-size", Quiet(frees::same_size)),
+    both("reuse-other-size", Quiet(frees::other_size)),
+    both("free-while-held", Usual(frees::while_held)),
+    both("destroyed-context", Quiet(frees::destroyed_context)),
+    both("idle-entry-is-unpinned", Usual(frees::idle_entry)),
+    both("subscriber-hears-free", Quiet(frees::subscriber)),
+    both("manual-report", Quiet(frees::manual_report)),
+    hip("deallocation-callback", Quiet(frees::callback)),
+    cuda("forgets-freed-memory", Quiet(frees::forgets)),
+    both("neighbours", Quiet(layout::neighbours)),
+    both("merge-inside-allocation", Quiet(layout::merge)),
+    both("spanning-request", Quiet(layout::spanning)),
+    both("two-devices", Quiet(layout::two_devices)),
+    cuda("two-vendors", Quiet(layout::two_vendors)),
+    both("above-4-gib", Quiet(layout::above_4_gib)),
+    both("dma-buf", Quiet(layout::dma_buf)),
+    cuda("no-dma-buf", Quiet(faults::no_dma_buf)),
+    both("no-current-context", Quiet(threads::no_current_context)),
+    both("churn", Usual(threads::churn)),
+    both("fork", Usual(threads::fork)),
+    both("use-after-exit", Bare(faults::use_after_exit)),
+    both("shutdown", Quiet(faults::shutdown)),
+    both("unknown-error-code", Quiet(faults::unknown_code)),
+    both("host-hit-asks-no-driver", Quiet(faults::host_hit)),
+    both("report-hit-time", Quiet(reports::hit_time)),
+    both("report-remapping", Quiet(reports::remapping)),
+    both("report-pool-reuse", Quiet(reports::pool_reuse)),
+];
+
+impl Scenario {
+    pub fn applies_to(&self, vendor: Vendor, has_gpu: bool) -> bool {
+        self.only.is_none_or(|only| only == vendor) && !(has_gpu && matches!(self.body, NoGpu(_)))
+    }
+
+    pub fn needs_gpu(&self) -> bool {
+        !matches!(self.body, Anywhere(_) | NoGpu(_))
+    }
+
+    pub fn run(&self, vendor: Vendor) -> Result<()> {
+        match self.body {
+            Anywhere(body) | NoGpu(body) | Bare(body) => body(vendor),
+            Quiet(body) => body(&Rig::new(vendor, "background=off")?),
+            Usual(body) => body(&Rig::new(vendor, "background=on")?),
+        }
+    }
+}

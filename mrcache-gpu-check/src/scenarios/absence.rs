@@ -1,0 +1,69 @@
+//! Before a driver runs, and where none can.
+
+use crate::gpu::Gpu;
+use crate::rig::{LARGE, Rig};
+use crate::standin::StandIn;
+use crate::vendor::Vendor;
+use anyhow::{Context, Result, ensure};
+use mrcache::{ErrorKind, UncachedReason};
+
+/// An address for requests that must fail before anything looks at it.
+const SOMEWHERE: usize = 0x1000;
+
+pub fn starts_no_driver(vendor: Vendor) -> Result<()> {
+    let was_linked = vendor.is_loaded();
+    let rig = Rig::without_driver(vendor, "monitors=auto")?;
+    let host = rig.expect_host_caching()?.range().start();
+    ensure!(mrcache::classify(host)?.kind.is_host(), "host memory was taken for a device's");
+    ensure!(vendor.is_loaded() == was_linked, "the driver's library was loaded");
+
+    let library = vendor.load();
+    rig.expect_host_caching()?;
+    let _ = vendor.monitor().start();
+    let error = rig.device_error(SOMEWHERE)?;
+    rig.cache.reclaim()?;
+    ensure!(!vendor.device_monitor().is_in_use(), "the driver was started");
+    if let Some(standin) = library.as_ref().and_then(StandIn::of) {
+        ensure!(!(standin.is_started)(), "the driver was started");
+        ensure!(error.contains("not initialised"), "the error is: {error}");
+    }
+    Ok(())
+}
+
+/// The program has tried to initialise the driver, and failed.
+pub fn says_what_is_missing(vendor: Vendor) -> Result<()> {
+    ensure!(Gpu::open(vendor).is_err(), "there is a GPU after all");
+    let rig = Rig::without_driver(vendor, "monitors=auto")?;
+    rig.expect_host_caching()?;
+    let error = rig.device_error(SOMEWHERE)?;
+    rig.expect_host_caching()?;
+    let why = vendor.monitor().start().err().map(|why| why.to_string());
+    if let Some(why) = &why {
+        ensure!(error.ends_with(why), "the request says `{error}`, and the monitor `{why}`");
+        let named = Rig::without_driver(vendor, &format!("monitors={}", vendor.name()));
+        let named = named.err().context("a cache opened with a monitor that cannot start")?;
+        ensure!(named.downcast::<mrcache::Error>()?.kind() == ErrorKind::MonitorUnavailable);
+    }
+    println!("{}", why.unwrap_or(error));
+    Ok(())
+}
+
+pub fn late_driver(vendor: Vendor) -> Result<()> {
+    let rig = Rig::without_driver(vendor, "monitors=auto")?;
+    rig.expect_host_caching()?;
+    ensure!(!rig.cache.monitors().contains(&vendor.name()), "the monitor runs too early");
+    let rig = rig.with(Gpu::open(vendor)?);
+    let (addr, serial) = rig.alloc_cached(LARGE)?;
+    ensure!(rig.cache.monitors().contains(&vendor.name()), "the monitor is not listed");
+    rig.gpu().free(addr)?;
+    rig.await_unpin(serial)
+}
+
+pub fn monitor_by_name(vendor: Vendor) -> Result<()> {
+    let (addr, _) =
+        Rig::new(vendor, &format!("monitors={}", vendor.name()))?.alloc_cached(LARGE)?;
+    let reason = Rig::new(vendor, "monitors=manual")?.acquire(addr, LARGE)?.uncached();
+    let reason = reason.context("device memory was cached without its monitor")?.reason();
+    ensure!(reason == UncachedReason::NoMonitor, "the reason is {reason:?}");
+    Ok(())
+}

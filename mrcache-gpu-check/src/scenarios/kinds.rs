@@ -1,0 +1,104 @@
+//! The kinds of memory that a driver hands out.
+
+use crate::rig::{LARGE, MIB, Rig, SMALL, same, skip};
+use anyhow::{Context, Result, ensure};
+use mrcache::{ErrorKind, MemoryKind, classify};
+
+fn expect(addr: usize, kind: MemoryKind, device: Option<u32>) -> Result<()> {
+    let found = classify(addr)?;
+    ensure!((found.kind, found.device) == (kind, device), "{kind} memory is {found:?}");
+    Ok(())
+}
+
+pub fn classification(rig: &Rig) -> Result<()> {
+    let (gpu, host) = (rig.gpu(), vec![0u8; SMALL]);
+    let device = gpu.alloc(LARGE)?;
+    let before = gpu.thread_state()?;
+    for addr in [device, device + 1, device + LARGE - 1] {
+        expect(addr, rig.vendor.kind(), Some(0))?;
+    }
+    for addr in [0, 1, host.as_ptr() as usize, &raw const device as usize] {
+        expect(addr, MemoryKind::Host, None)?;
+    }
+    rig.cached(device, LARGE)?;
+    rig.expect_host_caching()?;
+    let error = rig.device_error(host.as_ptr() as usize)?;
+    ensure!(error.contains("does not know"), "the error is: {error}");
+    gpu.free(device)?;
+    expect(device, MemoryKind::Host, None)?;
+    rig.cache.reclaim()?;
+    ensure!(gpu.thread_state()? == before, "the thread's context was changed");
+    Ok(())
+}
+
+pub fn pinned_host(rig: &Rig) -> Result<()> {
+    let gpu = rig.gpu();
+    let registered = Vec::leak(vec![1u8; MIB]).as_ptr() as usize;
+    gpu.pin(registered, MIB)?;
+    expect(registered + MIB / 2, MemoryKind::PinnedHost, None)?;
+    same(rig.try_acquire(registered, MIB)?, &rig.try_acquire(registered, MIB)?)?;
+
+    let addr = gpu.alloc_pinned(LARGE)?;
+    expect(addr, MemoryKind::PinnedHost, None)?;
+    let handle = rig.try_acquire(addr, LARGE)?;
+    ensure!(handle.location().kind == MemoryKind::PinnedHost, "it is {:?}", handle.location());
+    gpu.free_pinned(addr)?;
+    match handle.uncached() {
+        Some(why) => println!("the driver's own is served uncached: {why}"),
+        None => ensure!(handle.is_retired(), "no monitor of host memory saw the driver free it"),
+    }
+    Ok(())
+}
+
+pub fn managed(rig: &Rig) -> Result<()> {
+    let addr = rig.gpu().alloc_managed(LARGE).or_else(skip)?;
+    ensure!(classify(addr)?.kind == MemoryKind::Managed, "it is {:?}", classify(addr));
+    let error = rig.try_acquire(addr + SMALL, SMALL).err().context("it was registered")?;
+    ensure!(error.kind() == ErrorKind::ManagedMemory, "the error is: {error}");
+    ensure!(rig.cache.registrar().live().is_empty(), "something stays registered");
+    Ok(())
+}
+
+pub fn virtual_memory(rig: &Rig) -> Result<()> {
+    let addr = rig.gpu().reserve(LARGE).or_else(skip)?;
+    for _ in 0..2 {
+        rig.gpu().map(addr, LARGE).or_else(skip)?;
+        rig.expect_uncached(addr + SMALL, MIB, "virtual-memory mapping")?;
+        rig.gpu().unmap(addr, LARGE)?;
+    }
+    Ok(())
+}
+
+pub fn pool(rig: &Rig) -> Result<()> {
+    let mut is_cached = false;
+    for _ in 0..2 {
+        let addr = rig.gpu().alloc_pooled(LARGE).or_else(skip)?;
+        if rig.vendor.pick(true, rig.gpu().names_pool(addr)) {
+            rig.expect_uncached(addr, LARGE, "pool")?;
+        } else {
+            is_cached |= rig.acquire(addr, LARGE)?.uncached().is_none();
+        }
+        rig.gpu().free_pooled(addr)?;
+    }
+    if is_cached {
+        println!("cached under its buffer ID: this runtime does not say what is in a pool");
+    }
+    Ok(())
+}
+
+pub fn pool_named(rig: &Rig) -> Result<()> {
+    (rig.standin()?.name_pools)();
+    rig.alloc_cached(LARGE)?;
+    rig.expect_uncached(rig.gpu().alloc_pooled(LARGE)?, LARGE, "pool")
+}
+
+/// HIP gives one ID to all memory of HSA's other clients.
+pub fn foreign_memory(rig: &Rig) -> Result<()> {
+    rig.expect_uncached((rig.standin()?.foreign_alloc)(LARGE), LARGE, "did not allocate")
+}
+
+pub fn sync_memops(rig: &Rig) -> Result<()> {
+    let (addr, _) = rig.alloc_cached(LARGE)?;
+    ensure!(rig.gpu().has_sync_memops(addr)?, "a copy could still be under way when RDMA starts");
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! The two vendors.
+
+use monitor_core::{DeviceMonitor, MemoryKind, Monitor};
+use monitor_gpu::Library;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Vendor {
+    Cuda,
+    Hip,
+}
+
+impl Vendor {
+    pub const ALL: [Self; 2] = [Self::Cuda, Self::Hip];
+
+    /// The first value for CUDA, the second for HIP.
+    pub fn pick<T>(self, cuda: T, hip: T) -> T {
+        if self == Self::Cuda { cuda } else { hip }
+    }
+
+    pub fn monitor(self) -> &'static dyn Monitor {
+        self.pick(monitor_cuda::MONITOR, monitor_hip::MONITOR)
+    }
+
+    pub fn device_monitor(self) -> &'static dyn DeviceMonitor {
+        self.monitor().as_device().expect("both monitor devices")
+    }
+
+    pub fn name(self) -> &'static str {
+        self.monitor().name()
+    }
+
+    pub fn kind(self) -> MemoryKind {
+        self.device_monitor().kind()
+    }
+
+    pub fn is_loaded(self) -> bool {
+        Library::loaded(self.pick("libcuda.so", "libamdhip64")).next().is_some()
+    }
+
+    /// Loads the library as a program would, and initialises nothing.
+    pub fn load(self) -> Option<Library> {
+        let hip = ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
+        let sonames: &[&str] = self.pick(&["libcuda.so.1"], &hip);
+        sonames.iter().find_map(|soname| Library::load(soname).ok())
+    }
+}
