@@ -33,7 +33,10 @@ impl Job {
                 (is_test, field(message, "executable"), field(message, "manifest_path"))
             {
                 let mut test = Command::new(program);
-                test.arg("--include-ignored").args(test_args);
+                if !test_args.iter().any(|arg| arg == "--ignored" || arg == "--include-ignored") {
+                    test.arg("--include-ignored");
+                }
+                test.args(test_args);
                 test.current_dir(Path::new(manifest).with_file_name(""));
                 runs += &format!("echo {}\n{} || status=$?\n", quote(program)?, line(&test)?);
             }

@@ -1,0 +1,175 @@
+//! GPU memory, from a pretended GPU: one allocation at an address where nothing is mapped.
+
+use crate::rig::{self, cache_on};
+use crate::stand_in::{ALWAYS, StandIn, on_stand_in};
+use mrcache::monitor::{Allocation, DeviceMonitor, Monitor, Refusal, Role, Unwatchable};
+use mrcache::{Access, AcquireOptions, AddrRange, Cache, DmaBuf, ErrorKind, MemoryKind};
+use std::fs::{self, File};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use verbs_reg::Verbs;
+
+const BASE: usize = 0x2000_0000_0000;
+const LEN: usize = 0x10000;
+
+struct Gpu {
+    exports: AtomicBool,
+}
+
+static GPU: Gpu = Gpu { exports: AtomicBool::new(true) };
+mrcache::monitor::register_monitor!(GPU);
+
+impl Monitor for Gpu {
+    fn name(&self) -> &'static str {
+        "pretended-gpu"
+    }
+
+    fn start(&self) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
+        unreachable!("a device monitor watches no host memory")
+    }
+
+    fn as_device(&self) -> Option<&dyn DeviceMonitor> {
+        Some(self)
+    }
+}
+
+impl DeviceMonitor for Gpu {
+    fn kind(&self) -> MemoryKind {
+        MemoryKind::Cuda
+    }
+
+    fn is_in_use(&self) -> bool {
+        true
+    }
+
+    fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal> {
+        let range = AddrRange::new(BASE, 4 * LEN).unwrap();
+        let is_ours = (range.start()..range.end()).contains(&addr);
+        Ok(is_ours.then_some(Allocation::new(MemoryKind::Cuda, 0, range, 1)))
+    }
+
+    fn watch_allocation(&self, _: &Allocation) -> Result<(), Unwatchable> {
+        Ok(())
+    }
+
+    fn is_current(&self, _: &Allocation) -> bool {
+        true
+    }
+
+    fn export(&self, _: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {
+        if !self.exports.load(Relaxed) {
+            return Err(Refusal::new("the driver is too old to export"));
+        }
+        Ok(DmaBuf::new(File::open("/dev/null").unwrap().into(), (range.start() - BASE) as u64))
+    }
+}
+
+fn open(nic: &StandIn) -> Cache<Verbs> {
+    let [domain, _] = nic.domains();
+    let cache = cache_on(Verbs::new(domain));
+    nic.calls();
+    cache
+}
+
+fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+fn assert_says(error: &mrcache::Error, parts: &[&str]) {
+    assert_eq!(error.kind(), ErrorKind::RegistrarFailed, "{error}");
+    for part in parts {
+        assert!(error.to_string().contains(part), "no {part:?} in: {error}");
+    }
+}
+
+#[test]
+fn it_is_registered_as_a_dmabuf_and_the_descriptor_closed() {
+    on_stand_in(&[], |nic| {
+        let cache = open(&nic);
+        let before = descriptors();
+        for _ in 0..2 {
+            drop(cache.acquire_addr(BASE + LEN, LEN, Access::REMOTE_READ).unwrap());
+        }
+        let uncached = AcquireOptions::new().uncached();
+        drop(cache.acquire_with(BASE + 100, 0x10, Access::LOCAL_WRITE, uncached).unwrap());
+        let expected = [
+            "reg_dmabuf_mr nic0 0x200000010000+0x10000 offset=65536 REMOTE_READ",
+            "reg_dmabuf_mr nic0 0x200000000064+0x10 offset=100 LOCAL_WRITE",
+            "dereg_mr nic0",
+        ];
+        assert_eq!(nic.calls(), expected);
+        assert_eq!(descriptors(), before);
+    });
+}
+
+#[test]
+fn each_nic_falls_back_to_peer_memory_by_itself() {
+    on_stand_in(&[], |nic| {
+        let [first, second] = nic.domains();
+        let cache = cache_on(Verbs::new(first).with_domain(second));
+        nic.fail("reg_dmabuf_mr nic0", libc::EOPNOTSUPP, ALWAYS);
+        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
+        let expected = [
+            "reg_dmabuf_mr nic0 0x200000000000+0x10000 offset=0",
+            "reg_mr nic0 0x200000000000+0x10000",
+            "reg_dmabuf_mr nic1 0x200000000000+0x10000 offset=0",
+        ];
+        assert_eq!(nic.calls(), expected);
+    });
+}
+
+#[test]
+fn with_no_export_it_is_peer_memory_or_an_error_that_names_both_routes() {
+    on_stand_in(&[], |nic| {
+        let cache = open(&nic);
+        GPU.exports.store(false, Relaxed);
+        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
+        assert_eq!(nic.calls(), ["reg_mr nic0 0x200000000000+0x10000"]);
+
+        nic.fail("reg_mr", libc::EFAULT, ALWAYS);
+        let error = cache.acquire_addr(BASE + LEN, LEN, Access::LOCAL_READ).unwrap_err();
+        assert_says(&error, &["too old to export", "Bad address", "nvidia-peermem"]);
+    });
+}
+
+#[test]
+#[cfg(not(feature = "link"))]
+fn a_library_with_no_dmabuf_call_is_named() {
+    on_stand_in(&["-DOLD"], |nic| {
+        let cache = open(&nic);
+        let before = descriptors();
+        nic.fail("reg_mr", libc::EFAULT, 1);
+        let error = cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap_err();
+        assert_says(&error, &["ibv_reg_dmabuf_mr", "rdma-core 34"]);
+        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
+        assert_eq!(descriptors(), before);
+    });
+}
+
+#[test]
+fn a_full_dmabuf_route_makes_the_cache_evict_and_retry() {
+    on_stand_in(&[], |nic| {
+        let cache = open(&nic);
+        nic.fail("reg_mr", libc::EFAULT, ALWAYS);
+        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
+        nic.fail("reg_dmabuf_mr", libc::ENOMEM, 2);
+        drop(cache.acquire_addr(BASE + 2 * LEN, LEN, Access::LOCAL_READ).unwrap());
+        assert_eq!(cache.counters().evictions, 1);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_real_stack_refuses_both_routes_and_the_error_says_so() {
+    testkit::isolated(|| {
+        let (_, cache) = rig::open();
+        let before = descriptors();
+        let error = cache.acquire_addr(BASE, LEN, Access::LOCAL_WRITE).unwrap_err();
+        assert_says(&error, &["CUDA memory", "ibv_reg_dmabuf_mr: ", "ibv_reg_mr: Bad address"]);
+        assert_eq!(descriptors(), before);
+    });
+}

@@ -1,0 +1,12 @@
+//! The ignored tests need an RDMA device. Run them with `cargo test -p verbs-reg -- --ignored`
+//! where there is one, and with `cargo xtask guest --test -p verbs-reg` elsewhere.
+
+mod calls;
+mod device_memory;
+mod lifetime;
+mod lock_limit;
+mod missing;
+mod retirement;
+mod rig;
+mod rights;
+mod stand_in;
