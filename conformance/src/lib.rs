@@ -2,6 +2,8 @@
 
 mod judge;
 mod uring;
+mod verbs;
 
 pub use judge::{Judge, is_fresh, sees_new_bytes};
 pub use uring::UringJudge;
+pub use verbs::VerbsJudge;

@@ -28,7 +28,7 @@ chroot /new /usr/bin/rdma link add rxe0 type rxe netdev dummy0 || {
     echo "error: no Soft-RoCE device; is iproute2 installed on the host?"
     exit 1
 }
-chmod 666 /dev/infiniband/uverbs*
+chmod 666 /dev/infiniband/*
 
 # The job writes to pipes, as it would in CI, and the ports pass its bytes on unchanged.
 exec 3>/dev/ttyS1 4>/dev/ttyS2

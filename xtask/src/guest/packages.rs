@@ -16,7 +16,7 @@ const PACKAGES: &str =
 /// In the order of loading. rdma_rxe needs crc32_generic, and does not declare it.
 const MODULES: &str = "virtio_ring virtio_pci_modern_dev virtio_pci_legacy_dev virtio virtio_pci \
     9pnet 9pnet_virtio netfs fscache 9p overlay dummy crc32_generic ib_core ib_uverbs udp_tunnel \
-    ip6_udp_tunnel rdma_rxe";
+    ip6_udp_tunnel rdma_rxe configfs iw_cm ib_cm rdma_cm rdma_ucm";
 
 /// Returns a folder with `vmlinux`, `initramfs/` and the unpacked packages under `root/`.
 /// The caller holds the guest's lock.
