@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Rewrites include/mrcache.h and symbols.txt from the Rust source. With --check, only compares.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+if [[ $(cbindgen --version 2>/dev/null) != "cbindgen 0.29."* ]]; then
+    echo "error: cbindgen 0.29 is needed (Debian 12: cbindgen-web; or cargo install cbindgen@0.29.4)" >&2
+    exit 1
+fi
+
+fresh=$(mktemp -d)
+trap 'rm -r "$fresh"' EXIT
+cbindgen --quiet --config cbindgen.toml --output "$fresh/mrcache.h" src/lib.rs
+grep -v '^ *\(/\?\*\|#\)' "$fresh/mrcache.h" | grep -o '\bmrcache_[a-z0-9_]*(' | tr -d '(' |
+    LC_ALL=C sort -u >"$fresh/symbols.txt"
+
+for file in include/mrcache.h symbols.txt; do
+    if [[ ${1-} != --check ]]; then
+        cp "$fresh/${file##*/}" "$file"
+    elif ! diff -u "$file" "$fresh/${file##*/}"; then
+        echo "error: $file is out of date; run mrcache-c/generate-header.sh" >&2
+        exit 1
+    fi
+done

@@ -1,0 +1,751 @@
+/*
+ * mrcache: a cache of RDMA memory registrations.
+ * Generated from the Rust source by mrcache-c/generate-header.sh.
+ *
+ * These rules hold unless a function says otherwise.
+ *
+ * Results    A function that returns `int` returns 0 or a negative MRCACHE_ERR_ code, which never
+ *            changes its meaning. mrcache_last_error() then has the details.
+ * Pointers   They are only borrowed for the call. A null one gives MRCACHE_ERR_NULL_ARGUMENT.
+ * Structs    Zero a struct and set its `struct_size` to its `sizeof`, also when the library is to
+ *            fill it. One from a newer header is accepted if all that this library does not know
+ *            of it is zero. Any other size gives MRCACHE_ERR_STRUCT_SIZE.
+ * Threads    Any thread may call any function, several at once, but not from a signal handler.
+ *            A thread must not be cancelled while it is inside the library.
+ * Callbacks  They must return: no exception, longjmp or pthread_exit may leave one.
+ */
+
+#ifndef MRCACHE_H
+#define MRCACHE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/**
+ * A cache of the registrations of one registrar.
+ */
+typedef struct mrcache mrcache_t;
+
+/**
+ * Keeps one registration valid until it is released. The pointer fits a work request's `wr_id`.
+ * Two handles on one registration need not be equal.
+ */
+typedef struct mrcache_handle mrcache_handle_t;
+
+/**
+ * The header's major version.
+ */
+#define MRCACHE_VERSION_MAJOR 0
+
+/**
+ * The header's minor version.
+ */
+#define MRCACHE_VERSION_MINOR 1
+
+/**
+ * The header's patch level.
+ */
+#define MRCACHE_VERSION_PATCH 0
+
+/**
+ * Success.
+ */
+#define MRCACHE_OK 0
+
+/**
+ * A pointer argument, or a required callback, is null.
+ */
+#define MRCACHE_ERR_NULL_ARGUMENT -1
+
+/**
+ * An argument has a value that the function does not take.
+ */
+#define MRCACHE_ERR_BAD_ARGUMENT -2
+
+/**
+ * A struct is too short, or sets fields that this library does not know.
+ */
+#define MRCACHE_ERR_STRUCT_SIZE -3
+
+/**
+ * The access rights have an unknown bit.
+ */
+#define MRCACHE_ERR_BAD_ACCESS -4
+
+/**
+ * The text does not fit the buffer.
+ */
+#define MRCACHE_ERR_TRUNCATED -5
+
+/**
+ * The library has met a bug of its own.
+ */
+#define MRCACHE_ERR_INTERNAL -6
+
+/**
+ * The request has no bytes.
+ */
+#define MRCACHE_ERR_ZERO_LENGTH -7
+
+/**
+ * The range runs past the end of the address space.
+ */
+#define MRCACHE_ERR_RANGE_WRAPS -8
+
+/**
+ * The request starts at address zero.
+ */
+#define MRCACHE_ERR_NULL_ADDRESS -9
+
+/**
+ * Part of the range is not mapped.
+ */
+#define MRCACHE_ERR_UNMAPPED -10
+
+/**
+ * The memory is read-only or inaccessible.
+ */
+#define MRCACHE_ERR_PROTECTED -11
+
+/**
+ * Pinning would exceed RLIMIT_MEMLOCK.
+ */
+#define MRCACHE_ERR_LOCK_LIMIT -12
+
+/**
+ * The registrar is out of memory or slots.
+ */
+#define MRCACHE_ERR_REGISTRAR_FULL -13
+
+/**
+ * The registrar failed.
+ */
+#define MRCACHE_ERR_REGISTRAR_FAILED -14
+
+/**
+ * A built-in registrar panicked.
+ */
+#define MRCACHE_ERR_REGISTRAR_PANICKED -15
+
+/**
+ * An option has an unknown key or a bad value.
+ */
+#define MRCACHE_ERR_BAD_OPTION -16
+
+/**
+ * A monitor that was asked for cannot start.
+ */
+#define MRCACHE_ERR_MONITOR_UNAVAILABLE -17
+
+/**
+ * The memory migrates between host and device.
+ */
+#define MRCACHE_ERR_MANAGED_MEMORY -18
+
+/**
+ * The memory is not of the stated kind, or its driver cannot answer.
+ */
+#define MRCACHE_ERR_DEVICE -19
+
+/**
+ * The object belongs to the parent of this forked process.
+ */
+#define MRCACHE_ERR_FORKED -20
+
+/**
+ * The cache or another handle still has the registration.
+ */
+#define MRCACHE_ERR_STILL_HELD -21
+
+/**
+ * The system denied the library memory or a thread.
+ */
+#define MRCACHE_ERR_SYSTEM -22
+
+/**
+ * In a request: whatever kind the memory turns out to be.
+ */
+#define MRCACHE_MEMORY_UNKNOWN 0
+
+/**
+ * Ordinary host memory.
+ */
+#define MRCACHE_MEMORY_HOST 1
+
+/**
+ * Host memory that a GPU driver has pinned. It is cached as host memory.
+ */
+#define MRCACHE_MEMORY_PINNED_HOST 2
+
+/**
+ * Memory of a CUDA device.
+ */
+#define MRCACHE_MEMORY_CUDA 3
+
+/**
+ * Memory of a HIP device.
+ */
+#define MRCACHE_MEMORY_HIP 4
+
+/**
+ * Memory that migrates between host and device. It cannot be registered.
+ */
+#define MRCACHE_MEMORY_MANAGED 5
+
+/**
+ * The local device may write. With no rights at all it may only read.
+ */
+#define MRCACHE_ACCESS_LOCAL_WRITE 1
+
+/**
+ * A peer may write.
+ */
+#define MRCACHE_ACCESS_REMOTE_WRITE 2
+
+/**
+ * A peer may read.
+ */
+#define MRCACHE_ACCESS_REMOTE_READ 4
+
+/**
+ * A peer may use atomic operations.
+ */
+#define MRCACHE_ACCESS_REMOTE_ATOMIC 8
+
+/**
+ * In a request's `flags`: `dmabuf_fd` and `dmabuf_offset` are set.
+ */
+#define MRCACHE_REQUEST_DMABUF 1
+
+/**
+ * Registers exactly the given bytes, for this request alone: for a key that goes to a peer who
+ * must see no more. The last release deregisters at once.
+ */
+#define MRCACHE_ACQUIRE_UNCACHED 1
+
+/**
+ * The caller asked for an uncached registration.
+ */
+#define MRCACHE_UNCACHED_REQUESTED 1
+
+/**
+ * No monitor for this kind of memory is running.
+ */
+#define MRCACHE_UNCACHED_NO_MONITOR 2
+
+/**
+ * The monitors cannot watch this memory.
+ */
+#define MRCACHE_UNCACHED_UNWATCHABLE 3
+
+/**
+ * Keeping it would exceed `max_entries` or `max_bytes`.
+ */
+#define MRCACHE_UNCACHED_OVER_LIMIT 4
+
+/**
+ * An event, or another thread's miss, got in the way.
+ */
+#define MRCACHE_UNCACHED_RACED 5
+
+/**
+ * Events may have been missed: anything in the range may have changed.
+ */
+#define MRCACHE_CAUSE_UNKNOWN 0
+
+/**
+ * The range is unmapped, or moved away.
+ */
+#define MRCACHE_CAUSE_UNMAPPED 1
+
+/**
+ * The range is newly mapped, perhaps over something else.
+ */
+#define MRCACHE_CAUSE_MAPPED 2
+
+/**
+ * The mapping stays, and its pages are dropped.
+ */
+#define MRCACHE_CAUSE_DISCARDED 3
+
+/**
+ * An allocator or a device driver has freed the range.
+ */
+#define MRCACHE_CAUSE_FREED 4
+
+/**
+ * A bug in the library.
+ */
+#define MRCACHE_LOG_ERROR 1
+
+/**
+ * Trouble that no call returns: no monitor starts, one stops, a deregistration fails.
+ */
+#define MRCACHE_LOG_WARN 2
+
+/**
+ * Monitors that start, and why others do not.
+ */
+#define MRCACHE_LOG_INFO 3
+
+/**
+ * Each miss, eviction and refusal. A hit is never logged.
+ */
+#define MRCACHE_LOG_DEBUG 4
+
+/**
+ * Keeps a callback subscribed to events.
+ */
+typedef struct mrcache_subscription_t mrcache_subscription_t;
+
+/**
+ * What a registrar is asked to register. It lasts until the callback returns.
+ */
+typedef struct {
+    /**
+     * The library's size of this struct, which may grow.
+     */
+    size_t struct_size;
+    /**
+     * The first byte. A cached registration has whole pages, cut to the allocation on a device.
+     */
+    void *addr;
+    /**
+     * The number of bytes.
+     */
+    size_t len;
+    /**
+     * MRCACHE_ACCESS_ bits, as the caller gave them.
+     */
+    uint32_t access;
+    /**
+     * MRCACHE_REQUEST_ bits. Ignore those that you do not know.
+     */
+    uint32_t flags;
+    /**
+     * An MRCACHE_MEMORY_ kind.
+     */
+    uint32_t kind;
+    /**
+     * The driver's ordinal of the device, or -1 for host memory.
+     */
+    int32_t device;
+    /**
+     * Device memory as a dma-buf, or -1: for host memory, when the driver cannot export one,
+     * and in `retired`. The library closes it when `reg` returns.
+     */
+    int dmabuf_fd;
+    /**
+     * Where `addr` lies in the dma-buf.
+     */
+    uint64_t dmabuf_offset;
+} mrcache_request_t;
+
+/**
+ * Makes and undoes registrations.
+ *
+ * The callbacks run on any thread that calls the library, and on the cache's background thread,
+ * several at once, and never under a lock of the library. They may allocate, unmap and call the
+ * cache. A call to any cache may deregister, so make none while holding a lock that `dereg` takes.
+ *
+ * In a forked child `reg` is called with the same `context`. What the child inherited is never
+ * deregistered or destroyed there.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct. It may end after any field from `dereg` on.
+     */
+    size_t struct_size;
+    /**
+     * Passed to each callback.
+     */
+    void *context;
+    /**
+     * Registers the request, and sets `*key` to any value. Returns 0, or `-errno` with nothing
+     * pinned. After ENOMEM, EAGAIN, ENOSPC, ENOBUFS or EDQUOT the cache evicts and tries again.
+     */
+    int (*reg)(void *context, const mrcache_request_t *request, void **key);
+    /**
+     * Undoes a registration that no handle holds. Returns 0 or `-errno`, and is not tried again.
+     */
+    int (*dereg)(void *context, void *key);
+    /**
+     * Optional. The last call: the cache is closed, and all is deregistered.
+     */
+    void (*destroy)(void *context);
+    /**
+     * Optional. Says, once and before `dereg`, that a cached registration will serve no new
+     * request. Handles may still hold it. This is the moment to tell peers who have its key.
+     */
+    void (*retired)(void *context, void *key, const mrcache_request_t *request);
+} mrcache_registrar_t;
+
+/**
+ * What a handle holds.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct.
+     */
+    size_t struct_size;
+    /**
+     * The first byte that the registration covers, and so that its key exposes.
+     */
+    void *addr;
+    /**
+     * The number of bytes that it covers.
+     */
+    size_t len;
+    /**
+     * MRCACHE_ACCESS_ bits.
+     */
+    uint32_t access;
+    /**
+     * An MRCACHE_MEMORY_ kind.
+     */
+    uint32_t kind;
+    /**
+     * The driver's ordinal of the device, or -1 for host memory.
+     */
+    int32_t device;
+    /**
+     * An MRCACHE_UNCACHED_ reason if it was never in the cache, or else 0.
+     */
+    uint32_t uncached;
+    /**
+     * 1 if it was cached and serves no new request. It is still valid, unless inherited by a fork.
+     */
+    uint32_t retired;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+} mrcache_handle_info_t;
+
+/**
+ * A cache's counts since it was opened, or since the fork that made this process.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct.
+     */
+    size_t struct_size;
+    /**
+     * Requests served by a registration that was already there.
+     */
+    uint64_t hits;
+    /**
+     * Requests that went to the registrar, the uncached and the failed ones included.
+     */
+    uint64_t misses;
+    /**
+     * Misses whose registration was widened to take in overlapping entries.
+     */
+    uint64_t merges;
+    /**
+     * Entries retired to make room.
+     */
+    uint64_t evictions;
+    /**
+     * Entries retired by an event or by `mrcache_invalidate`.
+     */
+    uint64_t invalidations;
+    /**
+     * Deregistrations that failed.
+     */
+    uint64_t failed_deregistrations;
+    /**
+     * Registrations that exist now: cached, retired but not yet reclaimed, and uncached.
+     */
+    uint64_t registrations;
+    /**
+     * The sum of their lengths.
+     */
+    uint64_t pinned_bytes;
+    /**
+     * Requests served with MRCACHE_UNCACHED_REQUESTED.
+     */
+    uint64_t uncached_requested;
+    /**
+     * Requests served with MRCACHE_UNCACHED_NO_MONITOR.
+     */
+    uint64_t uncached_no_monitor;
+    /**
+     * Requests served with MRCACHE_UNCACHED_UNWATCHABLE.
+     */
+    uint64_t uncached_unwatchable;
+    /**
+     * Requests served with MRCACHE_UNCACHED_OVER_LIMIT.
+     */
+    uint64_t uncached_over_limit;
+    /**
+     * Requests served with MRCACHE_UNCACHED_RACED.
+     */
+    uint64_t uncached_raced;
+} mrcache_counters_t;
+
+/**
+ * Hears that the pages of a range may have changed, for an MRCACHE_CAUSE_ reason.
+ * The range may reach beyond the subscribed one.
+ */
+typedef void (*mrcache_event_fn)(void *context, void *addr, size_t len, uint32_t cause);
+
+/**
+ * Gets a message, with no final newline, which lasts until it returns.
+ */
+typedef void (*mrcache_log_fn)(void *context, uint32_t level, const char *message);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * The version of the library that is running, such as "0.1.0".
+ *
+ * Ownership: the text is static.
+ * Threads: any, and signal handlers.
+ */
+const char *mrcache_version(void);
+
+/**
+ * A few words for a code. `mrcache_last_error` says more.
+ *
+ * Ownership: the text is static, and never null.
+ * Threads: any, and signal handlers.
+ */
+const char *mrcache_strerror(int code);
+
+/**
+ * What the calling thread's last failed call failed at, on which range, and what to do about it.
+ * It is empty before the first failure. A call that succeeds does not clear it.
+ *
+ * Ownership: the library's, and never null. The thread's next failure overwrites it.
+ * Threads: each has its own, which ends with it.
+ */
+const char *mrcache_last_error(void);
+
+/**
+ * The positive `errno` that the registrar or the system gave for that failure, or 0.
+ *
+ * Threads: each has its own.
+ */
+int mrcache_last_errno(void);
+
+/**
+ * Says what `addr` points to: an MRCACHE_MEMORY_ kind, and the driver's ordinal of the device,
+ * or -1 for host memory. It asks the GPU drivers that the process is using, and starts none.
+ * An address that none of them knows is host memory.
+ *
+ * Ownership: nothing is kept.
+ * Threads: any.
+ */
+int mrcache_classify(const void *addr, uint32_t *kind, int32_t *device);
+
+/**
+ * Starts the chosen monitors, and opens an empty cache. On failure `*cache` is null.
+ *
+ * `options` is null or "key=value,key=value", in at most 4096 bytes. It overrides the
+ * environment's MRCACHE_KEY variables. The keys are `monitors`, `max_entries`, `max_bytes`,
+ * `strict` and `background`.
+ *
+ * Ownership: the struct is copied. Its `context` must last until `destroy`, which is not called
+ * if this fails. Pass the cache to `mrcache_close`, or just exit.
+ * Threads: any. It reads the environment, so no thread may be changing that.
+ */
+int mrcache_open(const mrcache_registrar_t *registrar, const char *options, mrcache_t **cache);
+
+/**
+ * Closes the cache, and deregisters all that no handle holds before it returns. Handles stay
+ * valid: the release of the last one deregisters the rest and calls `destroy`. Null does nothing.
+ *
+ * Ownership: takes the cache.
+ * Threads: any, once no other call on this cache is running. Not from its own registrar.
+ */
+void mrcache_close(mrcache_t *cache);
+
+/**
+ * Retires every entry, and deregisters those that no handle holds before it returns.
+ * It goes on after a failure, and returns the first.
+ *
+ * Ownership: handles stay valid.
+ * Threads: any.
+ */
+int mrcache_flush(mrcache_t *cache);
+
+/**
+ * Deregisters the retired entries that no handle holds. With `background=off`, call it regularly.
+ * It goes on after a failure, and returns the first.
+ *
+ * Ownership: handles stay valid.
+ * Threads: any.
+ */
+int mrcache_reclaim(mrcache_t *cache);
+
+/**
+ * Retires this cache's entries that overlap the range, for a change that no monitor can see.
+ * A range that would wrap ends with the address space, so (NULL, SIZE_MAX) means everything.
+ *
+ * Ownership: handles stay valid.
+ * Threads: any, also inside an allocator or a signal handler.
+ */
+int mrcache_invalidate(mrcache_t *cache, const void *addr, size_t len);
+
+/**
+ * Writes the names of the monitors that the cache is using now, joined by "+", or "none".
+ *
+ * Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
+ * Threads: any.
+ */
+int mrcache_monitors(mrcache_t *cache, char *buffer, size_t size);
+
+/**
+ * Writes every option of the cache with its value, in the form that `mrcache_open` reads.
+ *
+ * Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
+ * Threads: any.
+ */
+int mrcache_options(mrcache_t *cache, char *buffer, size_t size);
+
+/**
+ * Gets a handle on a registration that covers `len` bytes of host or device memory at `addr`,
+ * and perhaps more, with exactly the MRCACHE_ACCESS_ bits in `access`. Memory that cannot be
+ * watched is registered for this request alone. On failure `*handle` is null.
+ *
+ * Ownership: release the handle once. It may outlive its thread and its cache, and its
+ * registration stays valid whatever is freed meanwhile.
+ * Threads: any. A hit takes no lock; a miss calls the registrar on this thread.
+ */
+int mrcache_acquire(mrcache_t *cache,
+                    const void *addr,
+                    size_t len,
+                    uint32_t access,
+                    mrcache_handle_t **handle);
+
+/**
+ * As `mrcache_acquire`, with MRCACHE_ACQUIRE_ bits in `flags`, and an MRCACHE_MEMORY_ `kind`.
+ * Both may be 0. Host memory is taken on trust, which spares a miss its calls to the GPU drivers.
+ * For a device kind, an error says what is missing.
+ *
+ * Ownership and threads: as `mrcache_acquire`.
+ */
+int mrcache_acquire_with(mrcache_t *cache,
+                         const void *addr,
+                         size_t len,
+                         uint32_t access,
+                         uint32_t flags,
+                         uint32_t kind,
+                         mrcache_handle_t **handle);
+
+/**
+ * The key that the registrar made, or null for a null handle.
+ *
+ * Ownership: the registrar's. It is valid until the handle is released.
+ * Threads: any, and signal handlers.
+ */
+void *mrcache_key(const mrcache_handle_t *handle);
+
+/**
+ * Lets go of a handle. It may call the registrar, if the registration is uncached or the cache
+ * is closed or has no background thread. Null does nothing.
+ *
+ * Ownership: takes the handle.
+ * Threads: any, not only the one that acquired it.
+ */
+void mrcache_release(mrcache_handle_t *handle);
+
+/**
+ * Releases the last handle of an uncached registration, and says whether it was deregistered.
+ * Any other handle gives MRCACHE_ERR_STILL_HELD, and its key goes on working.
+ *
+ * Ownership: takes the handle, also on failure.
+ * Threads: any. It calls the registrar on this thread.
+ */
+int mrcache_revoke(mrcache_handle_t *handle);
+
+/**
+ * Gets another handle on the same registration. On failure `*clone` is null.
+ *
+ * Ownership: release each of the two once.
+ * Threads: any.
+ */
+int mrcache_clone(const mrcache_handle_t *handle, mrcache_handle_t **clone);
+
+/**
+ * Describes a handle's registration.
+ *
+ * Ownership: fills the caller's struct.
+ * Threads: any.
+ */
+int mrcache_handle_info(const mrcache_handle_t *handle, mrcache_handle_info_t *info);
+
+/**
+ * Writes why the handle's registration was never in the cache, or "" if it was.
+ *
+ * Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
+ * Threads: any.
+ */
+int mrcache_why_uncached(const mrcache_handle_t *handle, char *buffer, size_t size);
+
+/**
+ * Reads the cache's counters.
+ *
+ * Ownership: fills the caller's struct.
+ * Threads: any.
+ */
+int mrcache_counters(mrcache_t *cache, mrcache_counters_t *counters);
+
+/**
+ * Tells every cache and subscriber that a range is being freed. Call it before the address can
+ * be reused. It is how the `manual` monitor learns, and works beside any other.
+ *
+ * Ownership: nothing is kept.
+ * Threads: any, also inside an allocator or a signal handler.
+ */
+void mrcache_report(const void *addr, size_t len);
+
+/**
+ * Calls `callback` soon after each event that overlaps the range; (NULL, SIZE_MAX) is everything.
+ * One change may give several events, and a call that fails may give one too. Subscribing starts
+ * no monitor: opening a cache does. On failure `*subscription` is null.
+ *
+ * Ownership: `context` must last until `mrcache_unsubscribe` returns.
+ * Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
+ * A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
+ */
+int mrcache_subscribe(const void *addr,
+                      size_t len,
+                      mrcache_event_fn callback,
+                      void *context,
+                      mrcache_subscription_t **subscription);
+
+/**
+ * Ends a subscription. After that its callback is not running and will not run; called from
+ * inside the callback, it will not run again. Null does nothing.
+ *
+ * Ownership: takes the subscription.
+ * Threads: any. It waits for the callback, so hold no lock that the callback takes.
+ */
+void mrcache_unsubscribe(mrcache_subscription_t *subscription);
+
+/**
+ * Waits until the subscribers have heard every event published so far.
+ *
+ * Threads: any. Hold no lock that a callback takes.
+ */
+int mrcache_wait_for_delivery(void);
+
+/**
+ * Sends the messages up to an MRCACHE_LOG_ `level` to `callback`, in place of any earlier one.
+ * With a null callback, as at the start, nothing is logged: the library itself never prints.
+ *
+ * Ownership: `context` must last until the next call returns; the old callback has then finished.
+ * Threads: any. The callback runs on any thread, several at once, and never inside a memory hook.
+ * It may allocate, and must not call this library.
+ */
+int mrcache_set_log(uint32_t level, mrcache_log_fn callback, void *context);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* MRCACHE_H */

@@ -1,0 +1,188 @@
+//! A registrar written in C.
+
+use crate::args::{Growable, null, read_struct};
+use crate::error::Failure;
+use crate::location::kind_and_device;
+use crate::registrar::AnyKey;
+use mrcache::{Registrar, RegistrarError, Request};
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+use std::os::fd::AsRawFd;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The local device may write. With no rights at all it may only read.
+pub const MRCACHE_ACCESS_LOCAL_WRITE: u32 = 1;
+/// A peer may write.
+pub const MRCACHE_ACCESS_REMOTE_WRITE: u32 = 2;
+/// A peer may read.
+pub const MRCACHE_ACCESS_REMOTE_READ: u32 = 4;
+/// A peer may use atomic operations.
+pub const MRCACHE_ACCESS_REMOTE_ATOMIC: u32 = 8;
+
+/// In a request's `flags`: `dmabuf_fd` and `dmabuf_offset` are set.
+pub const MRCACHE_REQUEST_DMABUF: u32 = 1;
+
+/// What a registrar is asked to register. It lasts until the callback returns.
+#[repr(C)]
+pub struct mrcache_request_t {
+    /// The library's size of this struct, which may grow.
+    pub struct_size: usize,
+    /// The first byte. A cached registration has whole pages, cut to the allocation on a device.
+    pub addr: *mut c_void,
+    /// The number of bytes.
+    pub len: usize,
+    /// MRCACHE_ACCESS_ bits, as the caller gave them.
+    pub access: u32,
+    /// MRCACHE_REQUEST_ bits. Ignore those that you do not know.
+    pub flags: u32,
+    /// An MRCACHE_MEMORY_ kind.
+    pub kind: u32,
+    /// The driver's ordinal of the device, or -1 for host memory.
+    pub device: i32,
+    /// Device memory as a dma-buf, or -1: for host memory, when the driver cannot export one,
+    /// and in `retired`. The library closes it when `reg` returns.
+    pub dmabuf_fd: c_int,
+    /// Where `addr` lies in the dma-buf.
+    pub dmabuf_offset: u64,
+}
+
+impl From<&Request> for mrcache_request_t {
+    fn from(request: &Request) -> Self {
+        let (kind, device) = kind_and_device(request.location());
+        Self {
+            struct_size: size_of::<Self>(),
+            addr: request.range().start() as *mut c_void,
+            len: request.range().len(),
+            access: request.access().bits(),
+            flags: 0,
+            kind,
+            device,
+            dmabuf_fd: -1,
+            dmabuf_offset: 0,
+        }
+    }
+}
+
+/// Makes and undoes registrations.
+///
+/// The callbacks run on any thread that calls the library, and on the cache's background thread,
+/// several at once, and never under a lock of the library. They may allocate, unmap and call the
+/// cache. A call to any cache may deregister, so make none while holding a lock that `dereg` takes.
+///
+/// In a forked child `reg` is called with the same `context`. What the child inherited is never
+/// deregistered or destroyed there.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct mrcache_registrar_t {
+    /// `sizeof` this struct. It may end after any field from `dereg` on.
+    pub struct_size: usize,
+    /// Passed to each callback.
+    pub context: *mut c_void,
+    /// Registers the request, and sets `*key` to any value. Returns 0, or `-errno` with nothing
+    /// pinned. After ENOMEM, EAGAIN, ENOSPC, ENOBUFS or EDQUOT the cache evicts and tries again.
+    pub reg: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            request: *const mrcache_request_t,
+            key: *mut *mut c_void,
+        ) -> c_int,
+    >,
+    /// Undoes a registration that no handle holds. Returns 0 or `-errno`, and is not tried again.
+    pub dereg: Option<unsafe extern "C" fn(context: *mut c_void, key: *mut c_void) -> c_int>,
+    /// Optional. The last call: the cache is closed, and all is deregistered.
+    pub destroy: Option<unsafe extern "C" fn(context: *mut c_void)>,
+    /// Optional. Says, once and before `dereg`, that a cached registration will serve no new
+    /// request. Handles may still hold it. This is the moment to tell peers who have its key.
+    pub retired: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            key: *mut c_void,
+            request: *const mrcache_request_t,
+        ),
+    >,
+}
+
+// SAFETY: a size, and then pointers that may be null.
+unsafe impl Growable for mrcache_registrar_t {
+    const MIN_SIZE: usize = offset_of!(Self, destroy);
+}
+
+pub(crate) struct Callbacks {
+    table: mrcache_registrar_t,
+    /// Until the cache has opened, the context is the caller's to destroy.
+    owns_context: AtomicBool,
+}
+
+// SAFETY: the header requires callbacks that work on any thread, several at once.
+unsafe impl Send for Callbacks {}
+// SAFETY: as above.
+unsafe impl Sync for Callbacks {}
+
+impl Callbacks {
+    /// # Safety
+    /// `table` is null, or a registrar that keeps the header's rules.
+    pub(crate) unsafe fn new(table: *const mrcache_registrar_t) -> Result<Self, Failure> {
+        // SAFETY: the caller's promise.
+        let table = unsafe { read_struct(table, "registrar") }?;
+        table.reg.ok_or_else(|| null("registrar->reg"))?;
+        table.dereg.ok_or_else(|| null("registrar->dereg"))?;
+        Ok(Self { table, owns_context: false.into() })
+    }
+
+    pub(crate) fn adopt_context(&self) {
+        self.owns_context.store(true, Relaxed);
+    }
+}
+
+/// libibverbs returns a positive `errno`, so either sign will do.
+fn check(status: c_int) -> Result<(), RegistrarError> {
+    match status {
+        0 => Ok(()),
+        _ => Err(RegistrarError::new(status.saturating_abs(), "")),
+    }
+}
+
+impl Registrar for Callbacks {
+    type Key = AnyKey;
+
+    fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
+        let reg = self.table.reg.expect("`new` has checked");
+        let mut asked = mrcache_request_t::from(request);
+        let dmabuf = (asked.device >= 0).then(|| request.export_dmabuf());
+        match &dmabuf {
+            Some(Ok(dmabuf)) => {
+                asked.flags |= MRCACHE_REQUEST_DMABUF;
+                (asked.dmabuf_fd, asked.dmabuf_offset) = (dmabuf.fd.as_raw_fd(), dmabuf.offset);
+            }
+            Some(Err(why)) => tracing::debug!(range = %request.range(), %why, "no dma-buf"),
+            None => {}
+        }
+        let mut key = null_mut();
+        // SAFETY: the promise made to `new`.
+        check(unsafe { reg(self.table.context, &asked, &mut key) })?;
+        Ok(AnyKey::bare(key))
+    }
+
+    fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {
+        let dereg = self.table.dereg.expect("`new` has checked");
+        // SAFETY: the promise made to `new`.
+        check(unsafe { dereg(self.table.context, key.pointer.get()) })
+    }
+
+    fn retired(&self, key: &AnyKey, request: &Request) {
+        if let Some(retired) = self.table.retired {
+            // SAFETY: the promise made to `new`.
+            unsafe { retired(self.table.context, key.pointer.get(), &request.into()) };
+        }
+    }
+}
+
+impl Drop for Callbacks {
+    fn drop(&mut self) {
+        if let Some(destroy) = self.table.destroy.filter(|_| *self.owns_context.get_mut()) {
+            // SAFETY: the promise made to `new`.
+            unsafe { destroy(self.table.context) };
+        }
+    }
+}

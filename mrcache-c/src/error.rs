@@ -1,0 +1,101 @@
+//! Turning failures and panics into codes, and keeping their details for the calling thread.
+
+use crate::args::Text;
+use crate::codes::{MRCACHE_ERR_INTERNAL, MRCACHE_OK, code_of};
+use std::any::Any;
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::{c_char, c_int};
+use std::fmt::{Display, Write};
+use std::panic::{self, AssertUnwindSafe};
+
+// Neither has a destructor: they work on a dying thread, and glibc aborts if it cannot record one.
+thread_local! {
+    static TEXT: UnsafeCell<[u8; 1024]> = const { UnsafeCell::new([0; 1024]) };
+    static ERRNO: Cell<c_int> = const { Cell::new(0) };
+}
+
+/// The code of a failure whose details have become the thread's last error.
+#[must_use]
+pub(crate) struct Failure(c_int);
+
+impl Failure {
+    pub(crate) fn new(code: c_int, text: impl Display) -> Self {
+        Self::with_errno(code, None, &text)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn with_errno(code: c_int, errno: Option<i32>, text: &dyn Display) -> Self {
+        let mut bytes = [0; _];
+        let _ = write!(Text::new(&mut bytes), "{text}"); // A long text is cut.
+        // SAFETY: only this thread reaches the cell, and no reference to it exists.
+        TEXT.with(|last| unsafe { *last.get() = bytes });
+        ERRNO.set(errno.unwrap_or(0));
+        Self(code)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn panicked(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref().copied()).unwrap_or("no message");
+        Self::new(MRCACHE_ERR_INTERNAL, format_args!("a bug in mrcache: {text}"))
+    }
+}
+
+impl From<mrcache::Error> for Failure {
+    #[cold]
+    #[inline(never)]
+    fn from(error: mrcache::Error) -> Self {
+        Self::with_errno(code_of(error.kind()), error.errno(), &error)
+    }
+}
+
+/// Runs the body of a function that returns a code. Success costs nothing.
+#[inline(always)]
+pub(crate) fn guard(body: impl FnOnce() -> Result<(), Failure>) -> c_int {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(body));
+    match outcome.unwrap_or_else(|payload| Err(Failure::panicked(payload))) {
+        Ok(()) => MRCACHE_OK,
+        Err(Failure(code)) => code,
+    }
+}
+
+/// Runs the body of a function that returns nothing.
+#[inline(always)]
+pub(crate) fn guard_void(body: impl FnOnce()) {
+    guard(|| {
+        body();
+        Ok(())
+    });
+}
+
+/// Rust's own hook would print. The library has its own copy of `std`, so no other code's panics
+/// are affected.
+#[cfg(not(test))]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static LOG_PANICS: extern "C" fn() = {
+    extern "C" fn install() {
+        panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    }
+    install
+};
+
+/// What the calling thread's last failed call failed at, on which range, and what to do about it.
+/// It is empty before the first failure. A call that succeeds does not clear it.
+///
+/// Ownership: the library's, and never null. The thread's next failure overwrites it.
+/// Threads: each has its own, which ends with it.
+#[unsafe(no_mangle)]
+pub extern "C" fn mrcache_last_error() -> *const c_char {
+    TEXT.with(|last| last.get().cast())
+}
+
+/// The positive `errno` that the registrar or the system gave for that failure, or 0.
+///
+/// Threads: each has its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn mrcache_last_errno() -> c_int {
+    ERRNO.get()
+}

@@ -1,0 +1,106 @@
+//! Reporting changes to pages, and hearing of them.
+
+use crate::args::{Opaque, null, output, reach};
+use crate::codes::MRCACHE_ERR_SYSTEM;
+use crate::error::{Failure, guard, guard_void};
+use monitor_core::{Cause, Subscription};
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::ptr::null_mut;
+
+/// Events may have been missed: anything in the range may have changed.
+pub const MRCACHE_CAUSE_UNKNOWN: u32 = 0;
+/// The range is unmapped, or moved away.
+pub const MRCACHE_CAUSE_UNMAPPED: u32 = 1;
+/// The range is newly mapped, perhaps over something else.
+pub const MRCACHE_CAUSE_MAPPED: u32 = 2;
+/// The mapping stays, and its pages are dropped.
+pub const MRCACHE_CAUSE_DISCARDED: u32 = 3;
+/// An allocator or a device driver has freed the range.
+pub const MRCACHE_CAUSE_FREED: u32 = 4;
+
+/// Keeps a callback subscribed to events.
+pub struct mrcache_subscription_t {
+    _subscription: Subscription,
+}
+
+/// Hears that the pages of a range may have changed, for an MRCACHE_CAUSE_ reason.
+/// The range may reach beyond the subscribed one.
+pub type mrcache_event_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, addr: *mut c_void, len: usize, cause: u32)>;
+
+fn cause_number(cause: Cause) -> u32 {
+    match cause {
+        Cause::Unmapped => MRCACHE_CAUSE_UNMAPPED,
+        Cause::Mapped => MRCACHE_CAUSE_MAPPED,
+        Cause::Discarded => MRCACHE_CAUSE_DISCARDED,
+        Cause::Freed => MRCACHE_CAUSE_FREED,
+        _ => MRCACHE_CAUSE_UNKNOWN,
+    }
+}
+
+fn no_dispatch(error: io::Error) -> Failure {
+    let text = format_args!("cannot start delivering events: {error}");
+    Failure::with_errno(MRCACHE_ERR_SYSTEM, error.raw_os_error(), &text)
+}
+
+/// Tells every cache and subscriber that a range is being freed. Call it before the address can
+/// be reused. It is how the `manual` monitor learns, and works beside any other.
+///
+/// Ownership: nothing is kept.
+/// Threads: any, also inside an allocator or a signal handler.
+#[unsafe(no_mangle)]
+pub extern "C" fn mrcache_report(addr: *const c_void, len: usize) {
+    guard_void(|| monitor_core::manual::report(reach(addr, len)));
+}
+
+/// Calls `callback` soon after each event that overlaps the range; (NULL, SIZE_MAX) is everything.
+/// One change may give several events, and a call that fails may give one too. Subscribing starts
+/// no monitor: opening a cache does. On failure `*subscription` is null.
+///
+/// Ownership: `context` must last until `mrcache_unsubscribe` returns.
+/// Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
+/// A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_subscribe(
+    addr: *const c_void,
+    len: usize,
+    callback: mrcache_event_fn,
+    context: *mut c_void,
+    subscription: *mut *mut mrcache_subscription_t,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let subscription = unsafe { output(subscription, "subscription", null_mut()) }?;
+        let (callback, context) = (callback.ok_or_else(|| null("callback"))?, Opaque::new(context));
+        let made = monitor_core::subscribe(reach(addr, len), move |event| {
+            let (range, cause) = (event.range(), cause_number(event.cause()));
+            // SAFETY: the header's rules.
+            unsafe { callback(context.get(), range.start() as *mut c_void, range.len(), cause) };
+        });
+        let made = mrcache_subscription_t { _subscription: made.map_err(no_dispatch)? };
+        *subscription = Box::into_raw(Box::new(made));
+        Ok(())
+    })
+}
+
+/// Ends a subscription. After that its callback is not running and will not run; called from
+/// inside the callback, it will not run again. Null does nothing.
+///
+/// Ownership: takes the subscription.
+/// Threads: any. It waits for the callback, so hold no lock that the callback takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_unsubscribe(subscription: *mut mrcache_subscription_t) {
+    if !subscription.is_null() {
+        // SAFETY: `mrcache_subscribe` made the box, and the caller gives it up.
+        guard_void(|| drop(unsafe { Box::from_raw(subscription) }));
+    }
+}
+
+/// Waits until the subscribers have heard every event published so far.
+///
+/// Threads: any. Hold no lock that a callback takes.
+#[unsafe(no_mangle)]
+pub extern "C" fn mrcache_wait_for_delivery() -> c_int {
+    guard(|| monitor_core::wait_for_delivery().map_err(no_dispatch))
+}

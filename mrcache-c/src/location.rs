@@ -1,0 +1,68 @@
+//! Kinds of memory.
+
+use crate::args::output;
+use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::error::{Failure, guard};
+use mrcache::{Location, MemoryKind};
+use std::ffi::{c_int, c_void};
+
+/// In a request: whatever kind the memory turns out to be.
+pub const MRCACHE_MEMORY_UNKNOWN: u32 = 0;
+/// Ordinary host memory.
+pub const MRCACHE_MEMORY_HOST: u32 = 1;
+/// Host memory that a GPU driver has pinned. It is cached as host memory.
+pub const MRCACHE_MEMORY_PINNED_HOST: u32 = 2;
+/// Memory of a CUDA device.
+pub const MRCACHE_MEMORY_CUDA: u32 = 3;
+/// Memory of a HIP device.
+pub const MRCACHE_MEMORY_HIP: u32 = 4;
+/// Memory that migrates between host and device. It cannot be registered.
+pub const MRCACHE_MEMORY_MANAGED: u32 = 5;
+
+const KINDS: [(u32, MemoryKind); 5] = [
+    (MRCACHE_MEMORY_HOST, MemoryKind::Host),
+    (MRCACHE_MEMORY_PINNED_HOST, MemoryKind::PinnedHost),
+    (MRCACHE_MEMORY_CUDA, MemoryKind::Cuda),
+    (MRCACHE_MEMORY_HIP, MemoryKind::Hip),
+    (MRCACHE_MEMORY_MANAGED, MemoryKind::Managed),
+];
+
+/// The kind that a caller has stated, if any.
+pub(crate) fn stated_kind(number: u32) -> Result<Option<MemoryKind>, Failure> {
+    let kind = KINDS.into_iter().find(|(known, _)| *known == number).map(|(_, kind)| kind);
+    if kind.is_none() && number != MRCACHE_MEMORY_UNKNOWN {
+        let text = format_args!("the kind {number} is no MRCACHE_MEMORY_");
+        return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
+    }
+    Ok(kind)
+}
+
+pub(crate) fn kind_and_device(location: Location) -> (u32, i32) {
+    let kind = KINDS.into_iter().find(|(_, kind)| *kind == location.kind);
+    (
+        kind.map_or(MRCACHE_MEMORY_UNKNOWN, |(number, _)| number),
+        location.device.map_or(-1, u32::cast_signed),
+    )
+}
+
+/// Says what `addr` points to: an MRCACHE_MEMORY_ kind, and the driver's ordinal of the device,
+/// or -1 for host memory. It asks the GPU drivers that the process is using, and starts none.
+/// An address that none of them knows is host memory.
+///
+/// Ownership: nothing is kept.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_classify(
+    addr: *const c_void,
+    kind: *mut u32,
+    device: *mut i32,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (kind, device) = unsafe {
+            (output(kind, "kind", MRCACHE_MEMORY_UNKNOWN)?, output(device, "device", -1)?)
+        };
+        (*kind, *device) = kind_and_device(mrcache::classify(addr as usize)?);
+        Ok(())
+    })
+}

@@ -1,0 +1,136 @@
+//! Passing `tracing` events to a C callback.
+
+use crate::args::{Opaque, Text};
+use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::error::{Failure, guard};
+use monitor_core::internal::{PerProcess, Readers};
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_void};
+use std::fmt::{Debug, Write};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+use tracing::field::Field;
+use tracing::subscriber::Interest;
+use tracing::{Event, Level, Metadata, Subscriber, span};
+
+/// A bug in the library.
+pub const MRCACHE_LOG_ERROR: u32 = 1;
+/// Trouble that no call returns: no monitor starts, one stops, a deregistration fails.
+pub const MRCACHE_LOG_WARN: u32 = 2;
+/// Monitors that start, and why others do not.
+pub const MRCACHE_LOG_INFO: u32 = 3;
+/// Each miss, eviction and refusal. A hit is never logged.
+pub const MRCACHE_LOG_DEBUG: u32 = 4;
+
+/// Gets a message, with no final newline, which lasts until it returns.
+pub type mrcache_log_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, level: u32, message: *const c_char)>;
+
+struct Sink {
+    level: u32,
+    callback: unsafe extern "C" fn(*mut c_void, u32, *const c_char),
+    context: Opaque,
+}
+
+/// Null, or a box that is freed once it is replaced and its readers have left.
+static SINK: AtomicPtr<Sink> = AtomicPtr::new(null_mut());
+static READERS: PerProcess<Readers> = PerProcess::new();
+/// The highest level ever asked for, so that an unwanted message costs one load.
+static CEILING: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+fn level_of(metadata: &Metadata) -> u32 {
+    match *metadata.level() {
+        Level::ERROR => MRCACHE_LOG_ERROR,
+        Level::WARN => MRCACHE_LOG_WARN,
+        Level::INFO => MRCACHE_LOG_INFO,
+        _ => MRCACHE_LOG_DEBUG,
+    }
+}
+
+struct Forwarder;
+
+impl Subscriber for Forwarder {
+    fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
+        Interest::sometimes()
+    }
+
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.is_event() && level_of(metadata) <= CEILING.load(Relaxed)
+    }
+
+    fn event(&self, event: &Event) {
+        let level = level_of(event.metadata());
+        let _reading = READERS.get().enter();
+        // SAFETY: it is not freed while we read.
+        let sink = unsafe { SINK.load(Acquire).as_ref() };
+        let Some(sink) = sink.filter(|sink| level <= sink.level && !IN_CALLBACK.get()) else {
+            return;
+        };
+        let mut bytes = [0; 1024];
+        let mut text = Text::new(&mut bytes);
+        // The macros put the message first. A long text is cut.
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            let _ = match field.name() {
+                "message" => write!(text, "{value:?}"),
+                name => write!(text, "; {name}: {value:?}"),
+            };
+        });
+        IN_CALLBACK.set(true);
+        // SAFETY: the header's rules.
+        unsafe { (sink.callback)(sink.context.get(), level, bytes.as_ptr().cast()) };
+        IN_CALLBACK.set(false);
+    }
+
+    // `enabled` refuses every span.
+    fn new_span(&self, _: &span::Attributes) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+/// Sends the messages up to an MRCACHE_LOG_ `level` to `callback`, in place of any earlier one.
+/// With a null callback, as at the start, nothing is logged: the library itself never prints.
+///
+/// Ownership: `context` must last until the next call returns; the old callback has then finished.
+/// Threads: any. The callback runs on any thread, several at once, and never inside a memory hook.
+/// It may allocate, and must not call this library.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_set_log(
+    level: u32,
+    callback: mrcache_log_fn,
+    context: *mut c_void,
+) -> c_int {
+    guard(|| {
+        if IN_CALLBACK.get() {
+            let text = "the log callback cannot be replaced from inside itself";
+            return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
+        }
+        let mut sink = null_mut();
+        if let Some(callback) = callback {
+            if !(MRCACHE_LOG_ERROR..=MRCACHE_LOG_DEBUG).contains(&level) {
+                let text = format_args!("the level {level} is no MRCACHE_LOG_");
+                return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
+            }
+            if CEILING.fetch_max(level, Relaxed) == 0 {
+                // The library has its own copy of `tracing`, so nobody else has set one.
+                let _ = tracing::subscriber::set_global_default(Forwarder);
+            }
+            sink = Box::into_raw(Box::new(Sink { level, callback, context: Opaque::new(context) }));
+        }
+        let old = SINK.swap(sink, AcqRel);
+        READERS.get().wait();
+        if !old.is_null() {
+            // SAFETY: we unlinked the box, and its readers have left.
+            drop(unsafe { Box::from_raw(old) });
+        }
+        Ok(())
+    })
+}

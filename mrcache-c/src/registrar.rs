@@ -1,0 +1,93 @@
+//! The one registrar type under every `mrcache_t`, which wraps any other.
+
+use crate::args::Opaque;
+use mrcache::{Registrar, RegistrarError, Request};
+use std::any::Any;
+use std::ffi::c_void;
+
+/// The key of every handle. Two words, so the cache keeps it beside the entry's range.
+pub struct AnyKey {
+    /// What `mrcache_key` returns.
+    pub(crate) pointer: Opaque,
+    /// A Rust registrar's own key. The outer box makes the pointer thin.
+    inner: Option<Box<Box<dyn Any + Send + Sync>>>,
+}
+
+const _: () = assert!(size_of::<AnyKey>() == 2 * size_of::<usize>());
+
+impl AnyKey {
+    pub(crate) fn bare(pointer: *mut c_void) -> Self {
+        Self { pointer: Opaque::new(pointer), inner: None }
+    }
+
+    /// The wrapped registrar's key, if it is a `K`.
+    pub(crate) fn downcast<K: Any>(&self) -> Option<&K> {
+        self.inner.as_ref()?.downcast_ref()
+    }
+}
+
+/// A registrar that can be told from others at run time.
+trait Erased: Registrar<Key = AnyKey> + Any {}
+
+impl<R: Registrar<Key = AnyKey>> Erased for R {}
+
+/// A C registrar, or any Rust one.
+pub struct AnyRegistrar(Box<dyn Erased>);
+
+impl AnyRegistrar {
+    pub(crate) fn new(registrar: impl Registrar<Key = AnyKey>) -> Self {
+        Self(Box::new(registrar))
+    }
+
+    /// Wraps a Rust registrar. `pointer` says what `mrcache_key` returns for one of its keys.
+    #[allow(dead_code, reason = "for the built-in registrars")]
+    pub(crate) fn wrap<R: Registrar>(registrar: R, pointer: fn(&R::Key) -> *mut c_void) -> Self {
+        Self::new(Wrapped { registrar, pointer })
+    }
+
+    /// The registrar that was given to `new` or `wrap`, if it is an `R`.
+    pub(crate) fn downcast<R: Registrar>(&self) -> Option<&R> {
+        let any: &dyn Any = &*self.0;
+        any.downcast_ref().or_else(|| Some(&any.downcast_ref::<Wrapped<R>>()?.registrar))
+    }
+}
+
+impl Registrar for AnyRegistrar {
+    type Key = AnyKey;
+
+    fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
+        self.0.register(request)
+    }
+
+    fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {
+        self.0.deregister(key)
+    }
+
+    fn retired(&self, key: &AnyKey, request: &Request) {
+        self.0.retired(key, request);
+    }
+}
+
+struct Wrapped<R: Registrar> {
+    registrar: R,
+    pointer: fn(&R::Key) -> *mut c_void,
+}
+
+impl<R: Registrar> Registrar for Wrapped<R> {
+    type Key = AnyKey;
+
+    fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
+        // Boxed first, so that the pointer may point into the key.
+        let key = Box::new(self.registrar.register(request)?);
+        Ok(AnyKey { pointer: Opaque::new((self.pointer)(&key)), inner: Some(Box::new(key)) })
+    }
+
+    fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {
+        let key = key.inner.and_then(|key| key.downcast().ok());
+        self.registrar.deregister(*key.expect("`register` made the key"))
+    }
+
+    fn retired(&self, key: &AnyKey, request: &Request) {
+        self.registrar.retired(key.downcast().expect("`register` made the key"), request);
+    }
+}
