@@ -1,20 +1,10 @@
-//! A memory monitor that takes its events from UCX.
+#![doc = include_str!("../README.md")]
 
-use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
+mod changes;
+mod entries;
+mod monitor;
+mod selftest;
+mod sys;
 
 /// The `ucx` monitor.
-pub static MONITOR: &dyn Monitor = &Unbuilt;
-
-struct Unbuilt;
-
-impl Monitor for Unbuilt {
-    fn name(&self) -> &'static str {
-        "ucx"
-    }
-    fn start(&self) -> Result<(), Refusal> {
-        Err(Refusal::new("not built yet"))
-    }
-    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        Err(Unwatchable::new("not built yet"))
-    }
-}
+pub static MONITOR: &dyn monitor_core::Monitor = &monitor::Ucx;

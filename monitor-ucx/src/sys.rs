@@ -1,0 +1,113 @@
+//! The part of `ucm/api/ucm.h` that is the same from UCX 1.13 to 1.22.
+
+use libloading::os::unix::Library;
+use monitor_core::Refusal;
+use std::ffi::{c_int, c_void};
+
+pub(crate) const MMAP: c_int = 1 << 0;
+pub(crate) const MUNMAP: c_int = 1 << 1;
+pub(crate) const MREMAP: c_int = 1 << 2;
+pub(crate) const SHMAT: c_int = 1 << 3;
+pub(crate) const SHMDT: c_int = 1 << 4;
+pub(crate) const SBRK: c_int = 1 << 5;
+pub(crate) const MADVISE: c_int = 1 << 6;
+pub(crate) const BRK: c_int = 1 << 7;
+
+/// The events that stand for one call each. `VM_UNMAPPED` is left out on purpose: it is what
+/// `ucm_vm_munmap` raises, so whoever feeds our events to UCX would be fed them back.
+const CALLS: c_int = MMAP | MUNMAP | MREMAP | SHMAT | SHMDT | SBRK | MADVISE | BRK;
+/// Keeps UCX from patching anything for our sake.
+const NO_INSTALL: c_int = 1 << 24;
+
+/// `ucm_event_t`. The event's number says which field is valid.
+#[repr(C)]
+pub(crate) union Arguments {
+    pub(crate) mmap: Mmap,
+    pub(crate) munmap: Munmap,
+    pub(crate) mremap: Mremap,
+    pub(crate) shmat: Shmat,
+    pub(crate) shmdt: Address,
+    pub(crate) sbrk: Sbrk,
+    pub(crate) madvise: Madvise,
+    pub(crate) brk: Address,
+}
+
+macro_rules! arguments {
+    ($($name:ident { $($field:ident: $kind:ty),* })*) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        pub(crate) struct $name { $(pub(crate) $field: $kind),* }
+    )*};
+}
+
+arguments! {
+    Mmap { result: usize, addr: usize, len: usize, protection: c_int, flags: c_int }
+    Munmap { result: c_int, addr: usize, len: usize }
+    Mremap { result: usize, addr: usize, old_len: usize, new_len: usize, flags: c_int }
+    Shmat { result: usize }
+    Sbrk { result: usize, increment: isize }
+    Madvise { result: c_int, addr: usize, len: usize, advice: c_int }
+    Address { result: c_int, addr: usize }
+}
+
+pub(crate) type Handler = unsafe extern "C" fn(c_int, *const Arguments, *const c_void);
+
+/// UCX makes the call itself at priority 0.
+#[derive(Clone, Copy)]
+pub(crate) enum Turn {
+    Before = c_int::MIN as isize,
+    After = c_int::MAX as isize,
+}
+
+/// A libucm that stays loaded.
+pub(crate) struct Ucm {
+    set: unsafe extern "C" fn(c_int, c_int, Handler, *const c_void) -> i8,
+    unset: unsafe extern "C" fn(c_int, Handler, *const c_void),
+}
+
+impl Ucm {
+    /// The libucm that the program has loaded, privately or not, or has linked statically.
+    pub(crate) fn find() -> Result<Self, Refusal> {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. The types are the header's, and
+        // the pointers outlive the handle because of `RTLD_NODELETE`.
+        let find = || unsafe {
+            let library =
+                Library::open(Some("libucm.so.0"), flags).unwrap_or_else(|_| Library::this());
+            Some(Self {
+                set: *library.get(b"ucm_set_event_handler\0").ok()?,
+                unset: *library.get(b"ucm_unset_event_handler\0").ok()?,
+            })
+        };
+        find().ok_or(Refusal::new("this process has not loaded UCX"))
+    }
+
+    /// Tells one libucm from another.
+    pub(crate) fn id(&self) -> usize {
+        self.set as usize
+    }
+
+    /// # Safety
+    ///
+    /// `handler` may be called with `context`, on any thread, until it is removed.
+    pub(crate) unsafe fn add(
+        &self,
+        turn: Turn,
+        handler: Handler,
+        context: *const c_void,
+    ) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise.
+        match unsafe { (self.set)(CALLS | NO_INSTALL, turn as c_int, handler, context) } {
+            0 => Ok(()),
+            status => Err(Refusal::new(format!(
+                "UCX refuses a handler for memory events (status {status}); is UCX_MEM_EVENTS off?"
+            ))),
+        }
+    }
+
+    /// When it returns, the handler is not running.
+    pub(crate) fn remove(&self, handler: Handler, context: *const c_void) {
+        // SAFETY: UCX only compares the arguments.
+        unsafe { (self.unset)(CALLS, handler, context) }
+    }
+}

@@ -1,0 +1,50 @@
+//! Looking around the address space, while other threads may change it.
+
+use monitor_core::AddrRange;
+use monitor_core::internal::for_each_mapping;
+use std::ffi::OsStr;
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::ops::ControlFlow;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// An executable mapping.
+pub(super) struct Code {
+    pub(super) range: AddrRange,
+    pub(super) path: Option<PathBuf>,
+}
+
+pub(super) struct Space {
+    pub(super) code: Vec<Code>,
+    pipe: (PipeReader, PipeWriter),
+}
+
+impl Space {
+    pub(super) fn open() -> io::Result<Self> {
+        let mut code = Vec::new();
+        for_each_mapping(|mapping| {
+            if mapping.executable {
+                let path = mapping.name.starts_with(b"/").then(|| OsStr::from_bytes(mapping.name));
+                code.push(Code { range: mapping.range, path: path.map(Into::into) });
+            }
+            ControlFlow::Continue(())
+        })?;
+        Ok(Self { code, pipe: io::pipe()? })
+    }
+
+    /// The file that the code at `addr` comes from.
+    pub(super) fn file_at(&self, addr: usize) -> Option<&Path> {
+        let byte = AddrRange::saturating(addr, 1);
+        self.code.iter().find(|code| code.range.contains(byte))?.path.as_deref()
+    }
+
+    /// Copies through a pipe, so that memory which has gone gives `None` and not a signal.
+    pub(super) fn read<const N: usize>(&self, addr: usize) -> Option<[u8; N]> {
+        // SAFETY: the kernel checks the address. A sanitizer would object to libc's `write`.
+        let written = unsafe { libc::syscall(libc::SYS_write, self.pipe.1.as_raw_fd(), addr, N) };
+        let (mut bytes, written) = ([0; N], usize::try_from(written).ok()?);
+        (&self.pipe.0).read_exact(&mut bytes[..written]).ok()?;
+        (written == N).then_some(bytes)
+    }
+}
