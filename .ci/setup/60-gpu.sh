@@ -12,3 +12,6 @@ if [[ ! -d $TOOLS/hip6-headers ]]; then
     mv "$unpacked/triton/backends/amd/include" "$TOOLS/hip6-headers"
     rm -r "$unpacked"
 fi
+
+# The example runs in the guest.
+source .ci/setup/60-guest.sh

@@ -1,5 +1,6 @@
 //! `cargo xtask gpu`: builds `gpu-check`, and runs it on every driver that needs no GPU.
 
+mod programs;
 mod standins;
 
 use crate::shell::{self, cargo, target_dir};
@@ -9,11 +10,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const USAGE: &str = "usage: cargo xtask gpu [build | grid | link]
+const USAGE: &str = "usage: cargo xtask gpu [build | grid | link | example]
 
   build    only builds target/gpu/gpu-check, to copy to a machine with a GPU
   grid     runs it on the stand-in drivers, and on the real libraries with no device
   link     tests the `link` features
+  example  runs the example on a stand-in, in the guest with Soft-RoCE
 
 With no argument, does all of them.";
 
@@ -32,11 +34,13 @@ pub fn run(args: &[String]) -> Result<()> {
         [] => {
             let standins = standins::build()?;
             conclude(&grid_on(&standins)?)?;
-            conclude(&linked(&standins)?)
+            conclude(&linked(&standins)?)?;
+            programs::example(&standins)
         }
         ["build"] => build().map(|program| println!("{}", program.display())),
         ["grid"] => conclude(&grid()?),
         ["link"] => conclude(&linked(&standins::build()?)?),
+        ["example"] => programs::example(&standins::build()?),
         _ => bail!("{USAGE}"),
     }
 }
