@@ -1,8 +1,12 @@
-//! The monitor against the real kernel, with no cache. Each test has a process of its own.
+//! The monitor against the real kernel, alone and under a cache with real pins.
+//! Each test has a process of its own.
 
+mod cached;
+mod degrading;
 mod events;
 mod lifetime;
 mod memory;
+mod pins;
 mod races;
 mod recorder;
 mod refusals;

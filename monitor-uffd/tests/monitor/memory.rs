@@ -6,7 +6,18 @@ use monitor_core::{AddrRange, page_size};
 use std::io;
 use std::ops::ControlFlow;
 
+pub const DEFAULT_MAP_LIMIT: usize = 65530;
 pub const HUGE_PAGE: usize = 2 << 20;
+
+/// If not, the calling test is skipped.
+pub fn has_default_map_limit() -> bool {
+    let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+    let is_default = limit.trim().parse() == Ok(DEFAULT_MAP_LIMIT);
+    if !is_default {
+        testkit::skip("vm.max_map_count is not the kernel's default");
+    }
+    is_default
+}
 
 pub fn try_map(at: usize, len: usize, flags: c_int, fd: c_int) -> io::Result<AddrRange> {
     // SAFETY: the tests map over nothing but their own memory.
@@ -22,6 +33,14 @@ pub fn anonymous(pages: usize) -> AddrRange {
     // SAFETY: the pages are ours.
     assert_eq!(unsafe { libc::mprotect(all.start() as *mut _, all.len(), libc::PROT_NONE) }, 0);
     map_over(part(all, 1, pages))
+}
+
+/// A page that has been written to, so that it will never merge with a neighbour watched before.
+pub fn unmergeable_page() -> AddrRange {
+    let page = try_map(0, page_size(), MAP_PRIVATE | MAP_ANONYMOUS, -1).unwrap();
+    touch(page);
+    discard(page);
+    page
 }
 
 pub fn map_over(range: AddrRange) -> AddrRange {

@@ -1,8 +1,9 @@
 //! What goes on working in a watched mapping, and what does not. `docs/monitors.md` lists both.
 
 use crate::memory::{
-    HUGE_PAGE, advise, anonymous, discard, map_over, mappings_in, part, register_elsewhere, remap,
-    system_v, touch, try_map, unmap,
+    DEFAULT_MAP_LIMIT, HUGE_PAGE, advise, anonymous, discard, has_default_map_limit, map_over,
+    mappings_in, part, register_elsewhere, remap, system_v, touch, try_map, unmap,
+    unmergeable_page,
 };
 use crate::recorder::{Recorder, monitored};
 use crate::refusals::assert_refused;
@@ -32,7 +33,7 @@ fn system_calls_read_and_write_untouched_pages() {
 }
 
 /// Two aligned huge pages' worth of anonymous memory, not yet touched.
-fn transparent() -> Option<AddrRange> {
+pub fn transparent() -> Option<AddrRange> {
     let mode = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
     if !mode.is_ok_and(|mode| !mode.contains("[never]")) || page_size() != 4096 {
         testkit::skip("there are no transparent huge pages of 2 MiB");
@@ -42,7 +43,7 @@ fn transparent() -> Option<AddrRange> {
     Some(AddrRange::saturating(start, 2 * HUGE_PAGE))
 }
 
-fn has_huge_pages() -> bool {
+pub fn has_huge_pages() -> bool {
     let totals = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
     totals.lines().any(|line| line.starts_with("AnonHugePages:") && !line.ends_with(" 0 kB"))
 }
@@ -133,22 +134,14 @@ fn a_new_neighbour_does_not_merge_so_growing_both_at_once_fails() {
 
 #[test]
 fn watches_leave_the_process_room_under_its_limit_of_mappings() {
-    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-    let limit: usize = limit.trim().parse().unwrap();
-    if limit > 100_000 {
-        return testkit::skip("vm.max_map_count is above its default");
-    }
     monitored(|| {
-        // Each page is written to before it is watched, so no two watched ones ever merge.
-        let watches = (0..100_000).map(|_| {
-            let page = try_map(0, page_size(), MAP_PRIVATE | MAP_ANONYMOUS, -1).unwrap();
-            touch(page);
-            discard(page);
-            MONITOR.watch(page, Role::Sole)
-        });
+        if !has_default_map_limit() {
+            return;
+        }
+        let watches = (0..100_000).map(|_| MONITOR.watch(unmergeable_page(), Role::Sole));
         let refusals: Vec<_> = watches.filter_map(Result::err).collect();
         assert!(refusals.iter().all(|refusal| refusal.reason().contains("vm.max_map_count")));
-        assert!(100_000 - refusals.len() > limit * 3 / 4);
-        assert!(mappings_in(AddrRange::ALL).len() < limit - limit / 20);
+        assert!(100_000 - refusals.len() > DEFAULT_MAP_LIMIT * 3 / 4);
+        assert!(mappings_in(AddrRange::ALL).len() < DEFAULT_MAP_LIMIT / 20 * 19);
     });
 }
