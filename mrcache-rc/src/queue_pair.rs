@@ -3,6 +3,7 @@
 use crate::address::Port;
 use crate::sys::{self, AhAttr, Context, Library, Opaque, QpAttr, check, non_null};
 use crate::{Address, Completion, Local, Remote};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 use std::{io, process, thread};
@@ -74,6 +75,11 @@ impl QueuePair {
         first.connect(second.address())?;
         second.connect(first.address())?;
         Ok((first, second))
+    }
+
+    /// The `struct ibv_qp *`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.qp.cast()
     }
 
     /// What the peer passes to its own [`connect`](Self::connect).

@@ -1,5 +1,4 @@
 //! GPU memory, from a pretended GPU: one allocation at an address where nothing is mapped.
-#![allow(unexpected_cfgs, reason = "the expansion of `register_monitor!` names a newer target")]
 
 use crate::rig::{self, cache_on};
 use crate::stand_in::{ALWAYS, StandIn, on_stand_in};

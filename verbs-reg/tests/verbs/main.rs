@@ -1,5 +1,6 @@
 //! The ignored tests need an RDMA device. Run them with `cargo test -p verbs-reg -- --ignored`
 //! where there is one, and with `cargo xtask guest --test -p verbs-reg` elsewhere.
+#![allow(unexpected_cfgs, reason = "the expansion of `register_monitor!` names a newer target")]
 
 mod calls;
 mod device_memory;
