@@ -7,6 +7,7 @@
 use crate::call::Call;
 use crate::kernel::{self, Outcome};
 use crate::{arch, tripwire};
+use monitor_core::internal::before_munmap;
 use monitor_core::{AddrRange, Cause, Event, notify, page_size};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -30,7 +31,7 @@ pub(crate) fn learn_page_sizes() {
 pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
     let &[a, b, c, d, _, _] = args;
     match call {
-        Call::Munmap => _ = around(pages(a, b), Cause::Unmapped, proceed),
+        Call::Munmap => munmap(a, b, proceed),
         Call::Madvise if discards(c) => _ = around(pages(a, b), Cause::Discarded, proceed),
         Call::ProcessMadvise if discards(d) => process_madvise(b, c, proceed),
         Call::Madvise | Call::ProcessMadvise => _ = proceed(),
@@ -39,8 +40,9 @@ pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
         Call::Brk => brk(a, proceed),
         Call::Shmat => shmat(a, b, c, proceed),
         Call::Shmdt => shmdt(a, proceed),
-        Call::RemapFilePages => _ = around(pages(a, b), Cause::Mapped, proceed),
+        Call::RemapFilePages => _ = replacing(pages(a, b), proceed),
         Call::Mprotect => {
+            tripwire::on_protection_change(pages(a, b));
             _ = proceed();
             tripwire::on_protection_change(pages(a, b));
         }
@@ -76,6 +78,25 @@ fn around(range: AddrRange, cause: Cause, proceed: Proceed<'_>) -> Outcome {
     let outcome = proceed();
     report(range, cause);
     outcome
+}
+
+/// For a call that maps over `range`. If it fails it may still have unmapped what was there.
+fn replacing(range: AddrRange, proceed: Proceed<'_>) -> Outcome {
+    report(range, Cause::Unmapped);
+    let outcome = proceed();
+    report(range, if outcome.is_ok() { Cause::Mapped } else { Cause::Unmapped });
+    outcome
+}
+
+#[inline]
+fn munmap(addr: usize, len: usize, proceed: Proceed<'_>) {
+    let range = pages(addr, len);
+    _ = around(range, Cause::Unmapped, &mut || {
+        if addr & (page_size() - 1) == 0 && len != 0 {
+            before_munmap(range);
+        }
+        proceed()
+    });
 }
 
 /// Advice discards unless it is known not to. The kernel neither reclaims, merges nor collapses
@@ -125,7 +146,7 @@ fn mmap(&[addr, len, protection, flags, fd, _]: &[usize; 6], proceed: Proceed<'_
     };
     let len = huge_page.map_or(len, |size| round_up(len, size));
     let outcome = if is_fixed {
-        around(pages(addr, len), Cause::Mapped, proceed)
+        replacing(pages(addr, len), proceed)
     } else {
         proceed().inspect(|&addr| report(pages(addr, len), Cause::Mapped))
     };
@@ -143,13 +164,13 @@ fn mremap(&[old, old_len, new_len, flags, target, _]: &[usize; 6], proceed: Proc
     let source = pages(old.saturating_add(kept), old_len.saturating_sub(kept));
     let target = pages(target, if flags as i32 & libc::MREMAP_FIXED != 0 { new_len } else { 0 });
 
-    report(target, Cause::Mapped);
+    report(target, Cause::Unmapped);
     match around(source, Cause::Unmapped, proceed) {
         Ok(new) if may_move => report(pages(new, new_len), Cause::Mapped),
         Ok(new) => {
             report(between(new.saturating_add(old_len), new.saturating_add(new_len)), Cause::Mapped)
         }
-        Err(_) => report(target, Cause::Mapped),
+        Err(_) => report(target, Cause::Unmapped),
     }
 }
 
@@ -174,7 +195,7 @@ fn shmat(id: usize, addr: usize, flags: usize, proceed: Proceed<'_>) {
     // `SHM_RND` rounds down to a page. Without the size the call all but surely fails.
     let addr = addr & !(page_size() - 1);
     let target = pages(addr, if replaces { size.unwrap_or(1) } else { 0 });
-    if let Ok(addr) = around(target, Cause::Mapped, proceed) {
+    if let Ok(addr) = replacing(target, proceed) {
         // A segment of huge pages is mapped beyond its stated size.
         let range = size.filter(|_| !replaces).map(|size| pages(addr, size));
         report(range.unwrap_or_else(|| segment_at(addr)), Cause::Mapped);
@@ -233,12 +254,14 @@ fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
 #[cfg(target_arch = "powerpc64")]
 #[inline(never)]
 fn ipc(&[operation, id, flags, result, addr, _]: &[usize; 6], proceed: Proceed<'_>) {
+    const SHMAT: usize = 21;
+    const SHMDT: usize = 22;
     match operation & 0xffff {
-        arch::IPC_SHMAT => shmat(id, addr, flags, &mut || {
+        SHMAT => shmat(id, addr, flags, &mut || {
             // SAFETY: on success the kernel has just stored the address there.
             proceed().map(|_| unsafe { (result as *const usize).read_unaligned() })
         }),
-        arch::IPC_SHMDT => shmdt(addr, proceed),
+        SHMDT => shmdt(addr, proceed),
         _ => _ = proceed(),
     }
 }

@@ -10,7 +10,8 @@ cfg_select! {
     all(
         target_os = "linux",
         target_pointer_width = "64",
-        target_arch = "x86_64",
+        target_endian = "little",
+        any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "powerpc64"),
     ) => {
         mod arch;
         mod call;

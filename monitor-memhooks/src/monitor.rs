@@ -11,6 +11,7 @@ use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::time::Duration;
 
 const STOPPED: &str = "the hooks on libc are not installed, or another patcher has disabled them";
 
@@ -83,6 +84,7 @@ fn install() -> Result<Installation, Refusal> {
     changes::learn_page_sizes();
     resident.iter().for_each(|text| tripwire::cover(text.range));
     keep_library_loaded();
+    wait_for_other_patchers(&resident)?;
 
     // A library that is loaded from here on is heard of, provided that the loader is hooked.
     patch::apply(&resident, &wrappers)?;
@@ -93,4 +95,24 @@ fn install() -> Result<Installation, Refusal> {
     let guard = Guard::new(&resident, &wrappers, loads);
     selftest::run(&wrappers)?;
     Ok(Installation { resident, guard })
+}
+
+/// Another patcher changes one wrapper after another, and the first change sends every thread
+/// that misses here. Swapping a page under it, or calling a wrapper that it is half way through,
+/// would crash. So this waits until it has gone quiet, or has plainly left the code writable.
+fn wait_for_other_patchers(resident: &[Text]) -> Result<(), Refusal> {
+    const QUIET: Duration = Duration::from_millis(20);
+    let is_open = |mapping: &text::Mapping| {
+        mapping.is_writable && resident.iter().any(|text| text.range.overlaps(mapping.range))
+    };
+    let mut seen = 0;
+    for _ in 0..100 {
+        let is_writable = text::mappings()?.iter().any(is_open);
+        let changes = tripwire::protection_changes();
+        if std::mem::replace(&mut seen, changes) == changes && !is_writable {
+            break;
+        }
+        std::thread::sleep(QUIET);
+    }
+    Ok(())
 }

@@ -2,8 +2,8 @@
 //!
 //! Live code is never written to. A patched copy of each page takes the original's place through
 //! `mremap`, which the kernel makes atomic for every thread. So no processor can fetch half of a
-//! jump, even one that straddles a cache line or a page, and no page is writable and executable
-//! at once. A jump replaces one whole instruction, so a thread may be anywhere at that moment.
+//! jump, even one that straddles a cache line or a page, and no page is made writable and
+//! executable. A jump replaces one whole instruction, so a thread may be anywhere at that moment.
 
 use crate::arch::{self, Site};
 use crate::intercept::Link;
@@ -16,7 +16,7 @@ use std::fs::File;
 use std::io;
 
 /// Room for a link and its trampoline.
-const SLOT: usize = 256;
+pub(crate) const SLOT: usize = 256;
 
 /// A site that is not hooked yet, and the other copy of this library that has it, if any.
 struct Pending<'a> {
@@ -133,10 +133,14 @@ fn prepare(
         let pages = run.iter().fold(pages_of(run[0].0), |all, jump| all.hull(pages_of(jump.0)));
         let (mut patched, unpatched) = (copy_of(text, pages)?, copy_of(text, pages)?);
         run.iter().for_each(|(addr, jump)| patched.write(addr - pages.start(), jump));
-        let (patched, unpatched) = (patched.into_code()?, unpatched.into_code()?);
+        // Whoever left the pages writable may count on that.
+        let is_open = |mapping: &Mapping| mapping.is_writable && mapping.range.overlaps(pages);
+        let write = if mappings.iter().any(is_open) { libc::PROT_WRITE } else { 0 };
+        let extra = write | arch::hardening_of(pages.start());
+        let (patched, unpatched) = (patched.into_code(extra)?, unpatched.into_code(extra)?);
         swaps.push(Swap { addr: pages.start(), patched, unpatched });
     }
-    slots.into_code()
+    slots.into_code(0)
 }
 
 /// Where it can, the copy is a mapping of the same file, so that profilers still know the code.

@@ -67,10 +67,10 @@ impl Scratch {
         all[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
-    /// Makes it executable, and no longer writable.
-    pub(crate) fn into_code(self) -> io::Result<Code> {
+    /// Makes it readable and executable, with the `extra` protection bits and no others.
+    pub(crate) fn into_code(self, extra: i32) -> io::Result<Code> {
         arch::make_fetchable(self.0);
-        let protection = (libc::PROT_READ | libc::PROT_EXEC) as usize;
+        let protection = (libc::PROT_READ | libc::PROT_EXEC | extra) as usize;
         // SAFETY: the mapping is ours.
         unsafe { call(libc::SYS_mprotect, [self.0.start(), self.0.len(), protection]) }?;
         Ok(Code(self))

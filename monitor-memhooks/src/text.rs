@@ -3,8 +3,7 @@
 //! Sites are looked for in the file, where no other patcher or debugger has been.
 
 use crate::arch::{self, Site};
-use monitor_core::internal::for_each_mapping;
-use monitor_core::{AddrRange, Refusal};
+use monitor_core::{AddrRange, Refusal, internal};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -17,6 +16,7 @@ use std::path::PathBuf;
 pub(crate) struct Mapping {
     pub(crate) range: AddrRange,
     pub(crate) is_code: bool,
+    pub(crate) is_writable: bool,
     pub(crate) offset: u64,
     pub(crate) path: PathBuf,
 }
@@ -45,18 +45,25 @@ pub(crate) fn needs_hooks(path: &[u8]) -> bool {
 }
 
 pub(crate) fn mappings() -> Result<Vec<Mapping>, Refusal> {
-    let mut all = Vec::new();
-    for_each_mapping(|mapping| {
-        all.push(Mapping {
-            range: mapping.range,
-            is_code: mapping.readable && mapping.executable,
-            offset: mapping.offset,
-            path: OsStr::from_bytes(mapping.name).into(),
-        });
-        ControlFlow::Continue(())
-    })
-    .map_err(|error| Refusal::new(format!("cannot read /proc/self/maps: {error}")))?;
-    Ok(all)
+    let list = |path| {
+        let (mut file, mut all) = (File::open(path)?, Vec::new());
+        let keep = |mapping: &internal::Mapping<'_>| {
+            all.push(Mapping {
+                range: mapping.range,
+                is_code: mapping.readable && mapping.executable,
+                is_writable: mapping.writable,
+                offset: mapping.offset,
+                path: OsStr::from_bytes(mapping.name).into(),
+            });
+            ControlFlow::Continue(())
+        };
+        internal::parse_mappings(|buffer| file.read(buffer), keep).map(|()| all)
+    };
+    // The first is empty once the main thread has exited. Under an emulator the second is the
+    // emulator's own, in which none of our code is executable.
+    list("/proc/self/maps")
+        .and_then(|all| if all.is_empty() { list("/proc/thread-self/maps") } else { Ok(all) })
+        .map_err(|error| Refusal::new(format!("cannot read /proc/self/maps: {error}")))
 }
 
 /// The executable mappings. Patching splits a segment, so the pieces are joined again.

@@ -14,6 +14,9 @@ static COVERED: [[AtomicUsize; 2]; 8] = [const { [const { AtomicUsize::new(0) };
 /// How often a library that needs hooks has been mapped.
 static LOADS: AtomicU64 = AtomicU64::new(0);
 
+/// Rises whenever the protection of covered code is about to change, and when it has.
+static PROTECTION_CHANGES: AtomicU64 = AtomicU64::new(0);
+
 /// Makes a change to the protection of `code` trip the wire.
 pub(crate) fn cover(code: AddrRange) {
     let is_ours = |start: &AtomicUsize| {
@@ -32,6 +35,7 @@ pub(crate) fn on_protection_change(range: AddrRange) {
         range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end()
     };
     if COVERED.iter().any(overlaps) {
+        PROTECTION_CHANGES.fetch_add(1, Release);
         notify(Event::ANYTHING);
     }
 }
@@ -48,4 +52,8 @@ pub(crate) fn on_code_mapped(fd: u32) {
 #[inline]
 pub(crate) fn loads() -> u64 {
     LOADS.load(Acquire)
+}
+
+pub(crate) fn protection_changes() -> u64 {
+    PROTECTION_CHANGES.load(Acquire)
 }

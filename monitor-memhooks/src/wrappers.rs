@@ -21,17 +21,19 @@ pub(crate) struct Wrappers {
     pub(crate) in_libc: Functions,
     /// What the names mean to the program. A preloaded library may have taken them.
     pub(crate) linked: Functions,
+    /// A function of glibc's dynamic loader. A static program has none, and musl's is its libc.
+    loader: Option<usize>,
 }
 
 impl Wrappers {
     /// Takes the dynamic loader's lock.
     pub(crate) fn find() -> Self {
-        let is_dynamic_glibc = cfg!(all(target_env = "gnu", not(target_feature = "crt-static")));
-        let libc = is_dynamic_glibc
-            // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. libc is never closed.
-            .then(|| unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
-            .filter(|handle| !handle.is_null());
-        Self { in_libc: Functions::of(libc), linked: Functions::of(None) }
+        let loader = symbol(libc::RTLD_DEFAULT, c"_dl_allocate_tls");
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+        // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. libc is never closed.
+        let libc = loader.map(|_| unsafe { libc::dlopen(c"libc.so.6".as_ptr(), flags) });
+        let libc = libc.filter(|handle| !handle.is_null());
+        Self { in_libc: Functions::of(libc), linked: Functions::of(None), loader }
     }
 
     /// The first byte of each of libc's functions.
@@ -43,7 +45,7 @@ impl Wrappers {
 
     /// An address in each object that must be hooked and stays loaded: libc and the loader.
     pub(crate) fn anchors(&self) -> Vec<usize> {
-        self.entries().chain(symbol(libc::RTLD_DEFAULT, c"_dl_allocate_tls")).collect()
+        self.entries().chain(self.loader).collect()
     }
 }
 

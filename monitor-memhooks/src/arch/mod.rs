@@ -6,6 +6,10 @@ use crate::call::Call;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
 #[cfg_attr(target_arch = "powerpc64", path = "ppc64le/mod.rs")]
 mod native;
+#[cfg(test)]
+mod tests;
+#[cfg(not(target_arch = "x86_64"))]
+mod words;
 
 /// How far into a wrapper another patcher's jump may reach.
 pub(crate) use native::DIVERSION_LEN;
@@ -15,6 +19,8 @@ pub(crate) use native::ENTRY_LEN;
 pub(crate) use native::enter_kernel;
 /// The sites in some code, in rising order. A pure function of the bytes.
 pub(crate) use native::find_sites;
+/// The protection bits of the code at an address that `/proc/self/maps` does not show.
+pub(crate) use native::hardening_of;
 /// Makes what was stored to a range visible to the fetching of instructions.
 pub(crate) use native::make_fetchable;
 /// Saves the registers that a system call keeps, and calls the link's `intercept`.
@@ -26,7 +32,7 @@ pub(crate) use native::{JUMP_LEN, JUMP_REACH, jump, jump_target};
 /// Bounds on the sizes of hugetlb pages.
 pub(crate) use native::{LARGEST_HUGE_PAGE, SMALLEST_HUGE_PAGE};
 
-/// A straight run of instructions that ends in a system call. Offsets are into the code searched.
+/// A run of instructions that ends in a system call. Offsets are into the code searched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Site {
     /// The first instruction, which the jump replaces.

@@ -52,6 +52,10 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Vec<u8> {
     code
 }
 
+pub(crate) fn hardening_of(_: usize) -> i32 {
+    0
+}
+
 /// Instruction fetch is coherent with stores.
 pub(crate) fn make_fetchable(_: AddrRange) {}
 

@@ -1,0 +1,114 @@
+//! What aarch64 and ppc64le share: every instruction is one aligned little-endian word, so the
+//! system call itself gives way to the jump.
+
+use super::{Site, UnknownCode, occurrences};
+use crate::call::Call;
+
+pub(super) const WORD: usize = 4;
+/// How far from a system call its number may be loaded.
+const NEIGHBOURHOOD: usize = 512;
+
+/// As much of an instruction's meaning as the search needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Meaning {
+    SystemCall,
+    /// Loads a constant into the register for the call's number.
+    Number(usize),
+    /// Copies the first argument into that register: the start of `syscall()`.
+    NumberFromArgument,
+    Branch { distance: isize, is_conditional: bool },
+    /// A call, a return or an indirect jump, after which the number is gone.
+    Leave,
+    Other,
+}
+
+/// One processor's instructions.
+pub(super) struct Isa {
+    /// The encodings of a system call.
+    pub(super) system_calls: &'static [u32],
+    pub(super) decode: fn(u32) -> Meaning,
+    /// The site in the `syscall()` that starts at an offset, if that is what starts there.
+    pub(super) filter_site: fn(&[u8], usize) -> Option<Site>,
+}
+
+pub(super) fn word_at(code: &[u8], offset: usize) -> Option<u32> {
+    Some(u32::from_le_bytes(*code.get(offset..)?.first_chunk()?))
+}
+
+pub(super) fn bytes(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+/// The `bits` bits from bit `low` up, as a signed number of words, in bytes.
+pub(super) fn distance(word: u32, low: u32, bits: u32) -> isize {
+    ((word << (32 - low - bits)) as i32 >> (32 - bits)) as isize * WORD as isize
+}
+
+/// The inverse of [`distance`].
+pub(super) fn distance_field(from: usize, to: usize, low: u32, bits: u32) -> u32 {
+    ((to.wrapping_sub(from) / WORD) as u32 & ((1 << bits) - 1)) << low
+}
+
+impl Isa {
+    /// Follows every path from each load of a hooked number. That may find a call too many, which
+    /// does no harm, as the hook looks at the real number.
+    pub(super) fn find_sites(&self, code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
+        let mut sites = Vec::new();
+        for offset in self.near_system_calls(code) {
+            match word_at(code, offset).map(self.decode) {
+                Some(Meaning::Number(number)) if Call::from_number(number).is_some() => {
+                    let call = Call::from_number(number);
+                    let reached = self.calls_reached(code, offset);
+                    sites.extend(reached.into_iter().map(|at| Site { at, end: at + WORD, call }));
+                }
+                Some(Meaning::NumberFromArgument) => sites.extend((self.filter_site)(code, offset)),
+                _ => {}
+            }
+        }
+        sites.sort_by_key(|site| site.at);
+        sites.dedup_by_key(|site| site.at);
+        match sites.array_windows().find(|[first, second]| second.at < first.end) {
+            Some([_, second]) => Err(UnknownCode { offset: second.at }),
+            None => Ok(sites),
+        }
+    }
+
+    /// Each offset, once, that lies in the neighbourhood of a system call.
+    fn near_system_calls(&self, code: &[u8]) -> impl Iterator<Item = usize> {
+        let mut calls = Vec::new();
+        for encoding in self.system_calls {
+            calls.extend(occurrences(code, &encoding.to_le_bytes()).filter(|at| at % WORD == 0));
+        }
+        calls.sort_unstable();
+        let mut done = 0;
+        calls.into_iter().flat_map(move |call| {
+            let start = call.saturating_sub(NEIGHBOURHOOD).max(done);
+            done = call + NEIGHBOURHOOD;
+            (start..done).step_by(WORD)
+        })
+    }
+
+    fn calls_reached(&self, code: &[u8], load: usize) -> Vec<usize> {
+        let (mut calls, mut seen, mut pending) = (Vec::new(), Vec::new(), vec![load + WORD]);
+        while let Some(offset) = pending.pop() {
+            if offset.abs_diff(load) > NEIGHBOURHOOD || seen.contains(&offset) {
+                continue;
+            }
+            seen.push(offset);
+            match word_at(code, offset).map(self.decode) {
+                Some(Meaning::SystemCall) => {
+                    calls.push(offset);
+                    // aarch64 keeps the number across a call, and a retry may rely on it.
+                    pending.extend(cfg!(target_arch = "aarch64").then_some(offset + WORD));
+                }
+                Some(Meaning::Branch { distance, is_conditional }) => {
+                    pending.extend(offset.checked_add_signed(distance));
+                    pending.extend(is_conditional.then_some(offset + WORD));
+                }
+                Some(Meaning::Other) => pending.push(offset + WORD),
+                _ => {}
+            }
+        }
+        calls
+    }
+}

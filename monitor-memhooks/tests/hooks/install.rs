@@ -1,0 +1,76 @@
+//! Installing while other threads run the code that is being patched.
+
+use crate::recorder::assert_discard_is_heard;
+use monitor_memhooks::MONITOR;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use testkit::{Pages, isolated};
+
+/// `HOOKS_TEST_PROCESSES` lowers the count, for an emulator.
+#[test]
+fn hooks_install_beside_unmapping_threads_in_200_processes() {
+    let count = std::env::var("HOOKS_TEST_PROCESSES").map_or(200, |count| count.parse().unwrap());
+    for _ in 0..count {
+        isolated(|| {
+            let (running, done) = (Barrier::new(3), AtomicBool::new(false));
+            thread::scope(|scope| {
+                for _ in 0..2 {
+                    scope.spawn(|| {
+                        running.wait();
+                        while !done.load(Relaxed) {
+                            Pages::new(1).discard(0, 1);
+                        }
+                    });
+                }
+                running.wait();
+                let started = MONITOR.start();
+                done.store(true, Relaxed);
+                started.unwrap();
+            });
+            assert_discard_is_heard();
+        });
+    }
+}
+
+#[test]
+fn threads_that_start_together_hook_each_site_once() {
+    isolated(|| {
+        let ready = Barrier::new(4);
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    ready.wait();
+                    MONITOR.start().unwrap();
+                });
+            }
+        });
+        assert_discard_is_heard();
+    });
+}
+
+#[test]
+fn no_code_is_left_writable_or_loses_its_file() {
+    crate::hooked(|| {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(!maps.contains("rwx"), "{maps}");
+        let holds_munmap = |line: &&str| {
+            let mut bounds = line.split(['-', ' ']).map(|text| usize::from_str_radix(text, 16));
+            let (start, end) = (bounds.next().unwrap().unwrap(), bounds.next().unwrap().unwrap());
+            (start..end).contains(&(libc::munmap as *const () as usize))
+        };
+        assert!(maps.lines().find(holds_munmap).unwrap().contains('/'), "{maps}");
+    });
+}
+
+/// `cargo xtask platforms` says what it means to run on.
+#[test]
+fn this_is_the_platform_that_was_asked_for() {
+    let size = testkit::page_size().to_string();
+    assert_eq!(std::env::var("HOOKS_TEST_PAGE_SIZE").unwrap_or(size.clone()), size);
+    #[cfg(target_env = "gnu")]
+    if let Ok(wanted) = std::env::var("HOOKS_TEST_GLIBC") {
+        let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
+        assert_eq!(version.to_str().unwrap(), wanted);
+    }
+}

@@ -1,0 +1,128 @@
+//! Shared libraries: a second copy of the hooks, the loader's own calls, and a second libc.
+
+use crate::recorder::{assert_discard_is_heard, events_of};
+use crate::{hooked, miss, range_of};
+use libc::c_void;
+use monitor_core::{AddrRange, Event};
+use monitor_memhooks::MONITOR;
+use std::ffi::{CStr, CString};
+use testkit::{Pages, isolated};
+
+type Change = extern "C" fn(usize, usize);
+
+struct Library(*mut c_void);
+
+impl Library {
+    fn new(handle: *mut c_void) -> Self {
+        assert!(!handle.is_null(), "{:?}", unsafe { CStr::from_ptr(libc::dlerror()) });
+        Self(handle)
+    }
+
+    /// `cargo test` builds it, unless it is told to build single targets.
+    fn plugin() -> Self {
+        let program = std::env::current_exe().unwrap();
+        let path = program.ancestors().nth(2).unwrap().join("examples/libmemhooks_plugin.so");
+        let path = CString::new(path.into_os_string().into_encoded_bytes()).unwrap();
+        Self::new(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) })
+    }
+
+    fn symbol(&self, name: &CStr) -> usize {
+        let addr = unsafe { libc::dlsym(self.0, name.as_ptr()) };
+        assert!(!addr.is_null(), "{name:?}");
+        addr as usize
+    }
+
+    /// Asserts that the plugin's copy hears a discard, once before and once after.
+    fn assert_hears(&self) {
+        extern "C" fn discard(addr: usize, len: usize) {
+            unsafe { libc::madvise(addr as _, len, libc::MADV_DONTNEED) };
+        }
+        let count: extern "C" fn(usize, usize, Change) -> usize =
+            unsafe { std::mem::transmute(self.symbol(c"count_events")) };
+        let pages = Pages::new(2);
+        assert_eq!(count(pages.addr, pages.len, discard), 2);
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        assert_eq!(unsafe { libc::dlclose(self.0) }, 0);
+    }
+}
+
+#[test]
+fn hook_into_nowhere() {
+    isolated(|| {
+        for _ in 0..3 {
+            // A thread's destructors would keep the library loaded, and hide the fault.
+            std::thread::spawn(|| Library::plugin().assert_hears()).join().unwrap();
+            drop(Pages::new(1));
+            drop(std::hint::black_box(vec![0_u8; 64 << 20]));
+        }
+    });
+}
+
+#[test]
+fn a_later_copy_chains() {
+    hooked(|| {
+        let plugin = Library::plugin();
+        plugin.assert_hears();
+        assert_discard_is_heard();
+        miss().unwrap();
+        assert_discard_is_heard();
+        plugin.assert_hears();
+        // Neither copy goes on patching in front of the other.
+        assert_eq!(events_of(|| miss().unwrap()), []);
+    });
+}
+
+#[test]
+fn two_copies_that_start_together_both_hear() {
+    isolated(|| {
+        let plugin = Library::plugin();
+        let starting = std::thread::spawn(|| MONITOR.start().unwrap());
+        plugin.assert_hears();
+        starting.join().unwrap();
+        assert_discard_is_heard();
+        plugin.assert_hears();
+    });
+}
+
+#[cfg(target_env = "gnu")] // musl never unloads.
+#[test]
+fn the_loader_is_heard_unmapping_a_library() {
+    hooked(|| {
+        let library = Library::plugin();
+        let code = AddrRange::saturating(library.symbol(c"count_events"), 1);
+        let events = events_of(|| drop(library));
+        assert_eq!(events.iter().filter(|event| event.range().contains(code)).count(), 2);
+        assert!(!events.contains(&Event::ANYTHING));
+    });
+}
+
+#[cfg(target_env = "gnu")]
+#[test]
+fn a_second_libc_is_hooked_at_the_next_miss() {
+    hooked(|| {
+        for _ in 0..2 {
+            let mut second = None;
+            let open = || unsafe {
+                libc::dlmopen(libc::LM_ID_NEWLM, c"libc.so.6".as_ptr(), libc::RTLD_NOW)
+            };
+            assert!(events_of(|| second = Some(Library::new(open()))).contains(&Event::ANYTHING));
+            let munmap = second.as_ref().unwrap().symbol(c"munmap");
+            assert_ne!(munmap, libc::munmap as *const () as usize);
+            miss().unwrap();
+
+            let pages = std::mem::ManuallyDrop::new(Pages::new(1));
+            let munmap: Change = unsafe { std::mem::transmute(munmap) };
+            let heard = events_of(|| munmap(pages.addr, pages.len));
+            assert_eq!(
+                heard.into_iter().map(Event::range).collect::<Vec<_>>(),
+                [range_of(&pages); 2]
+            );
+            drop(second);
+            miss().unwrap();
+        }
+    });
+}
