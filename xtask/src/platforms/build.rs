@@ -1,0 +1,111 @@
+//! Building the tests for another processor or C library.
+
+use crate::shell;
+use anyhow::{Result, ensure};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const SETUP: &str = "`.ci/run platforms` installs what is needed";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Build {
+    /// Linked against glibc 2.17. It runs with the loader and libc in its working directory.
+    OldestGlibc,
+    StaticGlibc,
+    Musl,
+    StaticMusl,
+    Aarch64,
+    Ppc64le,
+}
+
+pub fn glibc_sysroot(version: &str) -> Result<PathBuf> {
+    tool(&format!("glibc-{version}/x86_64-conda-linux-gnu/sysroot"))
+}
+
+fn tool(name: &str) -> Result<PathBuf> {
+    let path = shell::tools_dir().join(name);
+    ensure!(path.exists(), "{} is missing; {SETUP}", path.display());
+    Ok(path)
+}
+
+impl Build {
+    /// What Debian's cross tools and libraries are named after.
+    pub fn cross_prefix(self) -> Option<&'static str> {
+        match self {
+            Self::Aarch64 => Some("aarch64-linux-gnu"),
+            Self::Ppc64le => Some("powerpc64le-linux-gnu"),
+            _ => None,
+        }
+    }
+
+    fn target(self) -> &'static str {
+        match self {
+            Self::OldestGlibc | Self::StaticGlibc => "x86_64-unknown-linux-gnu",
+            Self::Musl | Self::StaticMusl => "x86_64-unknown-linux-musl",
+            Self::Aarch64 => "aarch64-unknown-linux-gnu",
+            Self::Ppc64le => "powerpc64le-unknown-linux-gnu",
+        }
+    }
+
+    /// Builds the test programs, unless they are up to date, and returns their paths.
+    pub fn test_programs(self) -> Result<Vec<PathBuf>> {
+        let libraries = shell::read(Command::new("rustc").args([
+            "--print=target-libdir",
+            "--target",
+            self.target(),
+        ]))?;
+        let libraries = Path::new(libraries.trim());
+        ensure!(libraries.exists(), "Rust's {} target is missing; {SETUP}", self.target());
+
+        // Builds for one target differ in their flags, so each has a folder of its own.
+        let dir = shell::target_dir().join("platforms").join(format!("{self:?}").to_lowercase());
+        let mut flags = self.flags(libraries, &dir)?;
+        flags.extend(["-Dwarnings".into(), "-Cdebuginfo=0".into()]);
+        let mut cargo = shell::cargo();
+        cargo.args(["build", "--quiet", "--package=monitor-memhooks", "--tests"]);
+        if !matches!(self, Self::StaticGlibc | Self::StaticMusl) {
+            cargo.arg("--examples");
+        }
+        cargo.args(["--message-format=json-render-diagnostics", "--target", self.target()]);
+        cargo.arg("--target-dir").arg(dir);
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).env("CARGO_INCREMENTAL", "0");
+        let messages = shell::read(&mut cargo)?;
+        let program =
+            |line: &str| Some(line.split_once(r#""executable":""#)?.1.split_once('"')?.0.into());
+        Ok(messages.lines().filter_map(program).collect())
+    }
+
+    fn flags(self, rust_libraries: &Path, dir: &Path) -> Result<Vec<String>> {
+        Ok(match self {
+            Self::OldestGlibc => {
+                let (sysroot, libgcc) = (glibc_sysroot("2.17")?, tool("libgcc/lib")?);
+                let (sysroot, libgcc) = (sysroot.display(), libgcc.display());
+                let link = [
+                    format!("--sysroot={sysroot}"),
+                    format!("-B{sysroot}/usr/lib64"),
+                    format!("-L{sysroot}/usr/lib64"),
+                    format!("-L{libgcc}"),
+                    format!("-Wl,--disable-new-dtags,-rpath,.:{libgcc}"),
+                    "-Wl,--dynamic-linker=./ld-linux-x86-64.so.2".into(),
+                ];
+                link.iter().map(|arg| format!("-Clink-arg={arg}")).collect()
+            }
+            Self::StaticGlibc => vec!["-Ctarget-feature=+crt-static".into()],
+            Self::StaticMusl => Vec::new(),
+            Self::Musl => {
+                // Debian has no libgcc_s for musl. Rust's own unwinder stands in for it.
+                fs::create_dir_all(dir)?;
+                fs::copy(
+                    rust_libraries.join("self-contained/libunwind.a"),
+                    dir.join("libgcc_s.a"),
+                )?;
+                let search = format!("-L{}", dir.display());
+                vec!["-Ctarget-feature=-crt-static".into(), "-Clinker=musl-gcc".into(), search]
+            }
+            Self::Aarch64 | Self::Ppc64le => {
+                self.cross_prefix().iter().map(|prefix| format!("-Clinker={prefix}-gcc")).collect()
+            }
+        })
+    }
+}
