@@ -1,6 +1,7 @@
 //! The report for programs. Fields may be added; none is renamed or removed.
 
 use crate::report::{Finding, Report};
+use mrcache_peers::Patcher;
 use serde_json::{Value, json};
 
 pub fn render(report: &Report) -> String {
@@ -12,6 +13,7 @@ pub fn render(report: &Report) -> String {
         "version": env!("CARGO_PKG_VERSION"),
         "monitors": findings(&report.monitors),
         "registrars": findings(&report.registrars),
+        "patchers": report.patchers.as_deref().ok().map(patchers),
         "lock_limit": report.lock_limit,
         "settings": settings.collect::<Value>(),
         "cache": {
@@ -21,6 +23,17 @@ pub fn render(report: &Report) -> String {
         },
     });
     format!("{whole:#}\n")
+}
+
+fn patchers(patchers: &[Patcher]) -> Value {
+    let one = |patcher: &Patcher| {
+        json!({
+            "name": patcher.kind().to_string(),
+            "library": patcher.library().map(|path| path.to_string_lossy()),
+            "functions": patcher.functions(),
+        })
+    };
+    patchers.iter().map(one).collect()
 }
 
 fn findings(findings: &[Finding]) -> Value {

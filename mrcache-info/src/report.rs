@@ -2,6 +2,7 @@
 
 use mrcache::monitor::{Monitor, Role, page_size};
 use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request, Setting};
+use mrcache_peers::Patcher;
 use uring_reg::Uring;
 use verbs_reg::{Domain, Verbs};
 
@@ -31,6 +32,7 @@ pub struct Opened {
 pub struct Report {
     pub monitors: Vec<Finding>,
     pub registrars: Vec<Finding>,
+    pub patchers: Result<Vec<Patcher>, String>,
     pub lock_limit: Option<usize>,
     pub settings: Vec<Setting>,
     pub cache: Result<Opened, String>,
@@ -43,7 +45,8 @@ impl Report {
         let page = AddrRange::saturating(page, page_size());
         Self {
             settings: config.settings(),
-            // First, so that it finds the process as a program would.
+            // These two come before the monitors, to find the process as a program would.
+            patchers: mrcache_peers::patchers().map_err(|error| error.to_string()),
             cache: open(config, page).map_err(|error| error.to_string()),
             monitors: mrcache::available_monitors().map(|it| try_monitor(it, page)).collect(),
             registrars: [try_uring(page)].into_iter().chain(try_verbs(page)).collect(),

@@ -10,6 +10,7 @@ pub fn render(report: &Report) -> String {
         format!("mrcache {}\n", env!("CARGO_PKG_VERSION")),
         table("Monitors", report.monitors.iter().map(row)),
         table("Registrars", report.registrars.iter().map(row)),
+        format!("Other patchers in this process\n  {}\n", patchers(report)),
         table("Settings", settings),
         format!("Lock limit: {}\n", lock_limit(report.lock_limit)),
         format!("With these settings {}\n", verdict(report)),
@@ -34,6 +35,14 @@ fn table(title: &str, rows: impl Iterator<Item = [String; 3]>) -> String {
         format!("  {name:first$}  {value:second$}  {remark}").trim_end().to_owned() + "\n"
     });
     format!("{title}\n{}", lines.collect::<String>())
+}
+
+fn patchers(report: &Report) -> String {
+    match &report.patchers {
+        Err(why) => format!("unknown: {why}"),
+        Ok(found) if found.is_empty() => "none".to_owned(),
+        Ok(found) => found.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n  "),
+    }
 }
 
 fn lock_limit(limit: Option<usize>) -> String {

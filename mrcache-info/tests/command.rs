@@ -57,6 +57,7 @@ fn both_forms_name_everything_and_give_a_reason_for_each_failure() {
         assert_eq!(line.split_whitespace().take(4).any(|word| word == "works"), finding["works"]);
         assert!(finding["works"] == true || finding["detail"].as_str().unwrap().len() > 10);
     }
+    assert_eq!(report["patchers"], json!([]));
     if everything_works() {
         let cached = json!({ "error": null, "monitors": ["memhooks"], "uncached": null });
         assert_eq!(report["cache"], cached);
