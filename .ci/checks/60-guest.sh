@@ -1,7 +1,10 @@
 # Real RDMA traffic, on Soft-RoCE.
-cargo xtask guest --test --locked -p verbs-reg -p mrcache-rc -- --ignored
+prefix=$PWD/target/scratch/libmrcache
+cargo xtask install --debug --libraries-only --prefix "$prefix"
+TESTKIT_PREFIX=$prefix cargo xtask guest --test --locked \
+    -p verbs-reg -p mrcache-rc -p mrcache-c --test verbs --test connect -- --ignored
 
-# The programs check what arrives. The last status shows that a failure in the guest reaches us.
+# The example checks what arrives. The last status shows that the guest's own reaches us.
 cargo build --locked --example rendezvous
 status=0
 cargo xtask guest -- sh -ec "
@@ -10,5 +13,7 @@ cargo xtask guest -- sh -ec "
 [[ $status == 42 ]]
 
 export LIBCLANG_PATH=/usr/lib/llvm-14/lib
-cargo clippy --locked -p verbs-reg --features link --all-targets -- -D warnings
-cargo xtask guest --test --locked -p verbs-reg --features link -- calls:: device_memory:: lifetime::
+link=(--locked -p verbs-reg --features link)
+cargo clippy "${link[@]}" --all-targets -- -D warnings
+cargo test "${link[@]}"
+cargo xtask guest --test "${link[@]}" --test verbs -- --ignored lifetime:: device_memory:: every_set_of_rights

@@ -294,6 +294,36 @@ typedef struct mrcache_handle mrcache_handle_t;
 #define MRCACHE_LOG_DEBUG 4
 
 /**
+ * libibverbs cannot be loaded.
+ */
+#define MRCACHE_ERR_VERBS_NO_LIBRARY -100
+
+/**
+ * libibverbs is too old for what was asked.
+ */
+#define MRCACHE_ERR_VERBS_TOO_OLD -101
+
+/**
+ * The handle is from a cache that was not opened on a protection domain.
+ */
+#define MRCACHE_ERR_VERBS_FOREIGN_HANDLE -102
+
+/**
+ * Lets the NIC reorder its accesses to memory. Then only a completion shows that data has arrived.
+ */
+#define MRCACHE_VERBS_RELAXED_ORDERING 1
+
+/**
+ * A memory region, as in <infiniband/verbs.h>.
+ */
+typedef struct ibv_mr ibv_mr;
+
+/**
+ * A protection domain, as in <infiniband/verbs.h>.
+ */
+typedef struct ibv_pd ibv_pd;
+
+/**
  * Keeps a callback subscribed to events.
  */
 typedef struct mrcache_subscription_t mrcache_subscription_t;
@@ -494,6 +524,38 @@ typedef void (*mrcache_event_fn)(void *context, void *addr, size_t len, uint32_t
  * Gets a message, with no final newline, which lasts until it returns.
  */
 typedef void (*mrcache_log_fn)(void *context, uint32_t level, const char *message);
+
+/**
+ * How `mrcache_verbs_open_with` is to register.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct.
+     */
+    size_t struct_size;
+    /**
+     * The domains, usually one for each NIC. A request is registered with all or with none.
+     */
+    ibv_pd *const *pds;
+    /**
+     * How many there are; at least 1.
+     */
+    uint32_t pd_count;
+    /**
+     * MRCACHE_VERBS_ bits.
+     */
+    uint32_t flags;
+    /**
+     * Optional. Says once, before it is deregistered, that a cached registration with a remote
+     * right has retired: the moment to tell peers. `rkeys` has one for each domain. It runs on the
+     * background thread or inside a call to the library, never inside `free` or `munmap`.
+     */
+    void (*retired)(void *context, void *addr, size_t len, const uint32_t *rkeys);
+    /**
+     * Passed to `retired`.
+     */
+    void *context;
+} mrcache_verbs_t;
 
 #ifdef __cplusplus
 extern "C" {
@@ -743,6 +805,46 @@ int mrcache_wait_for_delivery(void);
  * It may allocate, and must not call this library.
  */
 int mrcache_set_log(uint32_t level, mrcache_log_fn callback, void *context);
+
+/**
+ * As `mrcache_open`, for a cache that registers with `pd`. On its handles `mrcache_key` returns
+ * the `struct ibv_mr *`, which has the lkey and the rkey. Regions are addressed by virtual address.
+ *
+ * Ownership: `pd` stays the caller's, to be freed once the cache is closed and its last handle
+ * released. It must come from the shared libibverbs.so.1, and from this process, not its parent.
+ * Threads: as `mrcache_open`.
+ */
+int mrcache_verbs_open(ibv_pd *pd, const char *options, mrcache_t **cache);
+
+/**
+ * As `mrcache_verbs_open`, with several domains, relaxed ordering or a notice of retirements.
+ * `mrcache_key` returns the region in the first domain.
+ *
+ * Ownership: the struct and the array are copied. The domains and `context` must last until the
+ * cache is closed and its last handle released.
+ * Threads: as `mrcache_open`.
+ */
+int mrcache_verbs_open_with(const mrcache_verbs_t *verbs, const char *options, mrcache_t **cache);
+
+/**
+ * Reads a handle's keys in the domain at index `domain`, which is 0 for `mrcache_verbs_open`.
+ * Either of `lkey` and `rkey` may be null. On failure neither is written.
+ *
+ * Ownership: the keys work at least until the handle is released.
+ * Threads: any.
+ */
+int mrcache_verbs_keys(const mrcache_handle_t *handle,
+                       uint32_t domain,
+                       uint32_t *lkey,
+                       uint32_t *rkey);
+
+/**
+ * Gets a handle's region in the domain at index `domain`. On failure `*mr` is null.
+ *
+ * Ownership: the cache's, and valid until the handle is released. Never deregister it.
+ * Threads: any.
+ */
+int mrcache_verbs_mr(const mrcache_handle_t *handle, uint32_t domain, ibv_mr **mr);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -12,3 +12,8 @@ mod work;
 pub use address::Address;
 pub use queue_pair::QueuePair;
 pub use work::{Completion, Local, Remote, Status};
+
+/// Compiles the manual's Rust here, as a published crate cannot include a file from outside itself.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Embedding;
