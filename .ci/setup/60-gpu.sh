@@ -1,7 +1,11 @@
 # The vendors' headers, for the stand-in drivers, and their real libraries, which find no device.
-apt_install libamdhip64-dev python3-pip unzip
+apt_install binutils libamdhip64-dev python3-pip unzip
 conda_env cuda cuda-cudart-dev_linux-64=13.2 cuda-driver-dev_linux-64=13.2
 conda_env hip6 hip-runtime-amd=6.3
+
+# gpu-check is linked with an old glibc, so that it runs on any cluster.
+conda_env glibc-2.17 sysroot_linux-64=2.17
+conda_env libgcc libgcc
 
 # Neither Debian 12 nor conda-forge has the headers of HIP 6. Triton's wheel carries AMD's 6.1.
 if [[ ! -d $TOOLS/hip6-headers ]]; then

@@ -79,6 +79,8 @@ pub const SCENARIOS: &[Scenario] = &[
     cuda("no-dma-buf", Quiet(faults::no_dma_buf)),
     both("no-current-context", Quiet(threads::no_current_context)),
     both("churn", Usual(threads::churn)),
+    both("churn-at-limit", Bare(threads::churn_at_limit)),
+    both("shared-allocation", Quiet(threads::shared_allocation)),
     both("fork", Usual(threads::fork)),
     both("use-after-exit", Bare(faults::use_after_exit)),
     both("shutdown", Quiet(faults::shutdown)),

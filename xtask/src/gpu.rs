@@ -10,14 +10,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const USAGE: &str = "usage: cargo xtask gpu [build | grid | link | example]
+const USAGE: &str = "usage: cargo xtask gpu [check [NAME...] | build | grid | link | c | example]
 
+  check    runs the scenarios on this machine's GPU
   build    only builds target/gpu/gpu-check, to copy to a machine with a GPU
-  grid     runs it on the stand-in drivers, and on the real libraries with no device
+  grid     runs them on the stand-in drivers, and on the real libraries with no device
   link     tests the `link` features
+  c        tests device pointers through the C library
   example  runs the example on a stand-in, in the guest with Soft-RoCE
 
-With no argument, does all of them.";
+With no argument, does the last four, which need no GPU.";
 
 const MAX_SIZE: u64 = 20_000_000;
 
@@ -35,11 +37,14 @@ pub fn run(args: &[String]) -> Result<()> {
             let standins = standins::build()?;
             conclude(&grid_on(&standins)?)?;
             conclude(&linked(&standins)?)?;
+            programs::c_test(&standins)?;
             programs::example(&standins)
         }
+        ["check", ref names @ ..] => shell::run(Command::new(build()?).args(names)),
         ["build"] => build().map(|program| println!("{}", program.display())),
         ["grid"] => conclude(&grid()?),
         ["link"] => conclude(&linked(&standins::build()?)?),
+        ["c"] => programs::c_test(&standins::build()?),
         ["example"] => programs::example(&standins::build()?),
         _ => bail!("{USAGE}"),
     }
@@ -50,8 +55,22 @@ pub fn grid() -> Result<Vec<Row>> {
     grid_on(&standins::build()?)
 }
 
+/// Links with glibc 2.17 if that is installed, so that the program runs on any cluster.
 fn build() -> Result<PathBuf> {
-    shell::run(cargo().args(["build", "--quiet", "--release", "-p", "mrcache-gpu-check"]))?;
+    let mut command = cargo();
+    command.args(["rustc", "--quiet", "--release", "-p", "mrcache-gpu-check", "--"]);
+    match (installed("glibc-2.17/x86_64-conda-linux-gnu/sysroot"), installed("libgcc/lib")) {
+        (Ok(sysroot), Ok(libgcc)) => {
+            let libc = sysroot.join("usr/lib64");
+            for (flag, dir) in
+                [("--sysroot=", &sysroot), ("-B", &libc), ("-L", &libc), ("-L", &libgcc)]
+            {
+                command.arg(format!("-Clink-arg={flag}{}", dir.display()));
+            }
+        }
+        _ => eprintln!("note: gpu-check will need a glibc as new as this machine's"),
+    }
+    shell::run(&mut command)?;
     let program = out_dir("")?.join("gpu-check");
     let size = fs::copy(target_dir().join("release/gpu-check"), &program)?;
     ensure!(size < MAX_SIZE, "gpu-check has grown to {size} bytes");

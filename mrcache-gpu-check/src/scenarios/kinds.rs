@@ -1,8 +1,8 @@
 //! The kinds of memory that a driver hands out.
 
-use crate::rig::{LARGE, MIB, Rig, SMALL, same, skip};
+use crate::rig::{ACCESS, LARGE, MIB, Rig, SMALL, same, skip};
 use anyhow::{Context, Result, ensure};
-use mrcache::{ErrorKind, MemoryKind, classify};
+use mrcache::{AcquireOptions, ErrorKind, MemoryKind, classify};
 
 fn expect(addr: usize, kind: MemoryKind, device: Option<u32>) -> Result<()> {
     let found = classify(addr)?;
@@ -21,9 +21,14 @@ pub fn classification(rig: &Rig) -> Result<()> {
         expect(addr, MemoryKind::Host, None)?;
     }
     rig.cached(device, LARGE)?;
-    rig.expect_host_caching()?;
-    let error = rig.device_error(host.as_ptr() as usize)?;
-    ensure!(error.contains("does not know"), "the error is: {error}");
+    // A wrongly stated kind is an error, whether or not the memory is cached.
+    for addr in [host.as_ptr() as usize, rig.expect_host_caching()?.range().start()] {
+        let error = rig.device_error(addr)?;
+        ensure!(error.contains("does not know"), "the error is: {error}");
+    }
+    let stated = AcquireOptions::new().kind(rig.vendor.kind());
+    let serial = rig.cache.acquire_with(device, LARGE, ACCESS, stated)?.key().serial;
+    ensure!(serial == rig.acquire(device, LARGE)?.key().serial, "stating the kind cost a hit");
     gpu.free(device)?;
     expect(device, MemoryKind::Host, None)?;
     rig.cache.reclaim()?;

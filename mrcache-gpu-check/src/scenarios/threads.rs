@@ -1,7 +1,9 @@
 //! Other threads, and other processes.
 
 use crate::rig::{LARGE, MIB, Rig, SMALL, same};
+use crate::vendor::Vendor;
 use anyhow::{Result, anyhow, ensure};
+use std::sync::Barrier;
 use std::thread;
 
 fn join<T>(thread: thread::ScopedJoinHandle<'_, Result<T>>) -> Result<T> {
@@ -48,6 +50,29 @@ pub fn churn(rig: &Rig) -> Result<()> {
     let left: Vec<u64> = rig.cache.registrar().live().iter().copied().collect();
     ensure!(rig.cache.counters().hits > 0, "nothing was cached");
     left.into_iter().try_for_each(|serial| rig.await_unpin(serial))
+}
+
+/// As [`churn`], while entries are evicted all the time.
+pub fn churn_at_limit(vendor: Vendor) -> Result<()> {
+    churn(&Rig::new(vendor, "background=on,max_entries=2")?)
+}
+
+/// Threads miss on the same new allocation at the same moment.
+pub fn shared_allocation(rig: &Rig) -> Result<()> {
+    for _ in 0..100 {
+        let (addr, start) = (rig.gpu().alloc(LARGE)?, &Barrier::new(4));
+        let work = move |n: usize| {
+            start.wait();
+            (0..4).try_for_each(|step| rig.acquire(addr + (n + step) % 3 * MIB, 2 * MIB).map(drop))
+        };
+        thread::scope(|scope| {
+            [0, 1, 2, 3].map(|n| scope.spawn(move || work(n))).into_iter().try_for_each(join)
+        })?;
+        rig.gpu().free(addr)?;
+    }
+    rig.cache.reclaim()?;
+    ensure!(rig.cache.registrar().live().is_empty(), "freed memory stays registered");
+    Ok(())
 }
 
 /// A driver is of no use in the child, and may hang there. A stand-in aborts if it is called.

@@ -1,9 +1,11 @@
 //! Programs of the kind that users write, on the stand-in drivers.
 
-use super::standins::StandIns;
+use super::standins::{ON_AMD, StandIns, cc, cuda_headers, installed, out_dir};
 use crate::guest;
-use crate::shell::{self, cargo, target_dir};
+use crate::install::Install;
+use crate::shell::{self, cargo, root, target_dir};
 use anyhow::{Result, ensure};
+use std::env;
 use std::process::Command;
 
 /// Soft-RoCE takes no dma-buf, so the stand-in's memory goes the way of peer memory.
@@ -19,5 +21,37 @@ pub fn example(standins: &StandIns) -> Result<()> {
         (["miss: sent host", "hit: sent host"], ["miss: sent CUDA", "hit: sent CUDA"]);
     ensure!(sends == [host, cuda, cuda].concat(), "the example did not miss and hit in turn");
     ensure!(addresses[2] == addresses[4], "the device address did not come back");
+    Ok(())
+}
+
+pub fn c_test(standins: &StandIns) -> Result<()> {
+    let (prefix, debug, libraries_only) = (out_dir("libmrcache")?, true, true);
+    let prefix = Install { prefix, debug, libraries_only, ..Install::default() }.run()?;
+    for (name, driver, headers, flags) in [
+        ("CUDA", &standins.cuda, cuda_headers()?, &["-lcuda"][..]),
+        ("HIP 6", &standins.hip6, installed("hip6-headers")?, &["-lamdhip64", ON_AMD]),
+    ] {
+        let program = driver.join("device-test");
+        let libraries = env::join_paths([driver, &prefix.join("lib")])?;
+        let mut compile = cc();
+        compile
+            .current_dir(root())
+            .args(["mrcache-gpu-check/c/device.c", "-Imrcache-ctest/include"]);
+        compile.arg("-I").arg(prefix.join("include")).arg("-isystem").arg(headers);
+        compile.arg("-L").arg(driver).arg("-L").arg(prefix.join("lib"));
+        compile.env("LD_LIBRARY_PATH", &libraries);
+        shell::run(compile.args(flags).args(["-lmrcache", "-o"]).arg(&program))?;
+
+        let start = |args: &[&str]| {
+            let mut command = Command::new("timeout");
+            shell::read(
+                command.arg("120").arg(&program).args(args).env("LD_LIBRARY_PATH", &libraries),
+            )
+        };
+        let cases = start(&[])?;
+        ensure!(!cases.is_empty(), "{} has no cases", program.display());
+        cases.lines().try_for_each(|case| start(&[case]).map(drop))?;
+        println!("{name} stand-in, from C: {} passed", cases.lines().count());
+    }
     Ok(())
 }

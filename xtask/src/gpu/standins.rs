@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+/// HIP's headers must be told the platform.
+pub const ON_AMD: &str = "-D__HIP_PLATFORM_AMD__";
 /// Keeps the heaps of two stand-ins apart in one process.
 const OWN_SYMBOLS: &str = "-Wl,--default-symver";
 
@@ -62,7 +64,7 @@ fn hip(version: u32, headers: &[&Path], flags: &[&str]) -> Result<PathBuf> {
         for folder in headers {
             command.arg("-isystem").arg(folder);
         }
-        command.args(flags).arg("-D__HIP_PLATFORM_AMD__");
+        command.args(flags).arg(ON_AMD);
         shell::run(command.arg(format!("-DEXPECTED_MAJOR={version}")))?;
     }
     Ok(dir)
