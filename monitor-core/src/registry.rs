@@ -14,7 +14,10 @@ inventory::collect!(Registered);
 #[macro_export]
 macro_rules! register_monitor {
     ($monitor:path) => {
-        $crate::internal::inventory::submit!($crate::internal::Registered(&$monitor));
+        #[allow(unexpected_cfgs, reason = "`inventory` names systems that a compiler may lack")]
+        const _: () = {
+            $crate::internal::inventory::submit!($crate::internal::Registered(&$monitor));
+        };
     };
 }
 

@@ -1,9 +1,9 @@
 //! When a miss takes in the entries that it overlaps.
 //!
 //! Always merging would register a sliding window again and again, at quadratic cost. So each
-//! miss earns credit for its own bytes, and a merge must pay for all of its bytes from the credit
-//! of the entries that it replaces. The bytes ever registered therefore stay under twice the
-//! bytes of the requests that missed.
+//! miss earns credit, and a merge must pay for all of its bytes from the credit of the entries
+//! that it replaces. The bytes ever registered therefore stay under five times the bytes of the
+//! requests that missed.
 
 use crate::Request;
 use crate::entry::{Check, Entry};
@@ -37,9 +37,17 @@ pub(crate) struct Wish {
     /// The caller's own bytes.
     pub(crate) asked: AddrRange,
     pub(crate) check: Check,
+    /// The store's count from before the pages were watched.
+    pub(crate) upheavals: u64,
 }
 
 impl Wish {
+    /// What the miss earns. A small one costs more than its bytes, because the call has a price.
+    fn credit(&self) -> usize {
+        let len = self.request.range.len();
+        len + (3 * len).min(16 << 20)
+    }
+
     /// Whether `entry` is of the same kind, and shares bytes that were really asked for, not just
     /// a boundary page. The caller has the store's lock.
     fn is_kin(&self, asked: AddrRange, entry: &Entry) -> bool {
@@ -68,7 +76,7 @@ impl Ledger {
     /// the same pages.
     pub(crate) fn plan(&mut self, store: &Store, wish: &Wish, may_merge: bool) -> Option<Plan> {
         let own = wish.request.range;
-        let (mut credit, mut inside, mut raced) = (own.len(), 0, false);
+        let (mut credit, mut inside, mut raced) = (wish.credit(), 0, false);
         let (mut outside, mut count) = ([None::<&'static Entry>; CONSIDERED], 0);
         self.survey(store, own, |entry| {
             let state = entry.state();
@@ -125,7 +133,7 @@ impl Ledger {
         plan: &Plan,
         entry: Option<&'static Entry>,
     ) -> bool {
-        let (mut asked, mut credit, mut any) = (wish.asked, wish.request.range.len(), false);
+        let (mut asked, mut credit, mut any) = (wish.asked, wish.credit(), false);
         if plan.replaces > 0 {
             self.survey(store, plan.range, |old| {
                 let is_new = entry.is_some_and(|entry| std::ptr::eq(entry, old));

@@ -68,15 +68,21 @@ impl Instance {
             .and_then(|allocation| allocation.range.intersection(pages))
             .unwrap_or(pages);
         let on_device = self.monitors.watch_device(&origin, asked);
-        let watched = match uncached {
+        let watch = || match uncached {
             Some(why) => Err(why),
             None if range.len() > self.limits.largest_entry() => Err(TOO_LARGE),
             None => on_device.unwrap_or_else(|| self.monitors.watch_host(range)),
         };
+        let count_upheavals = || self.store.upheavals.load(SeqCst);
+        let (mut upheavals, mut watched) = (count_upheavals(), watch());
+        if upheavals != count_upheavals() {
+            // Most likely the watch itself found something amiss, and has mended it.
+            (upheavals, watched) = (count_upheavals(), watch());
+        }
         let request = Request { range, access, origin };
         let cached = watched
             .map_err(Setback::Uncached)
-            .and_then(|check| self.cache(&Wish { request, asked, check }));
+            .and_then(|check| self.cache(&Wish { request, asked, check, upheavals }));
         let result = match cached {
             Ok(entry) => Ok(entry),
             Err(Setback::Uncached(why)) => {
@@ -99,7 +105,8 @@ impl Instance {
             let (entry, plan) = self.place(wish, may_merge).map_err(Setback::Uncached)?;
             let registered = self.register(entry, !plan.is_merge());
             let mut ledger = store.lock();
-            if registered.is_ok() && entry.go_live() {
+            let is_watched = store.upheavals.load(SeqCst) == wish.upheavals;
+            if registered.is_ok() && is_watched && entry.go_live() {
                 count_registration(&mut ledger, entry);
                 let replaced = ledger.absorb(store, wish, &plan, Some(entry));
                 let over = ledger.excess_bytes(store, 0) > 0;

@@ -101,7 +101,7 @@ pub(crate) struct Monitors {
     hosts: Vec<Host>,
     /// Under `auto`, the one of `hosts` that is running; past the end if none is.
     current: Option<AtomicUsize>,
-    deferred: Vec<&'static dyn Monitor>,
+
     devices: Vec<Device>,
     strict: bool,
 }
@@ -140,9 +140,9 @@ impl Monitors {
             is_deferred: monitor.is_deferred(),
         };
         let monitors = Self {
-            hosts: hosts.clone().map(host).collect(),
+            hosts: hosts.map(host).collect(),
             current: one_of_many.then(AtomicUsize::default),
-            deferred: hosts.filter(|monitor| monitor.is_deferred()).collect(),
+
             devices: devices.collect(),
             strict,
         };
@@ -164,6 +164,7 @@ impl Monitors {
     }
 
     /// The host monitors that are running, and the position of the first.
+    #[inline]
     fn running(&self) -> (usize, &[Host]) {
         match self.current.as_ref().map(|current| current.load(Acquire)) {
             Some(at) => (at, self.hosts.get(at..=at).unwrap_or_default()),
@@ -242,7 +243,7 @@ impl Monitors {
     #[inline]
     pub(crate) fn settle(&self, check: Check) -> bool {
         let role = self.role(check);
-        self.deferred.iter().all(|monitor| monitor.settle(role))
+        self.running().1.iter().all(|host| !host.is_deferred || host.monitor.settle(role))
     }
 
     #[inline]

@@ -20,7 +20,7 @@ pub(crate) fn size(text: &str) -> Option<usize> {
     let (number, unit) =
         text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     if matches!(unit, "" | "b") || number.is_empty() {
-        return count(text.strip_suffix('b').unwrap_or(text));
+        return count(if unit == "b" { number } else { text });
     }
     let (prefix, suffix) = unit.split_at(1);
     let shift =

@@ -9,7 +9,7 @@ use crate::hold::Block;
 use crate::index::Index;
 use crate::ledger::{Ledger, Limits};
 use crate::process::Process;
-use monitor_core::internal::{Bell, Readers, generation, is_generation};
+use monitor_core::internal::{Bell, Readers, fence_after_rmw, generation, is_generation};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
@@ -33,6 +33,8 @@ pub(crate) struct Store {
     /// Hits by threads that have no block.
     pub(crate) stray_hits: AtomicU64,
     invalidations: AtomicU64,
+    /// Counts the events on everything. A monitor that stops sends one, which voids its watches.
+    pub(crate) upheavals: AtomicU64,
     /// Never held while calling the allocator, a registrar, a monitor or `tracing`.
     ledger: Mutex<Ledger>,
 }
@@ -50,6 +52,7 @@ impl Store {
             passes: Readers::default(),
             stray_hits: 0.into(),
             invalidations: 0.into(),
+            upheavals: 0.into(),
             ledger: Mutex::default(),
         }
     }
@@ -104,6 +107,11 @@ pub(crate) struct Subscriber(pub(crate) &'static Store);
 unsafe impl InlineSubscriber for Subscriber {
     fn on_event(&self, event: Event) {
         if self.0.is_ours() {
+            if event.range() == AddrRange::ALL {
+                // Either a miss sees the count move, or the walk finds its placeholder.
+                self.0.upheavals.fetch_add(1, SeqCst);
+                fence_after_rmw();
+            }
             self.0.invalidate(event.range());
         }
     }
