@@ -1,0 +1,99 @@
+//! Limits bound what is kept, not what is served.
+
+mod recorder;
+
+use mrcache::{Access, Cache, Config, ErrorKind, RegistrarError, UncachedReason};
+use recorder::{key, open, page, pages, take};
+use testkit::{drop_privileges, isolated, page_size};
+
+#[test]
+fn no_more_than_the_limits_stays_pinned() {
+    for (options, most) in
+        [("max_entries=100".into(), 100), (format!("max_bytes={}", 40 * page_size()), 20)]
+    {
+        let (cache, probe) = open(&format!("background=off,{options}"));
+        for index in 0..1000 {
+            assert_eq!(take(&cache, pages(2 * index, 2)).uncached(), None);
+            assert!(probe.live() <= most);
+        }
+        let counters = cache.counters();
+        assert!(probe.live() >= most * 9 / 10);
+        assert_eq!(counters.evictions + counters.registrations, 1000);
+        assert_eq!(counters.pinned_bytes as usize, probe.live_bytes());
+    }
+}
+
+#[test]
+fn an_entry_in_use_outlasts_a_stream_of_others() {
+    let (cache, _) = open("max_entries=8");
+    let (hot, held) = (key(&cache, pages(0, 1)), take(&cache, pages(1, 1)));
+    for index in 2..200 {
+        assert_eq!(key(&cache, pages(0, 1)), hot);
+        key(&cache, pages(index, 1));
+    }
+    assert!(!held.is_retired());
+}
+
+#[test]
+fn what_cannot_be_kept_is_still_served() {
+    for (options, held) in [("max_entries=0", 0), ("max_bytes=1", 0), ("max_entries=3", 3)] {
+        let (cache, probe) = open(options);
+        let _held: Vec<_> = (0..held).map(|index| take(&cache, pages(index, 1))).collect();
+        let extra = take(&cache, pages(9, 1));
+        assert_eq!(extra.uncached().unwrap().reason(), UncachedReason::OverLimit);
+        drop(extra);
+        assert_eq!((probe.live(), cache.counters().uncached(UncachedReason::OverLimit)), (held, 1));
+    }
+}
+
+#[test]
+fn a_full_registrar_is_relieved_by_eviction_until_all_is_held() {
+    isolated(|| {
+        let (cache, probe) = open("");
+        probe.get().slots = Some(200);
+        let mut held: Vec<_> = (0..199).map(|index| take(&cache, pages(index, 1))).collect();
+        for index in 200..300 {
+            assert_eq!(take(&cache, pages(index, 1)).uncached(), None);
+        }
+        held.push(take(&cache, pages(299, 1)));
+        let error = cache.acquire_addr(page(500), 1, Access::LOCAL_READ).unwrap_err();
+        assert_eq!((error.kind(), error.errno()), (ErrorKind::RegistrarFull, Some(libc::ENOSPC)));
+        assert!(error.to_string().contains("no slot is free"), "{error}");
+        held.pop();
+        key(&cache, pages(500, 1));
+    });
+}
+
+#[test]
+fn a_registrar_out_of_memory_takes_from_other_caches() {
+    isolated(|| {
+        let ((idle, idle_probe), (cache, probe)) = (open(""), open(""));
+        (0..50).for_each(|index| _ = key(&idle, pages(index, 1)));
+        let others = idle_probe.clone();
+        probe.on_register(move |_| match others.live() {
+            ..=30 => Ok(()),
+            _ => Err(RegistrarError::new(libc::ENOMEM, "")),
+        });
+        key(&cache, pages(0, 1));
+        assert!((1..=30).contains(&idle_probe.live()));
+    });
+}
+
+#[test]
+fn caches_share_half_of_a_lock_limit_by_default() {
+    isolated(|| {
+        drop_privileges(64 * page_size() as u64);
+        assert_eq!(mrcache::lock_limit(), Some(64 * page_size()));
+        let config = Config::default().with_monitors("manual").unwrap();
+        let probes = [recorder::Probe::default(), recorder::Probe::default()];
+        let caches =
+            probes.each_ref().map(|probe| Cache::new(probe.recorder(), config.clone()).unwrap());
+        for cache in &caches {
+            for index in 0..100 {
+                assert_eq!(take(cache, pages(index, 1)).uncached(), None);
+                assert!(probes[0].live() + probes[1].live() <= 32);
+            }
+        }
+        assert!(probes.iter().all(|probe| probe.live() >= 14));
+    });
+}

@@ -1,0 +1,122 @@
+//! The grammar of the options.
+
+use mrcache::{Config, ErrorKind, Source};
+use testkit::isolated_with;
+
+fn value(config: &Config, key: &str) -> (String, Source) {
+    let setting = config.settings().into_iter().find(|setting| setting.key == key).unwrap();
+    (setting.value, setting.source)
+}
+
+const GOOD: &[(&str, &str, &str)] = &[
+    ("max_bytes=512M", "max_bytes", "512MiB"),
+    ("max_bytes=4G", "max_bytes", "4GiB"),
+    ("MAX_BYTES = 4GiB", "max_bytes", "4GiB"),
+    ("max bytes=4 gb", "max_bytes", "4GiB"),
+    ("max-bytes=1.5g", "max_bytes", "1536MiB"),
+    ("max_bytes=.5k", "max_bytes", "512"),
+    ("max_bytes=1000 B", "max_bytes", "1000"),
+    ("max_bytes=0", "max_bytes", "0"),
+    ("max_bytes=INF\r\n", "max_bytes", "inf"),
+    (" , max_entries=1,max_entries=7,", "max_entries", "7"),
+    ("max_entries=inf", "max_entries", "inf"),
+    ("Strict=ON", "strict", "on"),
+    ("background=\u{a0}false", "background", "off"),
+    ("monitors = Manual + manual", "monitors", "manual"),
+    ("monitors=NONE", "monitors", "none"),
+];
+
+#[test]
+fn values_are_read_as_people_type_them() {
+    for (options, key, expected) in GOOD {
+        let config = Config::default().with_options(options).unwrap();
+        assert_eq!(value(&config, key), (expected.to_string(), Source::Code), "{options}");
+    }
+}
+
+#[test]
+fn a_bad_option_is_named_with_what_is_allowed() {
+    for (options, named, allowed) in [
+        ("max_byte=1", "max_byte", "max_entries"),
+        ("strict", "strict", "key=value"),
+        ("max_bytes=1,5g", "5g", "key=value"),
+        ("max_bytes=4X", "4X", "4GiB"),
+        ("max_bytes=-1", "-1", "inf"),
+        ("max_bytes=1.5", "1.5", "byte count"),
+        ("max_bytes=g", "max_bytes", "byte count"),
+        ("max_bytes=infb", "infb", "byte count"),
+        ("max_bytes=1.2.3g", "1.2.3g", "byte count"),
+        ("max_bytes=99999999999T", "99999999999T", "inf"),
+        ("max_bytes=", "max_bytes", "inf"),
+        ("max_entries=1k", "1k", "whole number"),
+        ("max_entries=+3", "+3", "whole number"),
+        ("strict=maybe", "maybe", "`on`"),
+        ("monitors=hooks", "hooks", "manual"),
+        ("monitors=auto+manual", "auto+manual", "joined by"),
+        ("monitors=manual+", "manual+", "joined by"),
+    ] {
+        let error = Config::default().with_options(options).unwrap_err();
+        let text = error.to_string();
+        assert!(
+            error.kind() == ErrorKind::BadOption && text.contains(named) && text.contains(allowed),
+            "{text}"
+        );
+    }
+    let text = Config::default().with_options(&"x".repeat(1 << 20)).unwrap_err().to_string();
+    assert!(text.len() < 300);
+}
+
+#[test]
+fn code_overrides_the_environment_which_overrides_the_defaults() {
+    let variables =
+        [("MRCACHE_MAX_BYTES", "2 G"), ("MRCACHE_MAX_ENTRIES", "5"), ("MRCACHE_STRICT", "")];
+    isolated_with(
+        |child| _ = child.envs(variables),
+        || {
+            let config = Config::from_env().unwrap().with_max_entries(6);
+            assert_eq!(value(&config, "max_bytes"), ("2GiB".into(), Source::Environment));
+            assert_eq!(value(&config, "max_entries"), ("6".into(), Source::Code));
+            assert_eq!(value(&config, "strict"), ("off".into(), Source::Default));
+        },
+    );
+}
+
+#[test]
+fn a_misspelt_variable_is_an_error() {
+    isolated_with(
+        |child| _ = child.env("MRCACHE_MAXSIZE", "4G"),
+        || assert!(Config::from_env().unwrap_err().to_string().contains("MRCACHE_MAXSIZE")),
+    );
+}
+
+#[test]
+fn mutated_options_are_refused_or_survive_being_written_out() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let alphabet: Vec<char> = "0123456789.,=+- _kKgGibinf\0é\u{212a}".chars().collect();
+    let base = Config::default().with_max_bytes(1);
+    let mut accepted = 0;
+    for _ in 0..50_000 {
+        let mut text: Vec<char> = GOOD[rng.usize(..GOOD.len())].0.chars().collect();
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..=text.len());
+            let new = vec![alphabet[rng.usize(..alphabet.len())]; [0, 1, 1, 40][rng.usize(..4)]];
+            text.splice(at..text.len().min(at + rng.usize(..2)), new);
+        }
+        let text = String::from_iter(text);
+        if let Ok(config) = base.clone().with_options(&text) {
+            let written = |config: &Config| {
+                let settings = config.settings().into_iter();
+                settings
+                    .map(|setting| format!("{}={},", setting.key, setting.value))
+                    .collect::<String>()
+            };
+            assert_eq!(
+                written(&base.clone().with_options(&written(&config)).unwrap()),
+                written(&config),
+                "{text}"
+            );
+            accepted += 1;
+        }
+    }
+    assert!(accepted > 1000);
+}
