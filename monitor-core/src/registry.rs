@@ -14,10 +14,7 @@ inventory::collect!(Registered);
 #[macro_export]
 macro_rules! register_monitor {
     ($monitor:path) => {
-        #[allow(unexpected_cfgs, reason = "`inventory` names systems that a compiler may lack")]
-        const _: () = {
-            $crate::internal::inventory::submit!($crate::internal::Registered(&$monitor));
-        };
+        $crate::internal::inventory::submit!($crate::internal::Registered(&$monitor));
     };
 }
 

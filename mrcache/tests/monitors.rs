@@ -1,4 +1,5 @@
 //! What the cache does with a monitor's answers.
+#![allow(unexpected_cfgs, reason = "`inventory` names a system that this compiler lacks")]
 
 mod recorder;
 

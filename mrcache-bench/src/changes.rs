@@ -1,0 +1,70 @@
+//! Workloads in which memory, or the cache's contents, keep changing.
+
+use crate::contender::{Contender, entries};
+use crate::{ENTRY, best};
+use anyhow::Result;
+use std::hint::black_box;
+use testkit::{Pages, page_size};
+
+/// Many short runs, so that the best of them is free of interruptions.
+const RUNS: usize = 20;
+const ROUNDS: usize = 1000;
+
+fn repeat(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+    best(RUNS, ROUNDS, || (0..ROUNDS).try_for_each(|_| round()))
+}
+
+/// Discards a page that is not cached, while `count` entries are. It is in the mapping of one
+/// of them if `near`.
+pub fn discard(contender: &Contender, count: usize, near: bool) -> Result<Vec<f64>> {
+    let (_cached, memory) = (contender.fill(count)?, Pages::new(2 * ENTRY / page_size()));
+    if near {
+        contender.use_all(&[memory.addr + ENTRY], ENTRY)?;
+    }
+    let discard = || {
+        memory.discard(0, 1);
+        Ok(())
+    };
+    Ok(vec![repeat(discard)?])
+}
+
+pub fn map_use_unmap(contender: &Contender, touch: bool) -> Result<()> {
+    let memory = Pages::new(ENTRY / page_size());
+    if touch {
+        // SAFETY: the page is ours.
+        unsafe { (memory.addr as *mut u8).write_volatile(1) };
+    }
+    contender.use_all(&[memory.addr], ENTRY)
+}
+
+pub fn map_miss_unmap(contender: &Contender) -> Result<Vec<f64>> {
+    contender.expect_misses(RUNS * ROUNDS, || Ok(vec![repeat(|| map_use_unmap(contender, true))?]))
+}
+
+/// Cycles through four times as many entries as the cache may keep.
+pub fn evict(contender: &Contender, limit: usize) -> Result<Vec<f64>> {
+    let (_memory, entries) = entries(4 * limit);
+    contender.use_all(&entries, ENTRY)?;
+    let pass = || contender.use_all(&entries, ENTRY);
+    contender.expect_misses(5 * entries.len(), || Ok(vec![best(5, entries.len(), pass)?]))
+}
+
+/// Replaces random blocks of 16 bytes to 256 KiB, and writes to each. One buffer from the same
+/// allocator is cached.
+pub fn malloc(contender: &Contender) -> Result<Vec<f64>> {
+    const STEPS: usize = 100_000;
+    let cached = vec![1_u8; ENTRY];
+    contender.use_all(&[cached.as_ptr() as usize], ENTRY)?;
+    let run = || {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut blocks: Vec<Vec<u8>> = vec![Vec::new(); 1000];
+        for _ in 0..STEPS {
+            let scale = rng.usize(4..18);
+            let mut block = Vec::with_capacity(rng.usize(1 << scale..2 << scale));
+            block.push(1);
+            blocks[rng.usize(..1000)] = black_box(block);
+        }
+        Ok(())
+    };
+    Ok(vec![best(8, STEPS, run)?])
+}

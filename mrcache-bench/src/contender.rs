@@ -1,0 +1,121 @@
+//! The cache under test, behind the three functions of `contenders/contender.h`.
+
+use crate::{ENTRY, time};
+use anyhow::{Result, ensure};
+use mrcache::{Access, Cache, Config, Registrar, RegistrarError, Request};
+use std::ffi::{CString, c_char, c_int};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use testkit::{Pages, page_size};
+
+/// A registrar that only counts. One thread misses at a time.
+#[derive(Default)]
+pub struct Counting(AtomicUsize);
+
+impl Registrar for Counting {
+    type Key = usize;
+
+    fn register(&self, _: &Request) -> Result<usize, RegistrarError> {
+        self.0.store(self.0.load(Relaxed) + 1, Relaxed);
+        Ok(1)
+    }
+
+    fn deregister(&self, _: usize) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+}
+
+pub fn counting_cache(options: &str, max_entries: usize) -> Result<Cache<Counting>> {
+    let config = Config::default().with_options(options)?.with_max_bytes(usize::MAX);
+    Ok(Cache::new(Counting::default(), config.with_max_entries(max_entries))?)
+}
+
+enum Kind {
+    /// No cache: what is left is the system calls, or the clock.
+    Bare,
+    Rust(Cache<Counting>),
+    Library {
+        use_all: unsafe extern "C" fn(*const usize, usize, usize) -> usize,
+        registrations: extern "C" fn() -> usize,
+    },
+}
+
+pub struct Contender {
+    kind: Kind,
+    /// The nanoseconds that loading and opening took.
+    pub start_up: f64,
+}
+
+impl Contender {
+    pub fn open(name: &str, options: &str, max_entries: usize) -> Result<Self> {
+        let mut kind = Kind::Bare;
+        let start_up = time(1, || {
+            match name {
+                "bare" => {}
+                "rust" => kind = Kind::Rust(counting_cache(options, max_entries)?),
+                // SAFETY: the library is built from `contenders`, whose header gives these types,
+                // and is never unloaded.
+                path => unsafe {
+                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(path)?);
+                    let open = library.get::<unsafe extern "C" fn(*const c_char, usize) -> c_int>(
+                        b"contender_open",
+                    )?;
+                    let code = open(CString::new(options)?.as_ptr(), max_entries);
+                    ensure!(code == 0, "{path} failed to open, with code {code}");
+                    let use_all = *library.get(b"contender_use")?;
+                    kind = Kind::Library {
+                        use_all,
+                        registrations: *library.get(b"contender_registrations")?,
+                    };
+                },
+            }
+            Ok(())
+        })?;
+        Ok(Self { kind, start_up })
+    }
+
+    /// Acquires, reads the key of, and releases `len` bytes at each address.
+    pub fn use_all(&self, addresses: &[usize], len: usize) -> Result<()> {
+        let mut sum = 0;
+        match &self.kind {
+            Kind::Bare => return Ok(()),
+            Kind::Rust(cache) => {
+                for &addr in addresses {
+                    sum += *cache.acquire_addr(addr, len, Access::LOCAL_WRITE)?.key();
+                }
+            }
+            Kind::Library { use_all, .. } => {
+                // SAFETY: the pointer and the count are a slice's.
+                sum = unsafe { use_all(addresses.as_ptr(), addresses.len(), len) }
+            }
+        }
+        ensure!(sum == addresses.len(), "a request failed");
+        Ok(())
+    }
+
+    /// Runs `body`, and fails unless it missed exactly as often as it should have.
+    pub fn expect_misses<T>(&self, expected: usize, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let count = || match &self.kind {
+            Kind::Bare => None,
+            Kind::Rust(cache) => Some(cache.registrar().0.load(Relaxed)),
+            Kind::Library { registrations, .. } => Some(registrations()),
+        };
+        let (before, result) = (count(), body()?);
+        let misses = count().zip(before).map_or(expected, |(after, before)| after - before);
+        ensure!(misses == expected, "{misses} misses instead of {expected}");
+        Ok(result)
+    }
+
+    /// Maps and caches `count` entries, back to back.
+    pub fn fill(&self, count: usize) -> Result<Pages> {
+        let (memory, entries) = entries(count);
+        self.expect_misses(count, || self.use_all(&entries, ENTRY))?;
+        Ok(memory)
+    }
+}
+
+/// Room for `count` entries, and their addresses.
+pub fn entries(count: usize) -> (Pages, Vec<usize>) {
+    let memory = Pages::new(count * ENTRY / page_size());
+    let addresses = (memory.addr..memory.addr + memory.len).step_by(ENTRY).collect();
+    (memory, addresses)
+}

@@ -1,0 +1,81 @@
+//! Workloads in which every request hits.
+
+use crate::changes::map_use_unmap;
+use crate::contender::Contender;
+use crate::{ENTRY, REQUEST, best};
+use anyhow::Result;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Instant;
+
+const REQUESTS: usize = 1 << 19;
+
+/// Random requests within `count` entries from `addr`.
+pub fn requests(addr: usize, count: usize) -> Vec<usize> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    (0..REQUESTS).map(|_| addr + rng.usize(..count * ENTRY / REQUEST) * REQUEST).collect()
+}
+
+/// The time of a hit on the slowest of `threads`, which each use `count` entries.
+pub fn hit(contender: &Contender, count: usize, threads: usize, shared: bool) -> Result<Vec<f64>> {
+    let stride = if shared { 0 } else { count };
+    let memory = contender.fill(count + stride * (threads - 1))?;
+    let (together, finished) = (Barrier::new(threads), AtomicBool::new(false));
+    let work = |index: usize| {
+        let requests = requests(memory.addr + index * stride * ENTRY, count);
+        let pass = || contender.use_all(&requests, REQUEST);
+        pass()?;
+        together.wait();
+        // Thread 0 is timed, and the others keep it company to the end.
+        while index > 0 && !finished.load(Relaxed) {
+            pass()?;
+        }
+        let result = if index > 0 {
+            Ok(0.0)
+        } else if threads > 1 {
+            crate::time(8 * REQUESTS, || (0..8).try_for_each(|_| pass()))
+        } else {
+            best(3, REQUESTS, pass)
+        };
+        finished.store(true, Relaxed);
+        result
+    };
+    contender.expect_misses(0, || {
+        thread::scope(|scope| {
+            (1..threads).for_each(|index| _ = scope.spawn(move || work(index)));
+            Ok(vec![work(0)?])
+        })
+    })
+}
+
+/// The median and the 99.9th percentile of single hits, with the reading of the clock, while
+/// another thread maps, misses and unmaps.
+pub fn beside_churn(contender: &Contender, count: usize) -> Result<Vec<f64>> {
+    let memory = contender.fill(count)?;
+    let requests = requests(memory.addr, count);
+    let mut times = vec![u32::MAX; REQUESTS];
+    let (together, finished) = (Barrier::new(2), AtomicBool::new(false));
+    thread::scope(|scope| {
+        let churn = scope.spawn(|| {
+            together.wait();
+            while !finished.load(Relaxed) {
+                map_use_unmap(contender, false)?;
+            }
+            anyhow::Ok(())
+        });
+        together.wait();
+        let measure = |(request, time): (&[usize], &mut u32)| {
+            let start = Instant::now();
+            let result = contender.use_all(request, REQUEST);
+            *time = start.elapsed().as_nanos() as u32;
+            result
+        };
+        let result =
+            (0..2).try_for_each(|_| requests.chunks(1).zip(&mut times).try_for_each(measure));
+        finished.store(true, Relaxed);
+        result.and(churn.join().expect("it does not panic"))
+    })?;
+    times.sort_unstable();
+    Ok([REQUESTS / 2, REQUESTS - REQUESTS / 1000].map(|rank| times[rank].into()).into())
+}

@@ -1,0 +1,56 @@
+//! Times one workload on one cache, and prints the figures. Hooks are process-wide, so
+//! `cargo xtask bench` starts this program anew for each.
+
+mod changes;
+mod contender;
+mod hits;
+mod scale;
+mod transfers;
+
+use anyhow::{Result, bail};
+use contender::Contender;
+use std::time::Instant;
+
+/// The size of an entry.
+const ENTRY: usize = 64 << 10;
+/// The size of a request that hits.
+const REQUEST: usize = 4 << 10;
+
+fn main() -> Result<()> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [name, options, workload, size] = &args[..] else {
+        bail!("usage: mrcache-bench bare|rust|LIBRARY OPTIONS WORKLOAD SIZE");
+    };
+    let size: usize = size.parse()?;
+    let open = |max_entries: usize| Contender::open(name, options, max_entries);
+    let figures = match workload.as_str() {
+        "hit" => hits::hit(&open(usize::MAX)?, size, 1, true)?,
+        "hit-shared" => hits::hit(&open(usize::MAX)?, size, 2, true)?,
+        "hit-apart" => hits::hit(&open(usize::MAX)?, size, 2, false)?,
+        "hit-beside-churn" => hits::beside_churn(&open(usize::MAX)?, size)?,
+        "discard-far" => changes::discard(&open(usize::MAX)?, size, false)?,
+        "discard-near" => changes::discard(&open(usize::MAX)?, size, true)?,
+        "map-miss-unmap" => changes::map_miss_unmap(&open(usize::MAX)?)?,
+        "evict" => changes::evict(&open(size)?, size)?,
+        "malloc" => changes::malloc(&open(usize::MAX)?)?,
+        "start" => vec![open(usize::MAX)?.start_up],
+        "entries" => scale::entries_cost(&open(usize::MAX)?, size)?,
+        "handles" => scale::handles(options, size)?,
+        "transfer" => transfers::transfer(options, size, name == "bare")?,
+        _ => bail!("there is no workload `{workload}`"),
+    };
+    figures.iter().for_each(|figure| println!("{figure}"));
+    Ok(())
+}
+
+/// The nanoseconds that each of the `count` operations in `body` takes.
+fn time(count: usize, body: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    body()?;
+    Ok(start.elapsed().as_nanos() as f64 / count as f64)
+}
+
+/// The best of `runs` timings.
+fn best(runs: usize, count: usize, mut body: impl FnMut() -> Result<()>) -> Result<f64> {
+    (0..runs).try_fold(f64::MAX, |best, _| Ok(best.min(time(count, &mut body)?)))
+}

@@ -1,0 +1,54 @@
+//! How the cost of an operation grows with the cache.
+
+use crate::contender::{Contender, counting_cache, entries};
+use crate::hits::requests;
+use crate::{ENTRY, REQUEST, best, time};
+use anyhow::{Context, Result};
+use mrcache::Access;
+use testkit::page_size;
+
+fn resident_bytes() -> Result<usize> {
+    let text = std::fs::read_to_string("/proc/self/statm")?;
+    Ok(text.split(' ').nth(1).context("statm is cut short")?.parse::<usize>()? * page_size())
+}
+
+/// With `count` entries: the time of a miss, of a hit, and of a discard and the miss after it;
+/// and the bytes that an entry costs.
+pub fn entries_cost(contender: &Contender, count: usize) -> Result<Vec<f64>> {
+    const DISCARDS: usize = 20_000;
+    let (memory, entries) = entries(count);
+    let requests = requests(memory.addr, count);
+    let before = resident_bytes()?;
+    let miss =
+        contender.expect_misses(count, || time(count, || contender.use_all(&entries, ENTRY)))?;
+    let bytes = (resident_bytes()? - before) as f64 / count as f64;
+    let hit = contender
+        .expect_misses(0, || best(3, requests.len(), || contender.use_all(&requests, REQUEST)))?;
+    let renew = |&request: &usize| {
+        let offset = (request - memory.addr) / ENTRY * ENTRY;
+        memory.discard(offset / page_size(), 1);
+        contender.use_all(&[memory.addr + offset], ENTRY)
+    };
+    let renewal = contender.expect_misses(DISCARDS, || {
+        time(DISCARDS, || requests[..DISCARDS].iter().try_for_each(renew))
+    })?;
+    Ok(vec![miss, hit, renewal, bytes])
+}
+
+/// The time of taking, and of dropping, each of `count` handles on as many entries.
+pub fn handles(options: &str, count: usize) -> Result<Vec<f64>> {
+    let cache = counting_cache(options, usize::MAX)?;
+    let (_memory, mut entries) = entries(count);
+    let acquire = |&addr: &usize| cache.acquire_addr(addr, ENTRY, Access::LOCAL_WRITE);
+    let mut held = entries.iter().map(acquire).collect::<Result<Vec<_>, _>>()?;
+    held.clear();
+    fastrand::Rng::with_seed(1).shuffle(&mut entries);
+    let take = time(count, || {
+        Ok(entries.iter().try_for_each(|addr| acquire(addr).map(|handle| held.push(handle)))?)
+    })?;
+    let give = time(count, || {
+        held.clear();
+        Ok(())
+    })?;
+    Ok(vec![take, give])
+}

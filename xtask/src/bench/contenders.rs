@@ -1,0 +1,122 @@
+//! Building the caches to compare, and starting the worker on one.
+
+use super::Job;
+use crate::install::Install;
+use crate::shell::{self, cargo, root, target_dir, tools_dir};
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Who {
+    Bare,
+    Ucx,
+    C,
+    Rust,
+    /// With the `cuda` and `hip` features compiled in.
+    RustWithGpu,
+}
+
+pub struct Contenders {
+    dir: PathBuf,
+    pub ucx_version: Option<String>,
+    jemalloc: Option<PathBuf>,
+}
+
+impl Contenders {
+    pub fn build(ucx: Option<PathBuf>, wanted: impl Iterator<Item = Who>) -> Result<Self> {
+        let dir = target_dir().join("bench");
+        let installed =
+            Install { prefix: dir.join("prefix"), libraries_only: true, ..Install::default() }
+                .run()?;
+        compile(&dir, "mrcache", &installed, &["-lmrcache"])?;
+        let with_gpu = wanted.into_iter().any(|who| who == Who::RustWithGpu);
+        for (name, features) in
+            [("worker-gpu", "gpu"), ("worker", "")].into_iter().skip(usize::from(!with_gpu))
+        {
+            shell::run(cargo().args([
+                "build",
+                "--release",
+                "--package",
+                "mrcache-bench",
+                "--features",
+                features,
+            ]))?;
+            fs::copy(target_dir().join("release/mrcache-bench"), dir.join(name))?;
+        }
+
+        let is_named = ucx.is_some();
+        let places = ucx.map_or_else(usual_places, |prefix| vec![prefix]);
+        let found = places.iter().find_map(|prefix| Some((prefix, ucx_version(prefix)?)));
+        match &found {
+            Some((prefix, _)) => compile(&dir, "ucx", prefix, &["-lucs", "-lucm"])?,
+            None => {
+                let advice = format!(
+                    "no UCX was found whose rcache.h has UCS_RCACHE_FLAG_NEED_LRU_LOCK. Pass `--ucx PREFIX`, or get one:\n  \
+                     micromamba create -y -p {} -c conda-forge ucx=1.22",
+                    tools_dir().join("ucx").display()
+                );
+                anyhow::ensure!(!is_named, advice);
+                eprintln!("{advice}");
+            }
+        }
+        let jemalloc = shell::read(Command::new("cc").arg("-print-file-name=libjemalloc.so.2"))?;
+        let jemalloc = Some(PathBuf::from(jemalloc.trim())).filter(|path| path.is_absolute());
+        Ok(Self { dir, ucx_version: found.map(|(_, version)| version), jemalloc })
+    }
+
+    /// The job's figures; none if it needs something that is not installed.
+    pub fn run(&self, job: &Job) -> Result<Vec<f64>> {
+        if job.who == Who::Ucx && self.ucx_version.is_none()
+            || job.jemalloc && self.jemalloc.is_none()
+        {
+            return Ok(Vec::new());
+        }
+        let mut worker = Command::new(self.dir.join(if job.who == Who::RustWithGpu {
+            "worker-gpu"
+        } else {
+            "worker"
+        }));
+        worker.arg(match job.who {
+            Who::Bare => "bare".into(),
+            Who::Ucx => self.dir.join("ucx.so"),
+            Who::C => self.dir.join("mrcache.so"),
+            Who::Rust | Who::RustWithGpu => "rust".into(),
+        });
+        worker.args([job.options, job.workload, &job.size.to_string()]);
+        worker.envs(self.jemalloc.iter().filter(|_| job.jemalloc).map(|path| ("LD_PRELOAD", path)));
+        shell::read(&mut worker)?
+            .lines()
+            .map(|line| line.parse().context("the worker printed no figure"))
+            .collect()
+    }
+}
+
+fn usual_places() -> Vec<PathBuf> {
+    let named = ["UCX_HOME", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    named.chain([tools_dir().join("ucx"), "/usr/local".into(), "/usr".into()]).collect()
+}
+
+/// The version of the UCX in `prefix`, if its cache has the interface that we call.
+fn ucx_version(prefix: &Path) -> Option<String> {
+    let header = |name: &str| fs::read_to_string(prefix.join("include").join(name)).ok();
+    header("ucs/memory/rcache.h").filter(|text| text.contains("UCS_RCACHE_FLAG_NEED_LRU_LOCK"))?;
+    let text = header("ucp/api/ucp_version.h")?;
+    let number = |name: &str| {
+        text.lines()
+            .find_map(|line| Some(line.strip_prefix("#define ")?.strip_prefix(name)?.trim()))
+    };
+    Some(format!("{}.{}", number("UCP_API_MAJOR ")?, number("UCP_API_MINOR ")?))
+}
+
+fn compile(dir: &Path, name: &str, prefix: &Path, libraries: &[&str]) -> Result<()> {
+    let lib = prefix.join("lib");
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Wextra", "-Werror", "-O2", "-shared", "-fPIC", "-isystem"])
+        .arg(prefix.join("include"));
+    cc.arg(root().join(format!("mrcache-bench/contenders/{name}.c")))
+        .arg("-o")
+        .arg(dir.join(format!("{name}.so")));
+    shell::run(cc.arg("-L").arg(&lib).arg(format!("-Wl,-rpath,{}", lib.display())).args(libraries))
+}

@@ -1,0 +1,159 @@
+//! The rows and columns of the report.
+
+use super::Job;
+use super::contenders::Who;
+
+const BOTH: &str = "monitors=memhooks+uffd";
+
+/// What a row's figures mean.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Base {
+    /// There is no bare figure.
+    None,
+    /// The bare figure is shown, and is part of the others.
+    Included,
+    /// Ratios compare what each cache adds to this figure of the bare run.
+    Subtracted(usize),
+}
+
+pub struct Row {
+    pub label: &'static str,
+    workload: &'static str,
+    size: usize,
+    /// Which of the worker's figures this is.
+    pub figure: usize,
+    pub base: Base,
+    jemalloc: bool,
+}
+
+const fn row(label: &'static str, workload: &'static str, size: usize) -> Row {
+    Row { label, workload, size, figure: 0, base: Base::None, jemalloc: false }
+}
+
+impl Row {
+    const fn figure(self, figure: usize) -> Self {
+        Self { figure, ..self }
+    }
+
+    const fn base(self, base: Base) -> Self {
+        Self { base, ..self }
+    }
+}
+
+/// A heading, who runs, with which options, and by what the row's size is multiplied.
+pub struct Column(pub &'static str, Who, &'static str, usize);
+
+pub struct Section {
+    pub title: &'static str,
+    pub columns: &'static [Column],
+    /// A heading, and the columns to divide.
+    pub ratios: &'static [(&'static str, usize, usize)],
+    pub rows: &'static [Row],
+}
+
+impl Section {
+    /// One job for each column.
+    pub fn jobs(&self, row: &Row) -> impl Iterator<Item = Option<Job>> {
+        self.columns.iter().map(|&Column(_, who, options, factor)| {
+            let job = Job {
+                who,
+                options,
+                workload: row.workload,
+                size: row.size * factor,
+                jemalloc: row.jemalloc,
+            };
+            (who != Who::Bare || row.base != Base::None).then_some(job)
+        })
+    }
+}
+
+const BARE: Column = Column("bare", Who::Bare, "", 1);
+const UCX: Column = Column("UCX", Who::Ucx, "", 1);
+const HIT: Row = row("hit, 1,000 entries", "hit", 1000);
+const MISS: Row = row("map, miss, unmap", "map-miss-unmap", 0).base(Base::Included);
+
+pub const SECTIONS: &[Section] = &[
+    Section {
+        title: "Default monitors, in nanoseconds",
+        columns: &[BARE, UCX, Column("C", Who::C, "", 1), Column("Rust", Who::Rust, "", 1)],
+        ratios: &[("UCX / C", 1, 2), ("UCX / Rust", 1, 3)],
+        rows: &[
+            row("hit, 1 entry", "hit", 1),
+            HIT,
+            row("hit, 100,000 entries", "hit", 100_000),
+            row("hit, two threads on one entry", "hit-shared", 1),
+            row("hit, two threads, 500 entries each", "hit-apart", 500),
+            row("hit beside misses and unmaps, median", "hit-beside-churn", 1000)
+                .base(Base::Subtracted(0)),
+            row("hit beside misses and unmaps, 99.9th percentile", "hit-beside-churn", 1000)
+                .figure(1)
+                .base(Base::Subtracted(0)),
+            row("madvise of uncached memory", "discard-far", 1000).base(Base::Subtracted(0)),
+            MISS,
+            row("evicting at the limit", "evict", 16384),
+            row("loading and opening", "start", 0),
+        ],
+    },
+    Section {
+        title: "With userfaultfd, through C, in nanoseconds",
+        columns: &[
+            BARE,
+            UCX,
+            Column("memhooks+uffd", Who::C, BOTH, 1),
+            Column("strict", Who::C, "strict=on", 1),
+            Column("uffd", Who::C, "monitors=uffd", 1),
+        ],
+        ratios: &[("UCX / memhooks+uffd", 1, 2), ("UCX / strict", 1, 3)],
+        rows: &[
+            HIT,
+            MISS,
+            row("madvise next to cached memory", "discard-near", 1000).base(Base::Included),
+        ],
+    },
+    Section {
+        title: "A program that does nothing but malloc and free, in nanoseconds a pair",
+        columns: &[
+            BARE,
+            Column("default", Who::C, "", 1),
+            Column("memhooks+uffd", Who::C, BOTH, 1),
+        ],
+        ratios: &[("default / bare", 1, 0), ("memhooks+uffd / bare", 2, 0)],
+        rows: &[
+            row("malloc, glibc", "malloc", 0).base(Base::Included),
+            Row { jemalloc: true, ..row("malloc, jemalloc", "malloc", 0).base(Base::Included) },
+        ],
+    },
+    Section {
+        title: "Real pins: an io_uring write to a file in memory, in nanoseconds",
+        columns: &[
+            Column("registered in advance", Who::Bare, "", 1),
+            Column("cached", Who::Rust, "", 1),
+            Column("uncached", Who::Rust, "monitors=none", 1),
+        ],
+        ratios: &[("cached / in advance", 1, 0), ("uncached / cached", 2, 1)],
+        rows: &[
+            row("transfer of 4 KiB", "transfer", 4 << 10).base(Base::Included),
+            row("transfer of 64 KiB", "transfer", 64 << 10).base(Base::Included),
+            row("transfer of 1 MiB", "transfer", 1 << 20).base(Base::Included),
+        ],
+    },
+    Section {
+        title: "Growth, through Rust, in nanoseconds",
+        columns: &[Column("100,000", Who::Rust, "", 1), Column("1,000,000", Who::Rust, "", 10)],
+        ratios: &[("growth", 1, 0)],
+        rows: &[
+            row("entries: miss", "entries", 100_000),
+            row("entries: hit", "entries", 100_000).figure(1),
+            row("entries: discard, then miss", "entries", 100_000).figure(2),
+            row("entries: bytes for each", "entries", 100_000).figure(3),
+            row("held handles: acquire", "handles", 100_000),
+            row("held handles: release", "handles", 100_000).figure(1),
+        ],
+    },
+    Section {
+        title: "The GPU features compiled in, through Rust, in nanoseconds",
+        columns: &[Column("without", Who::Rust, "", 1), Column("with", Who::RustWithGpu, "", 1)],
+        ratios: &[("with / without", 1, 0)],
+        rows: &[row("host hit with GPU features", "hit", 1000)],
+    },
+];
