@@ -38,8 +38,17 @@ pub fn sees_new_bytes<J: Judge>(
     handle: &Handle<J::Registrar>,
     bytes: &mut [u8],
 ) -> bool {
+    key_sees_new_bytes(judge, registrar, handle.key(), bytes)
+}
+
+pub(crate) fn key_sees_new_bytes<J: Judge>(
+    judge: &J,
+    registrar: &J::Registrar,
+    key: &<J::Registrar as Registrar>::Key,
+    bytes: &mut [u8],
+) -> bool {
     stamp(bytes);
-    judge.read(registrar, handle.key(), bytes.as_ptr() as usize, bytes.len()) == bytes
+    judge.read(registrar, key, bytes.as_ptr() as usize, bytes.len()) == bytes
 }
 
 /// Fills `bytes` with a word that this process, and its parent, never used before.

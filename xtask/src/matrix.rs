@@ -1,7 +1,124 @@
-//! `cargo xtask matrix`.
+//! `cargo xtask matrix`: every scenario under every monitor set, allocator and registrar.
 
-use anyhow::{Result, bail};
+mod grid;
 
-pub fn run(_args: &[String]) -> Result<()> {
-    bail!("not built yet")
+use crate::guest;
+use crate::shell::{self, cargo, root, target_dir};
+use anyhow::{Context, Result, bail, ensure};
+use grid::Grid;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const USAGE: &str = "\
+usage: cargo xtask matrix [PART...] [FILTER NAME,...]... [--write]
+
+Parts (all by default; with a filter, `host`):
+  host       the scenarios on this machine: io_uring, and verbs if there is an RDMA device
+  guest      the scenarios in the emulated guest, on its older kernel: io_uring and verbs
+  table      compare docs/coverage.md with the rules, or with --write rewrite its table
+  features   build mrcache with each feature alone, with none and with all
+  gpu        the GPU scenarios
+  platforms  other processors and C libraries
+
+Filters: --scenario, --registrar, --allocator, --monitors
+  cargo xtask matrix --scenario munmap,guard/libc --monitors strict --allocator jemalloc";
+
+const PARTS: [&str; 6] = ["host", "guest", "table", "features", "gpu", "platforms"];
+const FEATURES: [&str; 5] = ["memhooks", "uffd", "ucx", "cuda", "hip"];
+const TABLE_MARK: &str = "<!-- `cargo xtask matrix --write` writes the rest of this page. -->\n";
+
+pub fn run(args: &[String]) -> Result<()> {
+    let (mut parts, mut filters, mut write) = (Vec::new(), Vec::new(), false);
+    let mut args = args.iter().map(String::as_str);
+    while let Some(arg) = args.next() {
+        match arg {
+            "--help" | "-h" => {
+                println!("{USAGE}");
+                return Ok(());
+            }
+            "--write" => write = true,
+            "--scenario" | "--registrar" | "--allocator" | "--monitors" => {
+                filters.extend([arg, args.next().with_context(|| format!("{arg} needs a name"))?]);
+            }
+            _ if PARTS.contains(&arg) => parts.push(arg),
+            _ => bail!("`{arg}` is neither a part nor a filter\n{USAGE}"),
+        }
+    }
+    if parts.is_empty() && !write {
+        parts = if filters.is_empty() { PARTS.into() } else { vec!["host"] };
+    }
+    if write {
+        parts.push("table");
+    }
+
+    let program = build_conformance()?;
+    let mut grid = Grid::new(env::var_os("CI").is_some_and(|ci| !ci.is_empty()));
+    for part in PARTS.into_iter().filter(|part| parts.contains(part)) {
+        eprintln!("{part}:");
+        match part {
+            "host" => grid.add_cells(part, &shell::read(&mut on_host(&program, &filters))?)?,
+            "guest" => grid.add_cells(part, &guest::read(&in_guest(&program, &filters))?)?,
+            "table" => grid.add_check("docs/coverage.md", table(&program, write)),
+            "features" => features(&mut grid),
+            "gpu" => grid.add_check("the GPU scenarios", crate::gpu::run(&[])),
+            _ => grid.add_check("the other platforms", crate::platforms::run(&[])),
+        }
+    }
+    print!("{grid}");
+    ensure!(grid.surprises() == 0, "{} surprises", grid.surprises());
+    Ok(())
+}
+
+/// Builds the program that runs the scenarios and the soaks. It is optimised, as what users run is.
+pub fn build_conformance() -> Result<PathBuf> {
+    shell::run(cargo().args(["build", "--quiet", "--release", "--package", "conformance"]))?;
+    Ok(target_dir().join("release/conformance"))
+}
+
+fn on_host(program: &Path, filters: &[&str]) -> Command {
+    let has_device = fs::read_dir("/dev/infiniband").is_ok_and(|mut files| files.next().is_some());
+    let mut command = Command::new(program);
+    command.arg("run").args(filters);
+    if !has_device && !filters.contains(&"--registrar") {
+        command.args(["--registrar", "uring"]);
+    }
+    command
+}
+
+/// Emulation is slow, so the other allocators run there only when they are asked for.
+fn in_guest(program: &Path, filters: &[&str]) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"echo 16 >/proc/sys/vm/nr_hugepages && exec "$0" run "$@""#]);
+    command.arg(program).args(filters);
+    if !filters.contains(&"--allocator") {
+        command.args(["--allocator", "glibc"]);
+    }
+    command
+}
+
+fn table(program: &Path, write: bool) -> Result<()> {
+    let path = root().join("docs/coverage.md");
+    let page = fs::read_to_string(&path).with_context(|| format!("cannot read {path:?}"))?;
+    let (prose, written) = page.split_once(TABLE_MARK).context("the table's mark is missing")?;
+    let table = shell::read(Command::new(program).arg("table"))?;
+    if write {
+        return Ok(fs::write(&path, [prose, TABLE_MARK, &table].concat())?);
+    }
+    ensure!(written == table, "the table is out of date: run `cargo xtask matrix --write`");
+    Ok(())
+}
+
+fn features(grid: &mut Grid) {
+    let mut check = |title: &str, choice: &[&str]| {
+        eprintln!("  {title}");
+        let mut command = cargo();
+        command.args(["clippy", "--quiet", "--package", "mrcache", "--no-default-features"]);
+        grid.add_check(title, shell::run(command.args(choice).args(["--", "-D", "warnings"])));
+    };
+    check("mrcache with no feature", &[]);
+    for feature in FEATURES {
+        check(&format!("mrcache with only {feature}"), &["--features", feature]);
+    }
+    check("mrcache with all features", &["--all-features"]);
 }

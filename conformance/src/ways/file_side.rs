@@ -1,0 +1,38 @@
+//! Pages that change although no call names their address.
+
+use crate::outcome::Attempt;
+use crate::scenario::{Memory, Sign, Way};
+use crate::span::{Span, checked, memory_file};
+use crate::trial::Trial;
+use libc::{MAP_PRIVATE, MAP_SHARED};
+use std::os::fd::AsRawFd;
+
+const fn way(name: &'static str, what: &'static str, act: fn(&mut Trial) -> Attempt) -> Way {
+    Way::new(name, what, act).by_libc().on(Memory::Shmem).sign(Sign::Invisible)
+}
+
+pub(super) const WAYS: &[Way] = &[
+    way("truncate", "truncation, under a shared mapping", |trial| truncate(trial, MAP_SHARED)),
+    way("truncate-private", "truncation, under a private mapping", |trial| {
+        truncate(trial, MAP_PRIVATE)
+    }),
+    way("punch-hole", "a punched hole", |trial| {
+        let file = memory_file()?;
+        let span = Span::of_file(&file, MAP_SHARED)?;
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: the file is ours.
+        let punch = || unsafe { libc::fallocate(file.as_raw_fd(), mode, 0, span.len as _) };
+        trial.judge(span, || checked(punch()))
+    }),
+    way("second-mapping", "`MADV_REMOVE` through a second mapping", |trial| {
+        let file = memory_file()?;
+        let (span, other) = (Span::of_file(&file, MAP_SHARED)?, Span::of_file(&file, MAP_SHARED)?);
+        trial.judge(span, || other.advise(trial.route, libc::MADV_REMOVE))
+    }),
+];
+
+fn truncate(trial: &Trial, sharing: i32) -> Attempt {
+    let file = memory_file()?;
+    let span = Span::of_file(&file, sharing)?;
+    trial.judge(span, || file.set_len(0).and_then(|()| file.set_len(span.len as u64)))
+}
