@@ -1,0 +1,84 @@
+//! Windows whose memory is set when they are made.
+
+use crate::agree::{self, Subject};
+use crate::directory::{Descriptor, Directory, fresh_id};
+use crate::exposed::Exposed;
+use crate::mapping::Mapping;
+use crate::{Error, ErrorKind, Group, Remote, Windows};
+use mrcache::{Access, AcquireOptions, AddrRange, Handle, Registrar};
+use std::fmt;
+
+/// One range of memory on each rank, registered to the byte and outside the cache.
+///
+/// Dropping it releases this rank's part at once and tells nobody; [`free`](Self::free) waits.
+pub struct FixedWindow<R: Registrar> {
+    part: Part<R>,
+    directory: Directory,
+}
+
+/// This rank's memory. The registration goes before the mapping.
+struct Part<R: Registrar> {
+    exposed: Option<Exposed<R>>,
+    _allocated: Option<Mapping>,
+}
+
+impl<R: Registrar> FixedWindow<R> {
+    /// With no address, it allocates.
+    pub(crate) fn new(
+        windows: &Windows<R>,
+        group: &dyn Group,
+        addr: Option<usize>,
+        len: usize,
+        access: Access,
+    ) -> Result<Self, Error> {
+        let (part, directory) = Directory::exchange(group, Subject::FixedWindow, || {
+            let allocated = (addr.is_none() && len > 0).then(|| Mapping::new(len)).transpose()?;
+            let addr = addr.or(allocated.as_ref().map(|mapping| mapping.range().start()));
+            let expose = |addr| windows.expose(addr, len, access, AcquireOptions::new().uncached());
+            let exposed = addr.filter(|_| len > 0).map(expose).transpose()?;
+            let base = exposed.as_ref().map_or(Remote::new(0, 0), |exposed| exposed.remote);
+            let descriptor = Descriptor { base, len: len as u64, id: fresh_id() };
+            Ok((Part { exposed, _allocated: allocated }, descriptor))
+        })?;
+        Ok(Self { part, directory })
+    }
+
+    /// This rank's memory; empty and at zero if it has none.
+    pub fn local(&self) -> AddrRange {
+        self.handle().map_or(AddrRange::saturating(0, 0), Handle::range)
+    }
+
+    /// The registration of this rank's memory, for its local key.
+    pub fn handle(&self) -> Option<&Handle<R>> {
+        self.part.exposed.as_ref().map(|exposed| &exposed.handle)
+    }
+
+    /// How many bytes `rank` has.
+    pub fn len_of(&self, rank: usize) -> Result<u64, Error> {
+        Ok(self.directory.get(rank)?.len)
+    }
+
+    /// Where `len` bytes at `offset` in the memory of `rank` are. It does not communicate.
+    pub fn resolve(&self, rank: usize, offset: u64, len: u64) -> Result<Remote, Error> {
+        let Descriptor { base, len: size, .. } = self.directory.get(rank)?;
+        if offset.checked_add(len).is_none_or(|end| end > size) {
+            let message = format!("{len} bytes at offset {offset} are outside its {size} bytes");
+            return Err(Error::new(ErrorKind::OutOfRange, message).on(rank));
+        }
+        Ok(base.plus(offset))
+    }
+
+    /// Collective: waits for every rank, then deregisters. Complete your own transfers first.
+    /// The window is gone even after an error.
+    pub fn free(self, group: &dyn Group) -> Result<(), Error> {
+        let mut part = self.part;
+        let release = || part.exposed.take().map_or(Ok(()), Exposed::release);
+        agree::free(group, self.directory.window_id(), release)
+    }
+}
+
+impl<R: Registrar> fmt::Debug for FixedWindow<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FixedWindow").field("local", &self.local()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,39 @@
+//! Memory that shares no page with anything else.
+
+use crate::{Error, ErrorKind};
+use mrcache::AddrRange;
+use std::sync::atomic::AtomicU64;
+use std::{io, ptr, slice};
+
+/// A zeroed anonymous mapping.
+pub(crate) struct Mapping(AddrRange);
+
+impl Mapping {
+    pub fn new(len: usize) -> Result<Self, Error> {
+        let (rights, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the kernel chooses an unused address.
+        let addr = unsafe { libc::mmap(ptr::null_mut(), len, rights, flags, -1, 0) };
+        if addr == libc::MAP_FAILED {
+            let cause = io::Error::last_os_error();
+            return Err(Error::io(ErrorKind::OutOfMemory, &format!("mapping {len} bytes"), &cause));
+        }
+        Ok(Self(AddrRange::saturating(addr as usize, len)))
+    }
+
+    pub fn range(&self) -> AddrRange {
+        self.0
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is aligned, initialised, and ours until it is dropped.
+        unsafe { slice::from_raw_parts(self.0.start() as *const _, self.0.len() / 8) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no borrow of it is left.
+        unsafe { libc::munmap(self.0.start() as *mut _, self.0.len()) };
+    }
+}

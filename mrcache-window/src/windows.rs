@@ -1,0 +1,122 @@
+//! Where windows come from.
+
+use crate::exposed::Exposed;
+use crate::{DynamicWindow, Error, FixedWindow, Group, Remote, RemoteRead};
+use mrcache::{Access, AcquireOptions, Cache, Registrar};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+type KeyFunction<K> = dyn Fn(&K) -> u64 + Send + Sync;
+
+/// Makes windows on one cache.
+///
+/// The calls that take a [`Group`] are collective: every rank makes them, in the same order. They
+/// succeed everywhere, or fail everywhere with the same error and with nothing left pinned.
+pub struct Windows<R: Registrar> {
+    cache: Arc<Cache<R>>,
+    remote_key: Arc<KeyFunction<R::Key>>,
+    offsets: bool,
+    pub(crate) capacity: usize,
+    pub(crate) timeout: Duration,
+}
+
+impl<R: Registrar> Windows<R> {
+    /// `remote_key` says what a peer needs of a registration: `|key| key.rkey().into()` for verbs.
+    pub fn new(
+        cache: impl Into<Arc<Cache<R>>>,
+        remote_key: impl Fn(&R::Key) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            cache: cache.into(),
+            remote_key: Arc::new(remote_key),
+            offsets: false,
+            capacity: 4096,
+            timeout: Duration::from_secs(5),
+        }
+    }
+
+    /// For a transport whose remote addresses count from the start of the registration, as
+    /// libfabric's do without `FI_MR_VIRT_ADDR`. By default they are virtual addresses.
+    #[must_use]
+    pub fn with_offset_addressing(self) -> Self {
+        Self { offsets: true, ..self }
+    }
+
+    /// How many regions this rank can attach to each dynamic window: 4,096 by default, and from 1
+    /// to 1,048,576. Each takes 40 bytes of pinned memory.
+    #[must_use]
+    pub fn with_capacity(self, regions: usize) -> Self {
+        Self { capacity: regions, ..self }
+    }
+
+    /// How long a lookup retries while its target is in mid-update: 5 seconds by default.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The cache, for the local buffers of a transfer.
+    pub fn cache(&self) -> &Arc<Cache<R>> {
+        &self.cache
+    }
+
+    /// Collective: a window over `len` bytes of the caller's at `addr`. The length may differ
+    /// from rank to rank, and where it is zero the address is ignored.
+    pub fn create(
+        &self,
+        group: &dyn Group,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<FixedWindow<R>, Error> {
+        FixedWindow::new(self, group, Some(addr), len, access)
+    }
+
+    /// Collective: as [`create`](Self::create), over new, zeroed, page-aligned memory.
+    pub fn allocate(
+        &self,
+        group: &dyn Group,
+        len: usize,
+        access: Access,
+    ) -> Result<FixedWindow<R>, Error> {
+        FixedWindow::new(self, group, None, len, access)
+    }
+
+    /// Collective: a window with no regions yet, which fetches its peers' tables with `reader`.
+    pub fn create_dynamic(
+        &self,
+        group: &dyn Group,
+        reader: impl RemoteRead + 'static,
+    ) -> Result<DynamicWindow<R>, Error> {
+        DynamicWindow::new(self, group, Box::new(reader))
+    }
+
+    pub(crate) fn expose(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Exposed<R>, Error> {
+        let handle = self.cache.acquire_with(addr, len, access, options)?;
+        let origin = if self.offsets { handle.range().start() } else { 0 };
+        let key = crate::error::catch(|| Ok((self.remote_key)(handle.key())))?;
+        Ok(Exposed { handle, remote: Remote::new((addr - origin) as u64, key) })
+    }
+}
+
+impl<R: Registrar> Clone for Windows<R> {
+    fn clone(&self) -> Self {
+        Self { cache: Arc::clone(&self.cache), remote_key: Arc::clone(&self.remote_key), ..*self }
+    }
+}
+
+impl<R: Registrar> fmt::Debug for Windows<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Windows")
+            .field("capacity", &self.capacity)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
+    }
+}
