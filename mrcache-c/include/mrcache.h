@@ -314,6 +314,71 @@ typedef struct mrcache_handle mrcache_handle_t;
 #define MRCACHE_VERBS_RELAXED_ORDERING 1
 
 /**
+ * A rank reported a failure to `mrcache_window_agree`.
+ */
+#define MRCACHE_ERR_RANK_FAILED -200
+
+/**
+ * The ranks made different collective calls, or freed different windows.
+ */
+#define MRCACHE_ERR_MISMATCH -201
+
+/**
+ * A callback of the group failed. Only this rank may know.
+ */
+#define MRCACHE_ERR_GROUP -202
+
+/**
+ * A one-sided read failed.
+ */
+#define MRCACHE_ERR_READ -203
+
+/**
+ * No region is attached at the address.
+ */
+#define MRCACHE_ERR_NOT_ATTACHED -204
+
+/**
+ * The range runs past the end of its region or window.
+ */
+#define MRCACHE_ERR_OUT_OF_RANGE -205
+
+/**
+ * The range overlaps an attached region.
+ */
+#define MRCACHE_ERR_OVERLAP -206
+
+/**
+ * The window's table holds as many regions as it can.
+ */
+#define MRCACHE_ERR_TABLE_FULL -207
+
+/**
+ * The target stayed in the middle of an update until the timeout.
+ */
+#define MRCACHE_ERR_BUSY -208
+
+/**
+ * The target's table is damaged, or gone.
+ */
+#define MRCACHE_ERR_CORRUPT_TABLE -209
+
+/**
+ * The target's table has a version that this library cannot read.
+ */
+#define MRCACHE_ERR_NEWER_TABLE -210
+
+/**
+ * Remote addresses count from the start of their registration, and are not virtual addresses.
+ */
+#define MRCACHE_TRANSPORT_OFFSETS 1
+
+/**
+ * Tables are read with `process_vm_readv`, in place of `read`. Set it on all ranks or on none.
+ */
+#define MRCACHE_TRANSPORT_PROCESS_READ 2
+
+/**
  * A memory region, as in <infiniband/verbs.h>.
  */
 typedef struct ibv_mr ibv_mr;
@@ -327,6 +392,11 @@ typedef struct ibv_pd ibv_pd;
  * Keeps a callback subscribed to events.
  */
 typedef struct mrcache_subscription_t mrcache_subscription_t;
+
+/**
+ * Memory that the ranks of a group expose to each other: fixed, or dynamic.
+ */
+typedef struct mrcache_window_t mrcache_window_t;
 
 /**
  * What a registrar is asked to register. It lasts until the callback returns.
@@ -556,6 +626,72 @@ typedef struct {
      */
     void *context;
 } mrcache_verbs_t;
+
+/**
+ * The ranks that share a window. `mrcache_mpi.h` makes one from an MPI communicator.
+ * The callbacks return 0 or a negative `errno`, and run only inside a collective call.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct.
+     */
+    size_t struct_size;
+    /**
+     * Passed to the callbacks.
+     */
+    void *context;
+    /**
+     * The caller's rank, from 0.
+     */
+    int rank;
+    /**
+     * The number of ranks.
+     */
+    int size;
+    /**
+     * Replaces each of `count` values with its minimum over all ranks.
+     */
+    int (*reduce_min)(void *context, int64_t *values, size_t count);
+    /**
+     * Fills `all` with every rank's `len` bytes at `mine`, in rank order.
+     */
+    int (*gather)(void *context, const void *mine, size_t len, void *all);
+} mrcache_group_t;
+
+/**
+ * What a window needs of the transport. The callbacks run on the threads that call the window.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct.
+     */
+    size_t struct_size;
+    /**
+     * Passed to the callbacks.
+     */
+    void *context;
+    /**
+     * Required: turns what `mrcache_key` gives into what a peer needs, such as an `rkey`.
+     */
+    uint64_t (*remote_key)(void *context, void *key);
+    /**
+     * For dynamic windows: reads `len` bytes of another rank into unregistered memory, waits for
+     * them, and returns 0 or a negative `errno`. It may attach, detach and resolve.
+     */
+    int (*read)(void *context, int rank, uint64_t addr, uint64_t key, void *into, size_t len);
+    /**
+     * MRCACHE_TRANSPORT_ bits.
+     */
+    uint32_t flags;
+    /**
+     * How many regions this rank can attach, up to 1048576. 0 means 4096.
+     */
+    uint32_t capacity;
+    /**
+     * How long a lookup retries while its target is in mid-update. 0 means 5 seconds.
+     */
+    uint64_t timeout_ms;
+} mrcache_transport_t;
 
 #ifdef __cplusplus
 extern "C" {
@@ -845,6 +981,145 @@ int mrcache_verbs_keys(const mrcache_handle_t *handle,
  * Threads: any.
  */
 int mrcache_verbs_mr(const mrcache_handle_t *handle, uint32_t domain, ibv_mr **mr);
+
+/**
+ * Right after a function of the windows has failed: the lowest rank on which a collective call
+ * failed, or the target of a lookup, or else -1.
+ *
+ * Threads: each has its own.
+ */
+int mrcache_window_last_rank(void);
+
+/**
+ * Collective: a fixed window over `len` bytes of the caller's at `addr`, registered to the byte.
+ * The length may differ from rank to rank, and where it is 0 the address is ignored.
+ *
+ * It succeeds on all ranks, or fails on all with the same code and text, with `*window` null and
+ * nothing left pinned. Any bad argument on any rank gives MRCACHE_ERR_BAD_ARGUMENT on all, except
+ * a bad `group`, with which this rank cannot tell the others.
+ *
+ * Ownership: `transport` is copied, and its `context` must last as long as the window. The window
+ * keeps the cache open. Pass it to `mrcache_window_free` or `mrcache_window_drop`.
+ * Threads: any that may call the group. All ranks make their collective calls in the same order.
+ */
+int mrcache_window_create(mrcache_t *cache,
+                          const mrcache_group_t *group,
+                          const mrcache_transport_t *transport,
+                          void *addr,
+                          size_t len,
+                          uint32_t access,
+                          mrcache_window_t **window);
+
+/**
+ * Collective: as `mrcache_window_create`, over new, zeroed, page-aligned memory.
+ *
+ * Ownership and threads: as `mrcache_window_create`. The memory goes with the window.
+ */
+int mrcache_window_allocate(mrcache_t *cache,
+                            const mrcache_group_t *group,
+                            const mrcache_transport_t *transport,
+                            size_t len,
+                            uint32_t access,
+                            mrcache_window_t **window);
+
+/**
+ * Collective: a dynamic window with no regions yet. It fails as `mrcache_window_create` does.
+ *
+ * Ownership and threads: as `mrcache_window_create`.
+ */
+int mrcache_window_create_dynamic(mrcache_t *cache,
+                                  const mrcache_group_t *group,
+                                  const mrcache_transport_t *transport,
+                                  mrcache_window_t **window);
+
+/**
+ * Collective: waits for every rank, deregisters, and agrees on how that went. Complete your own
+ * transfers first.
+ *
+ * Ownership: takes `*window` and sets it to null, also if it then fails. After a bad argument
+ * on any rank, every rank keeps its window.
+ * Threads: any that may call the group, once no other call on this window is running.
+ */
+int mrcache_window_free(mrcache_window_t **window, const mrcache_group_t *group);
+
+/**
+ * Releases this rank's part of a window at once, and tells nobody. Null does nothing.
+ *
+ * Ownership: takes the window.
+ * Threads: any, once no other call on this window is running.
+ */
+void mrcache_window_drop(mrcache_window_t *window);
+
+/**
+ * Collective, for the caller's own steps: succeeds if `failure` is null on every rank. Otherwise
+ * all get MRCACHE_ERR_RANK_FAILED, with the text of the lowest rank that gave one.
+ *
+ * Ownership: nothing is kept.
+ * Threads: any that may call the group.
+ */
+int mrcache_window_agree(const mrcache_group_t *group, const char *failure);
+
+/**
+ * Gives the remote address and key of `len` bytes on `rank`. In a fixed window `place` is an
+ * offset. In a dynamic one it is an address on that rank, the bytes must lie in one attached
+ * region, and the rank's table is read one-sidedly. On failure both results are 0.
+ *
+ * Ownership: the key is valid until its region is detached or its window freed.
+ * Threads: any.
+ */
+int mrcache_window_resolve(const mrcache_window_t *window,
+                           int rank,
+                           uint64_t place,
+                           uint64_t len,
+                           uint64_t *addr,
+                           uint64_t *key);
+
+/**
+ * Lets the peers of a dynamic window resolve `len` bytes at `addr`, which overlap no attached
+ * region. With `flags` 0 the key comes from the cache: it may reach more than the region, and
+ * outlast the detach. With MRCACHE_ACQUIRE_UNCACHED it is exact, and the detach revokes it.
+ *
+ * Ownership: the memory stays the caller's. The window holds its registration.
+ * Threads: any.
+ */
+int mrcache_window_attach(mrcache_window_t *window,
+                          void *addr,
+                          size_t len,
+                          uint32_t access,
+                          uint32_t flags);
+
+/**
+ * Withdraws the region that starts at `addr`, even if its deregistration then fails. No lookup
+ * that begins afterwards finds it. Peers must have finished with what they resolved earlier.
+ *
+ * Ownership: the memory stays the caller's.
+ * Threads: any.
+ */
+int mrcache_window_detach(mrcache_window_t *window, const void *addr);
+
+/**
+ * Gives the address of this rank's memory in a fixed window, or null if it has none.
+ *
+ * Ownership: allocated memory stays the window's.
+ * Threads: any.
+ */
+int mrcache_window_base(const mrcache_window_t *window, void **base);
+
+/**
+ * Gives the number of bytes that `rank` has in a fixed window.
+ *
+ * Ownership: nothing is kept.
+ * Threads: any.
+ */
+int mrcache_window_len(const mrcache_window_t *window, int rank, uint64_t *len);
+
+/**
+ * Gives a handle on this rank's memory in a fixed window, for its local key; null if it has none.
+ *
+ * Ownership: release the handle once. Until then the registration lasts, even past the window.
+ * Threads: any.
+ */
+int mrcache_window_handle(const mrcache_window_t *window, mrcache_handle_t **handle);
 
 #ifdef __cplusplus
 }  // extern "C"

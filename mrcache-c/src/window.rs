@@ -1,6 +1,12 @@
 //! Collective and dynamic windows.
 
-use crate::codes::Meaning;
+// The header lists things in this order.
+pub mod codes;
 
-/// This module's codes, which run from -200 to -299.
-pub(crate) const MEANINGS: &[Meaning] = &[];
+pub mod callbacks;
+
+pub mod collective;
+
+pub mod local;
+
+pub(crate) use codes::MEANINGS;

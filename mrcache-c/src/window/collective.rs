@@ -1,0 +1,220 @@
+//! Making and freeing windows. Each call first agrees on its arguments, so that a bad one on one
+//! rank strands no other.
+
+use super::callbacks::*;
+use super::codes::guard_window;
+use crate::args::{Opaque, output, read_struct};
+use crate::cache::{mrcache_t, share};
+use crate::error::guard_void;
+use crate::registrar::{AnyKey, AnyRegistrar};
+use mrcache::Access;
+use mrcache_window::{DynamicWindow, Error, ErrorKind, FixedWindow, ProcessRead, Windows, agree};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::time::Duration;
+
+/// Memory that the ranks of a group expose to each other: fixed, or dynamic.
+pub struct mrcache_window_t(pub(super) Window);
+
+pub(super) enum Window {
+    Fixed(FixedWindow<AnyRegistrar>),
+    Dynamic(DynamicWindow<AnyRegistrar>),
+}
+
+/// What to make, once the arguments are known to be good.
+enum Plan {
+    Create(usize, usize, Access),
+    Allocate(usize, Access),
+    /// With no callback, it reads with `process_vm_readv`.
+    Dynamic(Option<CRead>),
+}
+
+fn bad(text: &'static str) -> Error {
+    Error::new(ErrorKind::InvalidArgument, text)
+}
+
+fn rights(bits: u32) -> Result<Access, Error> {
+    Access::from_bits(bits).ok_or(bad("the access rights have a bit that is no MRCACHE_ACCESS_"))
+}
+
+/// # Safety
+/// The header's rules.
+unsafe fn configure(
+    cache: *mut mrcache_t,
+    transport: &mrcache_transport_t,
+) -> Result<Windows<AnyRegistrar>, Error> {
+    // SAFETY: the caller's promise.
+    let cache = unsafe { share(cache) }.map_err(|_| bad("`cache` is null"))?;
+    let remote_key = transport.remote_key.ok_or(bad("`transport->remote_key` is null"))?;
+    let context = Opaque::new(transport.context);
+    // SAFETY: the header makes the callback last as long as the window.
+    let key = move |key: &AnyKey| unsafe { remote_key(context.get(), key.pointer.get()) };
+    let mut windows = Windows::new(cache, key);
+    if transport.flags & !(MRCACHE_TRANSPORT_OFFSETS | MRCACHE_TRANSPORT_PROCESS_READ) != 0 {
+        return Err(bad("`transport->flags` has a bit that is no MRCACHE_TRANSPORT_"));
+    }
+    if transport.flags & MRCACHE_TRANSPORT_OFFSETS != 0 {
+        windows = windows.with_offset_addressing();
+    }
+    if transport.capacity != 0 {
+        windows = windows.with_capacity(transport.capacity as usize);
+    }
+    if transport.timeout_ms != 0 {
+        windows = windows.with_timeout(Duration::from_millis(transport.timeout_ms));
+    }
+    Ok(windows)
+}
+
+/// # Safety
+/// The header's rules.
+unsafe fn make(
+    cache: *mut mrcache_t,
+    group: *const mrcache_group_t,
+    transport: *const mrcache_transport_t,
+    window: *mut *mut mrcache_window_t,
+    plan: impl FnOnce(&mrcache_transport_t) -> Result<Plan, Error>,
+) -> c_int {
+    guard_window(|| {
+        // SAFETY: the caller's promise.
+        let (window, group) =
+            unsafe { (output(window, "window", null_mut()), &CGroup::new(group)?) };
+        let checked = window.map_err(|_| bad("`window` is null")).and_then(|window| {
+            // SAFETY: the caller's promise.
+            let transport = unsafe { read_struct(transport, "transport") }
+                .map_err(|_| bad("`transport` is null, or has a bad struct_size"))?;
+            // SAFETY: the caller's promise.
+            Ok((window, unsafe { configure(cache, &transport) }?, plan(&transport)?))
+        });
+        let (window, windows, plan) = agree(group, checked)?;
+        let made = match plan {
+            Plan::Create(addr, len, access) => {
+                Window::Fixed(windows.create(group, addr, len, access)?)
+            }
+            Plan::Allocate(len, access) => Window::Fixed(windows.allocate(group, len, access)?),
+            Plan::Dynamic(Some(read)) => Window::Dynamic(windows.create_dynamic(group, read)?),
+            Plan::Dynamic(None) => {
+                Window::Dynamic(windows.create_dynamic(group, ProcessRead::connect(group)?)?)
+            }
+        };
+        *window = Box::into_raw(Box::new(mrcache_window_t(made)));
+        Ok(())
+    })
+}
+
+/// Collective: a fixed window over `len` bytes of the caller's at `addr`, registered to the byte.
+/// The length may differ from rank to rank, and where it is 0 the address is ignored.
+///
+/// It succeeds on all ranks, or fails on all with the same code and text, with `*window` null and
+/// nothing left pinned. Any bad argument on any rank gives MRCACHE_ERR_BAD_ARGUMENT on all, except
+/// a bad `group`, with which this rank cannot tell the others.
+///
+/// Ownership: `transport` is copied, and its `context` must last as long as the window. The window
+/// keeps the cache open. Pass it to `mrcache_window_free` or `mrcache_window_drop`.
+/// Threads: any that may call the group. All ranks make their collective calls in the same order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_window_create(
+    cache: *mut mrcache_t,
+    group: *const mrcache_group_t,
+    transport: *const mrcache_transport_t,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    window: *mut *mut mrcache_window_t,
+) -> c_int {
+    let plan = |_: &_| Ok(Plan::Create(addr as usize, len, rights(access)?));
+    // SAFETY: the header's rules.
+    unsafe { make(cache, group, transport, window, plan) }
+}
+
+/// Collective: as `mrcache_window_create`, over new, zeroed, page-aligned memory.
+///
+/// Ownership and threads: as `mrcache_window_create`. The memory goes with the window.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_window_allocate(
+    cache: *mut mrcache_t,
+    group: *const mrcache_group_t,
+    transport: *const mrcache_transport_t,
+    len: usize,
+    access: u32,
+    window: *mut *mut mrcache_window_t,
+) -> c_int {
+    // SAFETY: the header's rules.
+    unsafe { make(cache, group, transport, window, |_| Ok(Plan::Allocate(len, rights(access)?))) }
+}
+
+/// Collective: a dynamic window with no regions yet. It fails as `mrcache_window_create` does.
+///
+/// Ownership and threads: as `mrcache_window_create`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_window_create_dynamic(
+    cache: *mut mrcache_t,
+    group: *const mrcache_group_t,
+    transport: *const mrcache_transport_t,
+    window: *mut *mut mrcache_window_t,
+) -> c_int {
+    let plan = |transport: &mrcache_transport_t| {
+        if transport.read.is_some() == (transport.flags & MRCACHE_TRANSPORT_PROCESS_READ != 0) {
+            return Err(bad("`transport` needs one of `read` and MRCACHE_TRANSPORT_PROCESS_READ"));
+        }
+        let context = Opaque::new(transport.context);
+        Ok(Plan::Dynamic(transport.read.map(|read| CRead { context, read })))
+    };
+    // SAFETY: the header's rules.
+    unsafe { make(cache, group, transport, window, plan) }
+}
+
+/// Collective: waits for every rank, deregisters, and agrees on how that went. Complete your own
+/// transfers first.
+///
+/// Ownership: takes `*window` and sets it to null, also if it then fails. After a bad argument
+/// on any rank, every rank keeps its window.
+/// Threads: any that may call the group, once no other call on this window is running.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_window_free(
+    window: *mut *mut mrcache_window_t,
+    group: *const mrcache_group_t,
+) -> c_int {
+    guard_window(|| {
+        // SAFETY: the header's rules.
+        let (window, group) = unsafe { (window.as_mut(), &CGroup::new(group)?) };
+        let window = window.filter(|window| !window.is_null()).ok_or(bad("`window` is null"));
+        let window = std::mem::replace(agree(group, window)?, null_mut());
+        // SAFETY: `make` boxed it, and the caller has given it up.
+        match unsafe { Box::from_raw(window) }.0 {
+            Window::Fixed(window) => Ok(window.free(group)?),
+            Window::Dynamic(window) => Ok(window.free(group)?),
+        }
+    })
+}
+
+/// Releases this rank's part of a window at once, and tells nobody. Null does nothing.
+///
+/// Ownership: takes the window.
+/// Threads: any, once no other call on this window is running.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_window_drop(window: *mut mrcache_window_t) {
+    if !window.is_null() {
+        // SAFETY: `make` boxed it, and the caller has given it up.
+        guard_void(|| drop(unsafe { Box::from_raw(window) }));
+    }
+}
+
+/// Collective, for the caller's own steps: succeeds if `failure` is null on every rank. Otherwise
+/// all get MRCACHE_ERR_RANK_FAILED, with the text of the lowest rank that gave one.
+///
+/// Ownership: nothing is kept.
+/// Threads: any that may call the group.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_window_agree(
+    group: *const mrcache_group_t,
+    failure: *const c_char,
+) -> c_int {
+    guard_window(|| {
+        // SAFETY: the header's rules.
+        let (group, text) =
+            unsafe { (CGroup::new(group)?, (!failure.is_null()).then(|| CStr::from_ptr(failure))) };
+        let failed =
+            |text: &CStr| Error::new(ErrorKind::Other, text.to_string_lossy().into_owned());
+        Ok(agree(&group, text.map(failed).map_or(Ok(()), Err))?)
+    })
+}
