@@ -9,6 +9,7 @@ use monitor_core::Monitor;
 cfg_select! {
     all(
         target_os = "linux",
+        target_env = "gnu",
         target_pointer_width = "64",
         target_endian = "little",
         any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "powerpc64"),
@@ -16,6 +17,7 @@ cfg_select! {
         mod arch;
         mod call;
         mod changes;
+        mod forks;
         mod guard;
         mod instrumentation;
         mod intercept;

@@ -5,13 +5,12 @@
 use crate::guard::Guard;
 use crate::text::{self, Text};
 use crate::wrappers::Wrappers;
-use crate::{changes, instrumentation, patch, selftest, tripwire};
+use crate::{changes, forks, instrumentation, kernel, patch, selftest, tripwire};
 use monitor_core::internal::keep_library_loaded;
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::time::Duration;
 
 const STOPPED: &str = "the hooks on libc are not installed, or another patcher has disabled them";
 
@@ -77,19 +76,19 @@ fn renew() -> Result<(), Refusal> {
 fn install() -> Result<Installation, Refusal> {
     instrumentation::refuse_if_present()?;
     let wrappers = Wrappers::find();
+    keep_library_loaded();
+    changes::learn_page_sizes();
     let resident = match latest() {
         Some(installation) => installation.resident.clone(),
-        None => text::resident(&wrappers.anchors())?,
+        None => forks::held_off(|| text::resident(&wrappers.anchors()))?,
     };
-    changes::learn_page_sizes();
     resident.iter().for_each(|text| tripwire::cover(text.range));
-    keep_library_loaded();
     wait_for_other_patchers(&resident)?;
 
-    // A library that is loaded from here on is heard of, provided that the loader is hooked.
-    patch::apply(&resident, &wrappers)?;
+    // Once the loader is hooked, the tripwire counts each library that the list below may miss.
+    forks::held_off(|| patch::apply(&resident, &wrappers))?;
     let loads = tripwire::loads();
-    patch::apply(&text::others(&resident)?, &wrappers)?;
+    forks::held_off(|| patch::apply(&text::others(&resident)?, &wrappers))?;
 
     // The self-test vouches only for the bytes that were there before it began.
     let guard = Guard::new(&resident, &wrappers, loads);
@@ -101,7 +100,7 @@ fn install() -> Result<Installation, Refusal> {
 /// that misses here. Swapping a page under it, or calling a wrapper that it is half way through,
 /// would crash. So this waits until it has gone quiet, or has plainly left the code writable.
 fn wait_for_other_patchers(resident: &[Text]) -> Result<(), Refusal> {
-    const QUIET: Duration = Duration::from_millis(20);
+    const QUIET_MS: u32 = 20;
     let is_open = |mapping: &text::Mapping| {
         mapping.is_writable && resident.iter().any(|text| text.range.overlaps(mapping.range))
     };
@@ -112,7 +111,7 @@ fn wait_for_other_patchers(resident: &[Text]) -> Result<(), Refusal> {
         if std::mem::replace(&mut seen, changes) == changes && !is_writable {
             break;
         }
-        std::thread::sleep(QUIET);
+        (0..QUIET_MS).for_each(|_| kernel::sleep_a_millisecond());
     }
     Ok(())
 }

@@ -7,6 +7,7 @@
 
 use crate::arch::{self, Site};
 use crate::intercept::Link;
+use crate::kernel;
 use crate::scratch::{Code, Scratch};
 use crate::text::{self, Mapping, Text};
 use crate::wrappers::Wrappers;
@@ -48,7 +49,7 @@ pub(crate) fn apply(texts: &[Text], wrappers: &Wrappers) -> Result<(), Refusal> 
             if !text.is_resident && !segments.iter().any(is_ours) {
                 continue; // It has been unloaded since it was listed.
             }
-            let pending = pending_sites(text, &mappings, wrappers)?;
+            let pending = pending_sites(text, wrappers)?;
             if !pending.is_empty() {
                 let code = prepare(text, &pending, &mappings, &mut swaps);
                 trampolines.push(code.map_err(|error| denied(&text.path.display(), &error))?);
@@ -70,7 +71,6 @@ fn denied(what: &dyn std::fmt::Display, error: &io::Error) -> Refusal {
 
 fn pending_sites<'a>(
     text: &'a Text,
-    mappings: &[Mapping],
     wrappers: &Wrappers,
 ) -> Result<Vec<Pending<'a>>, Refusal> {
     let mut pending = Vec::new();
@@ -79,7 +79,7 @@ fn pending_sites<'a>(
         let loaded = loaded(AddrRange::saturating(addr, original.len()));
         if loaded == *original {
             pending.push(Pending { site, original, next: None });
-        } else if let Some(link) = link_behind(&loaded, addr, mappings) {
+        } else if let Some(link) = link_behind(&loaded, addr) {
             pending.extend((!link.reaches_us()).then_some(Pending {
                 site,
                 original,
@@ -99,10 +99,10 @@ fn pending_sites<'a>(
 }
 
 /// The link of the trampoline that the instruction at `addr` jumps to.
-fn link_behind(instruction: &[u8], addr: usize, mappings: &[Mapping]) -> Option<&'static Link> {
-    let link = arch::jump_target(instruction, addr)?.checked_sub(size_of::<Link>())?;
-    let range = AddrRange::new(link, size_of::<Link>())?;
-    mappings.iter().find(|mapping| mapping.is_code && mapping.range.contains(range))?;
+fn link_behind(instruction: &[u8], addr: usize) -> Option<&'static Link> {
+    let trampoline = arch::jump_target(instruction, addr)?;
+    let link = trampoline.checked_sub(size_of::<Link>())?;
+    (kernel::is_readable(link) && kernel::is_readable(trampoline)).then_some(())?;
     // SAFETY: it is mapped, and stays so while libc jumps to it.
     unsafe { Link::at(link) }
 }

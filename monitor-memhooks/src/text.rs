@@ -5,8 +5,8 @@
 use crate::arch::{self, Site};
 use monitor_core::{AddrRange, Refusal, internal};
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -45,25 +45,30 @@ pub(crate) fn needs_hooks(path: &[u8]) -> bool {
 }
 
 pub(crate) fn mappings() -> Result<Vec<Mapping>, Refusal> {
-    let list = |path| {
-        let (mut file, mut all) = (File::open(path)?, Vec::new());
-        let keep = |mapping: &internal::Mapping<'_>| {
-            all.push(Mapping {
-                range: mapping.range,
-                is_code: mapping.readable && mapping.executable,
-                is_writable: mapping.writable,
-                offset: mapping.offset,
-                path: OsStr::from_bytes(mapping.name).into(),
-            });
-            ControlFlow::Continue(())
-        };
-        internal::parse_mappings(|buffer| file.read(buffer), keep).map(|()| all)
-    };
     // The first is empty once the main thread has exited. Under an emulator the second is the
     // emulator's own, in which none of our code is executable.
-    list("/proc/self/maps")
-        .and_then(|all| if all.is_empty() { list("/proc/thread-self/maps") } else { Ok(all) })
+    fs::read("/proc/self/maps")
+        .and_then(|all| if all.is_empty() { fs::read("/proc/thread-self/maps") } else { Ok(all) })
+        .and_then(|all| all.split_inclusive(|&byte| byte == b'\n').map(parse_line).collect())
         .map_err(|error| Refusal::new(format!("cannot read /proc/self/maps: {error}")))
+}
+
+fn parse_line(line: &[u8]) -> io::Result<Mapping> {
+    // Core's parser cuts a long path short, and package managers for clusters make long ones.
+    let path = line.iter().position(|&byte| byte == b'/').map(|at| line[at..].trim_ascii_end());
+    let (mut rest, mut parsed) = (line, None);
+    let keep = |mapping: &internal::Mapping<'_>| {
+        parsed = Some(Mapping {
+            range: mapping.range,
+            is_code: mapping.readable && mapping.executable,
+            is_writable: mapping.writable,
+            offset: mapping.offset,
+            path: OsStr::from_bytes(path.unwrap_or(mapping.name)).into(),
+        });
+        ControlFlow::Break(())
+    };
+    internal::parse_mappings(|buffer| rest.read(buffer), keep)?;
+    parsed.ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// The executable mappings. Patching splits a segment, so the pieces are joined again.
@@ -120,7 +125,7 @@ pub(crate) fn others(resident: &[Text]) -> Result<Vec<Text>, Refusal> {
         .collect()
 }
 
-fn read_file(segment: &Mapping) -> std::io::Result<Vec<u8>> {
+fn read_file(segment: &Mapping) -> io::Result<Vec<u8>> {
     let mut file = File::open(&segment.path)?;
     file.seek(SeekFrom::Start(segment.offset))?;
     let mut code = Vec::new();

@@ -1,8 +1,12 @@
-//! The monitor on a processor for which there are no hooks: it refuses.
+//! The monitor where there are no hooks: it refuses.
 
 use monitor_core::{AddrRange, Monitor, Refusal, Role, Unwatchable};
 
-const REASON: &str = "there are hooks only for Linux on x86-64, aarch64 and ppc64le";
+const REASON: &str = if cfg!(target_env = "musl") {
+    "musl cannot be hooked: an ending thread unmaps the very stack that a hook would run on"
+} else {
+    "there are hooks only for glibc on x86-64, aarch64 and ppc64le"
+};
 
 pub(crate) struct Memhooks;
 

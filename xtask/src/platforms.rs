@@ -77,7 +77,7 @@ fn run_program(platform: &Platform, program: &Path, filters: &[String]) -> Resul
         command.args(["--skip", test]);
     }
     // Whatever cannot run is listed with its reason, so any other skip is a failure.
-    command.env("CI", "true").env_remove("RUST_TEST_NOCAPTURE");
+    command.env("CI", "true").env("RUST_BACKTRACE", "0").env_remove("RUST_TEST_NOCAPTURE");
     platform.prepare(&mut command)?;
     let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
     let text = String::from_utf8_lossy(&output.stdout);

@@ -1,35 +1,9 @@
 //! A real cache on top of the hooks. An emulator has no pins, so the judge here is whether the
 //! registrar is called again.
 
+use crate::counting::{key, open};
 use crate::routes::{Change, ROUTES};
-use monitor_core::AddrRange;
-use mrcache::{Access, Cache, Config, Registrar, RegistrarError, Request};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use testkit::{Pages, isolated};
-
-/// A key is the registration's serial number.
-struct Counting(AtomicUsize);
-
-impl Registrar for Counting {
-    type Key = usize;
-
-    fn register(&self, _: &Request) -> Result<usize, RegistrarError> {
-        Ok(self.0.fetch_add(1, SeqCst))
-    }
-
-    fn deregister(&self, _: usize) -> Result<(), RegistrarError> {
-        Ok(())
-    }
-}
-
-fn open(options: &str) -> Cache<Counting> {
-    let config = Config::from_env().unwrap().with_options(options).unwrap();
-    Cache::new(Counting(0.into()), config).unwrap()
-}
-
-fn key(cache: &Cache<Counting>, range: AddrRange) -> usize {
-    *cache.acquire_addr(range.start(), range.len(), Access::LOCAL_WRITE).unwrap().key()
-}
 
 #[test]
 fn every_route_leads_to_a_new_registration() {
@@ -78,8 +52,12 @@ fn the_cache_stays_right_when_the_hooks_are_bypassed() {
 fn a_tagged_pointer_names_the_same_entry() {
     isolated(|| {
         let (cache, pages) = (open("monitors=memhooks"), Pages::new(1));
-        let tagged =
-            || *cache.acquire_addr(pages.addr | 0xf3 << 56, 8, Access::LOCAL_WRITE).unwrap().key();
+        let tagged = || {
+            *cache
+                .acquire_addr(pages.addr | 0xf3 << 56, 8, mrcache::Access::LOCAL_WRITE)
+                .unwrap()
+                .key()
+        };
         let first = tagged();
         assert_eq!(key(&cache, crate::range_of(&pages)), first);
         pages.discard(0, 1);

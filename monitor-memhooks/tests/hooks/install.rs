@@ -50,6 +50,28 @@ fn threads_that_start_together_hook_each_site_once() {
 }
 
 #[test]
+fn a_child_forked_during_the_installation_can_start() {
+    for _ in 0..5 {
+        isolated(|| {
+            let starting = thread::spawn(|| MONITOR.start().unwrap());
+            let mut children = Vec::new();
+            while children.is_empty() || !starting.is_finished() && children.len() < 20 {
+                match unsafe { libc::fork() } {
+                    0 => unsafe { libc::_exit(MONITOR.start().is_err().into()) },
+                    child => children.push(child),
+                }
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
+            starting.join().unwrap();
+            for child in children {
+                let mut status = -1;
+                assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+            }
+        });
+    }
+}
+
+#[test]
 fn no_code_is_left_writable_or_loses_its_file() {
     crate::hooked(|| {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -68,7 +90,6 @@ fn no_code_is_left_writable_or_loses_its_file() {
 fn this_is_the_platform_that_was_asked_for() {
     let size = testkit::page_size().to_string();
     assert_eq!(std::env::var("HOOKS_TEST_PAGE_SIZE").unwrap_or(size.clone()), size);
-    #[cfg(target_env = "gnu")]
     if let Ok(wanted) = std::env::var("HOOKS_TEST_GLIBC") {
         let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
         assert_eq!(version.to_str().unwrap(), wanted);

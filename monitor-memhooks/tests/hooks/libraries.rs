@@ -88,7 +88,6 @@ fn two_copies_that_start_together_both_hear() {
     });
 }
 
-#[cfg(target_env = "gnu")] // musl never unloads.
 #[test]
 fn the_loader_is_heard_unmapping_a_library() {
     hooked(|| {
@@ -100,15 +99,21 @@ fn the_loader_is_heard_unmapping_a_library() {
     });
 }
 
-#[cfg(target_env = "gnu")]
+/// The first comes from a very long path, and the second takes the place that it leaves.
 #[test]
 fn a_second_libc_is_hooked_at_the_next_miss() {
     hooked(|| {
-        for _ in 0..2 {
+        let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
+        assert_ne!(unsafe { libc::dladdr(libc::munmap as _, &mut info) }, 0);
+        let name = unsafe { CStr::from_ptr(info.dli_fname) };
+        let copy = testkit::scratch_dir(&format!("memhooks/{:0>200}", std::process::id()));
+        let path = copy.join("libc.so.6");
+        std::fs::write(&path, std::fs::read(name.to_str().unwrap()).unwrap()).unwrap();
+
+        for path in [&CString::new(path.to_str().unwrap()).unwrap(), name] {
             let mut second = None;
-            let open = || unsafe {
-                libc::dlmopen(libc::LM_ID_NEWLM, c"libc.so.6".as_ptr(), libc::RTLD_NOW)
-            };
+            let open =
+                || unsafe { libc::dlmopen(libc::LM_ID_NEWLM, path.as_ptr(), libc::RTLD_NOW) };
             assert!(events_of(|| second = Some(Library::new(open()))).contains(&Event::ANYTHING));
             let munmap = second.as_ref().unwrap().symbol(c"munmap");
             assert_ne!(munmap, libc::munmap as *const () as usize);
@@ -124,5 +129,6 @@ fn a_second_libc_is_hooked_at_the_next_miss() {
             drop(second);
             miss().unwrap();
         }
+        std::fs::remove_dir_all(copy).unwrap();
     });
 }

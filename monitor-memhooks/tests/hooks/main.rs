@@ -1,8 +1,11 @@
 //! The hooks, from outside. `cargo xtask platforms` runs this program on every platform.
 
+#![cfg(target_env = "gnu")]
 #![expect(clippy::undocumented_unsafe_blocks, reason = "C calls on the tests' own mappings")]
 
 mod cache;
+#[path = "../counting/mod.rs"]
+mod counting;
 mod events;
 mod harmless;
 mod install;

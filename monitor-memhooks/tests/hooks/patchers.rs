@@ -17,10 +17,6 @@ extern "C" fn through_syscall(at: *mut c_void, len: usize, advice: c_int) -> c_i
     unsafe { libc::syscall(libc::SYS_madvise, at, len, advice as libc::c_long) as c_int }
 }
 
-extern "C" fn unheard(_: *mut c_void, _: usize, _: c_int) -> c_int {
-    0
-}
-
 fn jump_to(target: Madvise) -> Vec<u8> {
     let addr = target as usize;
     cfg_select! {
@@ -54,9 +50,16 @@ fn overwrite(code: &[u8]) -> Vec<u8> {
     old
 }
 
-/// Diverts `madvise` to a function that the hooks cannot hear, and returns what was there.
+/// Makes `madvise` return 0 without a call that the hooks could hear, and returns what was there.
 pub fn silence_madvise() -> Vec<u8> {
-    overwrite(&jump_to(unheard))
+    overwrite(&cfg_select! {
+        // xor eax, eax; ret
+        target_arch = "x86_64" => [0x31, 0xc0, 0xc3],
+        // mov w0, #0; ret
+        target_arch = "aarch64" => 0xd65f_03c0_5280_0000_u64.to_le_bytes(),
+        // li r3, 0; blr, at the global entry and at the local one
+        _ => [0x4e80_0020_3860_0000_u64.to_le_bytes(); 2].concat(),
+    })
 }
 
 fn assert_both_hear() {

@@ -68,7 +68,6 @@ pub const ROUTES: &[Route] = &[
     ("syscall(madvise)", || raw(libc::SYS_madvise, [libc::MADV_DONTNEED, 0])),
     ("syscall(mmap)", || raw(libc::SYS_mmap, [READ_WRITE, ANONYMOUS | libc::MAP_FIXED])),
     ("free", free),
-    #[cfg(target_env = "gnu")] // musl does not let the break be moved.
     ("brk", shrink_heap),
     #[cfg(target_arch = "aarch64")]
     ("munmap of a tagged pointer", || {
@@ -150,7 +149,6 @@ fn free() -> Change {
     Change { changed: AddrRange::saturating(block as usize, SIZE), kept: None, run }
 }
 
-#[cfg(target_env = "gnu")]
 fn shrink_heap() -> Change {
     let page = page_size();
     let start = (unsafe { libc::sbrk(4 * page as isize) } as usize).next_multiple_of(page);

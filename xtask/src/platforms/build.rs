@@ -2,7 +2,6 @@
 
 use crate::shell;
 use anyhow::{Result, ensure};
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,7 +13,6 @@ pub enum Build {
     OldestGlibc,
     StaticGlibc,
     Musl,
-    StaticMusl,
     Aarch64,
     Ppc64le,
 }
@@ -42,7 +40,7 @@ impl Build {
     fn target(self) -> &'static str {
         match self {
             Self::OldestGlibc | Self::StaticGlibc => "x86_64-unknown-linux-gnu",
-            Self::Musl | Self::StaticMusl => "x86_64-unknown-linux-musl",
+            Self::Musl => "x86_64-unknown-linux-musl",
             Self::Aarch64 => "aarch64-unknown-linux-gnu",
             Self::Ppc64le => "powerpc64le-unknown-linux-gnu",
         }
@@ -60,11 +58,11 @@ impl Build {
 
         // Builds for one target differ in their flags, so each has a folder of its own.
         let dir = shell::target_dir().join("platforms").join(format!("{self:?}").to_lowercase());
-        let mut flags = self.flags(libraries, &dir)?;
+        let mut flags = self.flags()?;
         flags.extend(["-Dwarnings".into(), "-Cdebuginfo=0".into()]);
         let mut cargo = shell::cargo();
         cargo.args(["build", "--quiet", "--package=monitor-memhooks", "--tests"]);
-        if !matches!(self, Self::StaticGlibc | Self::StaticMusl) {
+        if !matches!(self, Self::StaticGlibc | Self::Musl) {
             cargo.arg("--examples");
         }
         cargo.args(["--message-format=json-render-diagnostics", "--target", self.target()]);
@@ -76,7 +74,7 @@ impl Build {
         Ok(messages.lines().filter_map(program).collect())
     }
 
-    fn flags(self, rust_libraries: &Path, dir: &Path) -> Result<Vec<String>> {
+    fn flags(self) -> Result<Vec<String>> {
         Ok(match self {
             Self::OldestGlibc => {
                 let (sysroot, libgcc) = (glibc_sysroot("2.17")?, tool("libgcc/lib")?);
@@ -92,17 +90,7 @@ impl Build {
                 link.iter().map(|arg| format!("-Clink-arg={arg}")).collect()
             }
             Self::StaticGlibc => vec!["-Ctarget-feature=+crt-static".into()],
-            Self::StaticMusl => Vec::new(),
-            Self::Musl => {
-                // Debian has no libgcc_s for musl. Rust's own unwinder stands in for it.
-                fs::create_dir_all(dir)?;
-                fs::copy(
-                    rust_libraries.join("self-contained/libunwind.a"),
-                    dir.join("libgcc_s.a"),
-                )?;
-                let search = format!("-L{}", dir.display());
-                vec!["-Ctarget-feature=-crt-static".into(), "-Clinker=musl-gcc".into(), search]
-            }
+            Self::Musl => Vec::new(),
             Self::Aarch64 | Self::Ppc64le => {
                 self.cross_prefix().iter().map(|prefix| format!("-Clinker={prefix}-gcc")).collect()
             }

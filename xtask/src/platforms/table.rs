@@ -52,8 +52,7 @@ pub const PLATFORMS: &[Platform] = &[
     glibc("glibc-2.34", "2.34"),
     glibc("glibc-2.39", "2.39"),
     native("glibc-static", Build::StaticGlibc, &[TOOLS, STATIC]),
-    native("musl", Build::Musl, &[TOOLS]),
-    native("musl-static", Build::StaticMusl, &[TOOLS, STATIC]),
+    native("musl", Build::Musl, &[]),
     emulated("aarch64", Build::Aarch64, "aarch64", 4096),
     emulated("aarch64-64k", Build::Aarch64, "aarch64", 65536),
     emulated("ppc64le", Build::Ppc64le, "ppc64le", 4096),
@@ -82,6 +81,8 @@ impl Platform {
             Host::Emulator(_, page) => {
                 command.env("HOOKS_TEST_PAGE_SIZE", page.to_string());
                 command.env("HOOKS_TEST_PROCESSES", "20");
+                // The test harness itself has crashed qemu 7.2 when it started tests side by side.
+                command.arg("--test-threads=1");
             }
         }
         if let Some(prefix) = self.build.cross_prefix() {

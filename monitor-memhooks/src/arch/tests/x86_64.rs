@@ -17,6 +17,11 @@ pub(super) const CASES: &[Case] = &[
     ("through ecx", "b90c000000 89c8 0f05 c3", Some(&[(0, 9, Some(Brk))])),
     ("a long form", "48c7c00b000000 0f05 c3", Some(&[(0, 9, Some(Munmap))])),
     ("syscall()", "4889f8 4889f7 4c8b4c2408 0f05 c3", Some(&[(6, 13, None)])),
+    (
+        "a static program's start",
+        "be0c000000 31ff 89f0 0f05 4889c2 488d3c18 89f0 0f05 c3",
+        Some(&[(0, 11, Some(Brk))]),
+    ),
     ("another call", "be09000000 b83e000000 0f05 c3", Some(&[])),
     ("an overwritten number", "b80b000000 31c0 0f05 c3", Some(&[])),
     ("a number before a return", "b80b000000 c3 0f05 c3", Some(&[])),
@@ -31,7 +36,10 @@ pub(super) fn is_system_call(instruction: &str) -> bool {
 }
 
 /// `lead` runs backwards from the call.
-pub(super) fn loaded_number<'a>(mut lead: impl Iterator<Item = &'a str>) -> Option<usize> {
+pub(super) fn loaded_number<'a>(mut lead: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+    if lead.clone().nth(1) == Some("lea (%rax,%rbx,1),%rdi") {
+        return None; // `_dl_early_allocate` growing the heap.
+    }
     let narrow = |register: &str| match register.strip_prefix("%r") {
         Some(name) if name.starts_with(char::is_numeric) => name.trim_end_matches('d').to_owned(),
         _ => register.get(2..).unwrap_or_default().to_owned(),

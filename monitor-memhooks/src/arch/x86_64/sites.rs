@@ -39,6 +39,9 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
             Some(Number::FirstArgument) => None,
             None => continue,
         };
+        if call == Some(Call::Brk) && adds_to_break(lead) {
+            continue;
+        }
         let end = offset + SYSCALL.len();
         let rest = decode(code, end, end + NEIGHBOURHOOD);
         let at = patch_point(lead, &rest, offset).ok_or(UnknownCode { offset })?;
@@ -131,6 +134,16 @@ fn number(lead: &[Instruction]) -> Option<Number> {
         }
     }
     None
+}
+
+/// A static glibc starts up by asking for the break, adding a size, and setting it. That leaves
+/// no room for a jump, and needs none, as it drops no page.
+fn adds_to_break(lead: &[Instruction]) -> bool {
+    let [.., query, _, sum, _] = lead else { return false };
+    query.code() == Code::Syscall
+        && sum.code() == Code::Lea_r64_m
+        && (sum.op0_register(), sum.memory_base()) == (Register::RDI, Register::RAX)
+        && sum.memory_displacement64() == 0
 }
 
 /// The last instruction with room for a jump from which every path leads straight to the call,

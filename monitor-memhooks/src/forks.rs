@@ -1,0 +1,53 @@
+//! Keeping `fork` out of the middle of an installation.
+//!
+//! A child would inherit the loader's lock, or the decoder's half-built tables, from a thread
+//! that it does not have, and hang at its own start. Each side announces itself and then looks
+//! for the other. Both waits are bounded, so this cannot close a cycle with anyone's locks.
+
+use crate::kernel::sleep_a_millisecond;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+static INSTALLING: AtomicUsize = AtomicUsize::new(0);
+static FORKING: AtomicUsize = AtomicUsize::new(0);
+
+const PATIENCE_MS: u32 = 5000;
+
+/// Runs `body` while no other thread forks. The library must already be kept loaded.
+pub(crate) fn held_off<T>(body: impl FnOnce() -> T) -> T {
+    static ARMED: AtomicBool = AtomicBool::new(false);
+    if !ARMED.load(SeqCst) {
+        // SAFETY: the handlers only count and sleep. Racing callers add them twice, harmlessly.
+        let errno = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        ARMED.store(errno == 0, SeqCst);
+    }
+    INSTALLING.fetch_add(1, SeqCst);
+    for _ in (0..PATIENCE_MS).take_while(|_| FORKING.load(SeqCst) != 0) {
+        leave(&INSTALLING);
+        sleep_a_millisecond();
+        INSTALLING.fetch_add(1, SeqCst);
+    }
+    let result = body();
+    leave(&INSTALLING);
+    result
+}
+
+/// The count is already zero if this thread forked from a signal handler.
+fn leave(count: &AtomicUsize) {
+    _ = count.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+}
+
+extern "C" fn before() {
+    FORKING.fetch_add(1, SeqCst);
+    for _ in (0..PATIENCE_MS).take_while(|_| INSTALLING.load(SeqCst) != 0) {
+        sleep_a_millisecond();
+    }
+}
+
+extern "C" fn in_parent() {
+    leave(&FORKING);
+}
+
+extern "C" fn in_child() {
+    FORKING.store(0, SeqCst);
+    INSTALLING.store(0, SeqCst);
+}
