@@ -82,3 +82,9 @@ pub fn run_cases(program: &Path) {
         assert_eq!(testkit::run(Command::new(program).arg(case)), "", "{case} printed");
     }
 }
+
+/// Whether `pins.h` and `judge.h` work here. If not, the calling test is skipped.
+pub fn has_pins() -> bool {
+    let pins = uring_reg::Uring::new();
+    pins.inspect_err(|why| testkit::skip(&why.to_string())).is_ok()
+}
