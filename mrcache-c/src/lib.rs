@@ -32,3 +32,4 @@ pub mod peers;
 mod args;
 mod heap;
 mod registrar;
+mod thread_exit;

@@ -74,7 +74,7 @@ fn hook_into_nowhere_crashes_a_library_that_can_be_unloaded() {
     if has_pins() {
         let plugin = plugin_with_its_own_copy(&["-DUNLOADABLE", "-Wl,--wrap=dlopen"]);
         let output = host("monitors=memhooks").arg(plugin).output().unwrap();
-        assert_eq!(output.stdout, b"unloading\n");
+        assert_eq!(output.stdout, b"unloading\n", "{output:?}");
         assert_eq!(output.status.signal(), Some(libc::SIGSEGV));
     }
 }

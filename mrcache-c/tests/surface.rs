@@ -55,7 +55,8 @@ fn each_function_has_its_ownership_and_thread_rules() {
             item.split_once("*/").is_some_and(|(_, code)| code.contains(&format!("{symbol}(")))
         };
         let item = HEADER.split("/**").find(declares).expect(symbol).to_lowercase();
-        let has_pointers = item.split_once("*/").unwrap().1.split(';').next().unwrap().contains('*');
+        let has_pointers =
+            item.split_once("*/").unwrap().1.split(';').next().unwrap().contains('*');
         assert!(item.contains("threads:"), "{symbol} has no thread rule");
         assert!(item.contains("ownership") || !has_pointers, "{symbol} has no ownership rule");
     }
@@ -64,7 +65,8 @@ fn each_function_has_its_ownership_and_thread_rules() {
 #[test]
 fn each_code_has_a_number_and_a_text_of_its_own() {
     let names = HEADER.lines().filter_map(|line| line.strip_prefix("#define MRCACHE_ERR_"));
-    let codes: Vec<i32> = names.map(|rest| rest.split_once(' ').unwrap().1.parse().unwrap()).collect();
+    let codes: Vec<i32> =
+        names.map(|rest| rest.split_once(' ').unwrap().1.parse().unwrap()).collect();
     assert!(codes.len() > 20 && codes.iter().all(|code| *code < 0));
     // No function returns 1, so it gets the text of every unknown code.
     let all = codes.iter().chain(&[0, 1]);

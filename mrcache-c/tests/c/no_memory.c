@@ -4,7 +4,7 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-enum { SIZE = 1 << 16, FINISHED = 40, REFUSED_TO_OPEN, NEVER_FAILED };
+enum { SIZE = 1 << 16, FINISHED = 40, REFUSED_TO_OPEN, NEVER_FAILED, FOR_GOOD = 1 << 30 };
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t),
     *__libc_memalign(size_t, size_t);
@@ -52,7 +52,9 @@ static int session(const char *options, long first, long last) {
     char *pages = map_at(NULL, 3 * SIZE);
     pins_t *pins = pins_open();
     CHECK(pins);
-    serial = 0, first_failure = first, last_failure = last;
+    serial = 0;
+    first_failure = first;
+    last_failure = last;
 
     OK(mrcache_set_log(MRCACHE_LOG_DEBUG, read_message, NULL));
     mrcache_t *cache;
@@ -73,9 +75,11 @@ static int session(const char *options, long first, long last) {
     return serial <= first ? NEVER_FAILED : code ? REFUSED_TO_OPEN : FINISHED;
 }
 
-static void in_turn(const char *options, long failures) {
+static void in_turn(const char *options, long failures, int hooks_are_in) {
+    static ledger_t ledger;
+    if (hooks_are_in) mrcache_close(ledger_open(&ledger, NULL));
     long finished = 0;
-    for (long first = 0;; first++) {
+    for (long first = 0;; first += hooks_are_in ? 1 : 1 + first / 4) {
         pid_t child = fork();
         if (!child) exit(session(options, first, first + failures - 1));
         int status;
@@ -88,17 +92,24 @@ static void in_turn(const char *options, long failures) {
     CHECK(finished > 20);
 }
 
-static void one_fails(void) { in_turn("max_entries=2", 1); }
-static void all_fail_from_one_on(void) { in_turn("max_entries=2", 1L << 40); }
+static void one_fails(void) { in_turn("max_entries=2", 1, 1); }
+static void one_fails_under_uffd(void) { in_turn("max_entries=2,monitors=memhooks+uffd", 1, 1); }
+static void all_fail_from_one_on(void) { in_turn("max_entries=2", FOR_GOOD, 1); }
+
+/* The instruction decoder allocates thousands of times, so here the steps grow. */
+static void all_fail_while_the_hooks_go_in(void) {
+    in_turn("max_entries=2,background=off", FOR_GOOD, 0);
+}
 
 static void malloc_and_mmap_fail_together(void) {
     static ledger_t ledger;
     mrcache_t *cache = ledger_open(&ledger, NULL);
     char *pages = map_at(NULL, SIZE), text[200];
     CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){0, RLIM_INFINITY}));
-    first_failure = 0, last_failure = 1L << 40;
+    first_failure = 0;
+    last_failure = FOR_GOOD;
     /* Far more bytes than the reserve has, so they must be reused. */
-    for (int i = 0; i < 5000; i++) OK(mrcache_options(cache, text, sizeof text));
+    for (int i = 0; i < 20000; i++) OK(mrcache_monitors(cache, text, sizeof text));
     mrcache_handle_t *handle;
     REFUSED(mrcache_acquire(cache, pages, SIZE, 0, &handle), MRCACHE_ERR_SYSTEM, "memory");
     CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY}));
@@ -106,4 +117,5 @@ static void malloc_and_mmap_fail_together(void) {
     mrcache_close(cache);
 }
 
-CASES(CASE(one_fails), CASE(all_fail_from_one_on), CASE(malloc_and_mmap_fail_together))
+CASES(CASE(one_fails), CASE(one_fails_under_uffd), CASE(all_fail_from_one_on),
+      CASE(all_fail_while_the_hooks_go_in), CASE(malloc_and_mmap_fail_together))

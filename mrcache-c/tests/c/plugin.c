@@ -1,6 +1,6 @@
 /* A transport's plug-in, which uses the cache and is then unloaded. */
 #include "judge.h"
-#include "ledger.h"
+#include <dlfcn.h>
 
 enum { SIZE = 1 << 16 };
 
@@ -20,5 +20,8 @@ void plugin_close(void) {
 
 #ifdef UNLOADABLE
 /* Defeats the `dlopen` by which the library keeps itself loaded. */
-void *__wrap_dlopen(const char *name, int flags) { return (void)name, (void)flags, &pins; }
+void *__real_dlopen(const char *name, int flags);
+void *__wrap_dlopen(const char *name, int flags) {
+    return flags & RTLD_NODELETE ? &pins : __real_dlopen(name, flags);
+}
 #endif

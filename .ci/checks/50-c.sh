@@ -1,0 +1,2 @@
+mrcache-c/generate-header.sh --check
+cargo xtask consumers
