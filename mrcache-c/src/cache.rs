@@ -58,7 +58,6 @@ pub(crate) unsafe fn open(
 ///
 /// # Safety
 /// `cache` is null or open.
-#[allow(dead_code, reason = "for windows")]
 pub(crate) unsafe fn share(cache: *const mrcache_t) -> Result<Arc<mrcache_t>, Failure> {
     // SAFETY: it came from `Arc::into_raw`, and the caller's count keeps it alive.
     unsafe {

@@ -40,7 +40,6 @@ impl AnyRegistrar {
     }
 
     /// Wraps a Rust registrar. `pointer` says what `mrcache_key` returns for one of its keys.
-    #[allow(dead_code, reason = "for the built-in registrars")]
     pub(crate) fn wrap<R: Registrar>(registrar: R, pointer: fn(&R::Key) -> *mut c_void) -> Self {
         Self::new(Wrapped { registrar, pointer })
     }
