@@ -42,8 +42,9 @@ fn a_hit_does_not_pass_the_reader_between_read_and_publish() {
         let page = anonymous(1);
         let (gate, _subscription) = gated(page);
         unmap(page);
-        assert!(!MONITOR.settle(Role::Backup), "the call has returned, and nobody has heard");
+        let settled = MONITOR.settle(Role::Backup);
         gate.open.store(true, SeqCst);
+        assert!(!settled, "the call had returned, and nobody had heard");
         eventually("it settles", || MONITOR.settle(Role::Backup));
         assert_eq!(gate.passed.load(SeqCst), 1);
     });

@@ -69,8 +69,13 @@ fn collapsing_fails_only_where_pages_are_missing() {
     monitored(|| {
         let (Some(watched), Some(plain)) = (transparent(), transparent()) else { return };
         let [watched, plain] = [watched, plain].map(|range| part(range, 0, 512));
-        [watched, plain].into_iter().for_each(|range| touch(part(range, 0, 1)));
         MONITOR.watch(watched, Role::Sole).unwrap();
+        for range in [watched, plain] {
+            // Where huge pages are the default, the first touch would bring in all the rest.
+            advise(range, libc::MADV_NOHUGEPAGE).unwrap();
+            touch(part(range, 0, 1));
+            advise(range, libc::MADV_HUGEPAGE).unwrap();
+        }
         if advise(plain, MADV_COLLAPSE)
             .is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
         {

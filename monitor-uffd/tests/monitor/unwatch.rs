@@ -21,6 +21,24 @@ fn an_announced_unmap_sends_no_event_and_the_rest_stays_watched() {
 }
 
 #[test]
+fn beside_the_hooks_a_watch_adds_no_event_to_a_munmap() {
+    monitored(|| {
+        let hooks = mrcache::available_monitors().find(|monitor| monitor.name() == "memhooks");
+        if let Err(refusal) = hooks.unwrap().start() {
+            return testkit::skip(&refusal.to_string());
+        }
+        // Of these two only the first is short enough to be spared the kernel's event.
+        let [short, long] = [4, 4096].map(|pages| {
+            let range = anonymous(pages);
+            let recorder = Recorder::watching(range);
+            unmap(range);
+            recorder.take().iter().filter(|event| event.cause() == Cause::Unmapped).count()
+        });
+        assert!(short > 0 && long == short + 1, "{short} and {long} events");
+    });
+}
+
+#[test]
 fn after_an_unmap_that_failed_the_next_watch_holds() {
     monitored(|| {
         let range = anonymous(4);
