@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
 const WATCHDOG: Duration = Duration::from_secs(120);
 const ATTEMPTS: usize = 20;
@@ -106,11 +106,7 @@ impl Cell {
         }
         let mut command = Command::new(program);
         self.allocator.preload_into(command.arg("cell").args(self.words()));
-        let (outcome, detail) = match command.stdin(Stdio::null()).output() {
-            Ok(output) => interpret(&output),
-            Err(error) => (Outcome::Failed, error.to_string()),
-        };
-        let detail = detail.split_whitespace().collect::<Vec<_>>().join(" ");
+        let (outcome, detail) = interpret(command.stdin(Stdio::null()).output());
         Finding { cell: self, outcome, detail }
     }
 }
@@ -126,18 +122,22 @@ pub(crate) fn enter_process(allocator: &Allocator, watchdog: Duration) -> Attemp
 }
 
 /// Reads what such a process printed: an outcome, a colon and some text.
-pub(crate) fn interpret(output: &Output) -> (Outcome, String) {
-    let (said, errors) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+pub(crate) fn interpret(output: io::Result<Output>) -> (Outcome, String) {
+    let Output { status, stdout, stderr } = match output {
+        Ok(output) => output,
+        Err(error) => return (Outcome::Failed, format!("it cannot be started: {error}")),
+    };
+    let (said, errors) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
     let parsed = said.split_once(':').and_then(|(word, why)| Some((Outcome::named(word)?, why)));
-    match parsed.filter(|_| output.status.success()) {
+    let (outcome, detail) = match parsed.filter(|_| status.success()) {
         Some((Outcome::Failed, why)) => (Outcome::Failed, format!("{why} {errors}")),
-        Some((outcome, why)) => (outcome, why.trim().into()),
-        None if output.status.signal() == Some(libc::SIGKILL) => {
+        Some((outcome, why)) => (outcome, why.into()),
+        None if status.signal() == Some(libc::SIGKILL) => {
             (Outcome::Failed, format!("killed, presumably by the watchdog: {said} {errors}"))
         }
-        None => (Outcome::Failed, format!("{}: {said} {errors}", output.status)),
-    }
+        None => (Outcome::Failed, format!("{status}: {said} {errors}")),
+    };
+    (outcome, detail.split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
 /// Runs the cells, `jobs` at a time, and passes each one's number and finding to `report`.

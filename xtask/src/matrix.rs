@@ -4,7 +4,7 @@ mod grid;
 
 use crate::guest;
 use crate::shell::{self, cargo, root, target_dir};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use grid::Grid;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -61,7 +61,7 @@ pub fn run(args: &[String]) -> Result<()> {
             "guest" => grid.add_cells(part, &guest::read(&in_guest(&program, &filters))?)?,
             "table" => grid.add_check("docs/coverage.md", table(&program, write)),
             "features" => features(&mut grid),
-            "gpu" => grid.add_check("the GPU scenarios", crate::gpu::run(&[])),
+            "gpu" => gpu(&mut grid),
             _ => grid.add_check("the other platforms", crate::platforms::run(&[])),
         }
     }
@@ -89,7 +89,10 @@ fn on_host(program: &Path, filters: &[&str]) -> Command {
 /// Emulation is slow, so the other allocators run there only when they are asked for.
 fn in_guest(program: &Path, filters: &[&str]) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", r#"echo 16 >/proc/sys/vm/nr_hugepages && exec "$0" run "$@""#]);
+    // At fixed addresses, the emulator need not translate each process's code anew.
+    let settings =
+        "echo 16 >/proc/sys/vm/nr_hugepages; echo 0 >/proc/sys/kernel/randomize_va_space";
+    command.args(["-ec", &format!(r#"{settings}; exec "$0" run "$@""#)]);
     command.arg(program).args(filters);
     if !filters.contains(&"--allocator") {
         command.args(["--allocator", "glibc"]);
@@ -121,4 +124,18 @@ fn features(grid: &mut Grid) {
         check(&format!("mrcache with only {feature}"), &["--features", feature]);
     }
     check("mrcache with all features", &["--all-features"]);
+}
+
+fn gpu(grid: &mut Grid) {
+    let rows = match crate::gpu::grid() {
+        Ok(rows) => rows,
+        Err(error) => return grid.add_check("the GPU scenarios", Err(error)),
+    };
+    for crate::gpu::Row { driver, passed, failed, skipped } in rows {
+        let result = if failed == 0 { Ok(()) } else { Err(anyhow!("{failed} failed")) };
+        grid.add_check(
+            &format!("{driver}: {passed} GPU scenarios passed, {skipped} skipped"),
+            result,
+        );
+    }
 }
