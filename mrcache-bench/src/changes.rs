@@ -37,8 +37,8 @@ pub fn map_use_unmap(contender: &Contender, touch: bool) -> Result<()> {
     contender.use_all(&[memory.addr], ENTRY)
 }
 
-pub fn map_miss_unmap(contender: &Contender) -> Result<Vec<f64>> {
-    contender.expect_misses(RUNS * ROUNDS, || Ok(vec![repeat(|| map_use_unmap(contender, true))?]))
+pub fn map_miss_unmap(contender: &Contender, touch: bool) -> Result<Vec<f64>> {
+    contender.expect_misses(RUNS * ROUNDS, || Ok(vec![repeat(|| map_use_unmap(contender, touch))?]))
 }
 
 /// Cycles through four times as many entries as the cache may keep.

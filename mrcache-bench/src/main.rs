@@ -30,7 +30,7 @@ fn main() -> Result<()> {
         "hit-beside-churn" => hits::beside_churn(&open(usize::MAX)?, size)?,
         "discard-far" => changes::discard(&open(usize::MAX)?, size, false)?,
         "discard-near" => changes::discard(&open(usize::MAX)?, size, true)?,
-        "map-miss-unmap" => changes::map_miss_unmap(&open(usize::MAX)?)?,
+        "map-miss-unmap" => changes::map_miss_unmap(&open(usize::MAX)?, size > 0)?,
         "evict" => changes::evict(&open(size)?, size)?,
         "malloc" => changes::malloc(&open(usize::MAX)?)?,
         "start" => vec![open(usize::MAX)?.start_up],

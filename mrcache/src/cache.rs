@@ -3,13 +3,15 @@
 use crate::backend::Backend;
 use crate::hold::Hold;
 use crate::instance::Instance;
+use crate::list::address;
+use crate::store::Store;
 use crate::{Access, Config, Counters, Error, ErrorKind, Handle, Registrar};
 use monitor_core::internal::event_readers;
 use monitor_core::{AddrRange, MemoryKind, page_size};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 /// How one request departs from the usual.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +53,8 @@ impl AcquireOptions {
 pub struct Cache<R: Registrar> {
     /// A box, which is replaced, and leaked, only in a forked child.
     instance: AtomicPtr<Instance>,
+    /// The instance's store, one load nearer.
+    store: AtomicPtr<Store>,
     registrar: Arc<R>,
     config: Config,
 }
@@ -60,7 +64,8 @@ impl<R: Registrar> Cache<R> {
     pub fn new(registrar: R, config: Config) -> Result<Self, Error> {
         let registrar = Arc::new(registrar);
         let instance = Instance::open(Arc::clone(&registrar) as Arc<dyn Backend>, &config)?;
-        Ok(Self { instance: AtomicPtr::new(Box::into_raw(instance)), registrar, config })
+        let store = AtomicPtr::new(address(instance.store));
+        Ok(Self { store, instance: AtomicPtr::new(Box::into_raw(instance)), registrar, config })
     }
 
     /// A handle on a registration that covers `buffer`, and perhaps more.
@@ -80,13 +85,30 @@ impl<R: Registrar> Cache<R> {
         len: usize,
         access: Access,
     ) -> Result<Handle<R>, Error> {
-        if let Some(range) = AddrRange::new(addr, len)
-            && len != 0
-            && let Some(hold) = self.inherited_or_ours().quick_hit(range, access)
-        {
-            return Ok(Handle::new(hold));
+        // SAFETY: always a store, and those are never freed.
+        let store = unsafe { &*self.store.load(Acquire) };
+        let attempt = match AddrRange::new(addr, len) {
+            Some(range) if len != 0 => store.quick_hit(range, access),
+            _ => Err(None),
+        };
+        attempt.or_else(|held| self.go_on(addr, len, access, held)).map(Handle::new)
+    }
+
+    /// What follows a quick hit that has failed.
+    #[cold]
+    #[inline(never)]
+    fn go_on(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        held: Option<Hold>,
+    ) -> Result<Hold, Error> {
+        let range = AddrRange::saturating(addr, len);
+        match held.and_then(|hold| self.inherited_or_ours().second_look(hold, range, access)) {
+            Some(hold) => Ok(hold),
+            None => self.acquire_slowly(addr, len, access, AcquireOptions::new()),
         }
-        self.acquire_slowly(addr, len, access, AcquireOptions::new()).map(Handle::new)
     }
 
     /// As [`acquire_addr`](Self::acquire_addr), with options.
@@ -176,15 +198,13 @@ impl<R: Registrar> Cache<R> {
             Arc::clone(&self.registrar) as Arc<dyn Backend>,
             &self.config,
         )?);
-        if self
-            .instance
-            .compare_exchange(crate::list::address(inherited), fresh, AcqRel, Acquire)
-            .is_err()
-        {
+        if self.instance.compare_exchange(address(inherited), fresh, AcqRel, Acquire).is_err() {
             // SAFETY: another thread was first, so our box was never published.
             drop(unsafe { Box::from_raw(fresh) });
         }
-        Ok(self.inherited_or_ours())
+        let ours = self.inherited_or_ours();
+        self.store.store(address(ours.store), Release);
+        Ok(ours)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{Request, Uncached};
 use monitor_core::AddrRange;
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// A registrar's key, or a pointer to it.
 pub(crate) struct KeyCell(pub(crate) UnsafeCell<MaybeUninit<[usize; 2]>>);
@@ -27,7 +27,7 @@ pub(crate) struct Details {
     pub(crate) uncached: Cell<Option<Uncached>>,
 
     /// The same in every life, so that it can be read after the entry has been released.
-    pub(crate) store: OnceLock<&'static Store>,
+    pub(crate) store: AtomicPtr<Store>,
 
     // Used only under the store's lock.
     /// The smallest range around the bytes that were asked for.
@@ -40,6 +40,8 @@ pub(crate) struct Details {
     pub(crate) neighbours: Cell<Option<(&'static Entry, &'static Entry)>>,
     /// Whether it counts against the limits, and its registrar has yet to hear of its retirement.
     pub(crate) kept: Cell<bool>,
+    /// Whether it is known to have been hit since the ring's hand last passed.
+    pub(crate) used: Cell<bool>,
 }
 
 // SAFETY: each group of cells has the one writer that its comment names. Keys are `Send + Sync`.
@@ -57,6 +59,7 @@ impl Entry {
 
     /// The entry's store, unless the entry was inherited through a fork.
     pub(crate) fn store(&self) -> Option<&'static Store> {
-        self.details.store.get().copied().filter(|store| store.is_ours())
+        // SAFETY: null, or a store, which is never freed.
+        unsafe { self.details.store.load(Relaxed).as_ref() }.filter(|store| store.is_ours())
     }
 }

@@ -78,6 +78,11 @@ impl State {
         self.phase() == PLACEHOLDER
     }
 
+    #[inline]
+    pub(crate) fn is_parked(self) -> bool {
+        self.phase() == PARKED
+    }
+
     pub(crate) fn is_retired(self) -> bool {
         matches!(self.phase(), QUEUED | PARKED)
     }
@@ -87,9 +92,10 @@ impl State {
         self.0 & HOLDERS != 0
     }
 
+    /// The low bits of a live entry's state.
     #[inline]
-    fn is_live_for(self, access: Access) -> bool {
-        self.0 & (PHASE | RIGHTS) == LIVE | u64::from(access.bits()) << RIGHTS_SHIFT
+    fn live_key(access: Access, check: Check) -> u64 {
+        LIVE + (u64::from(access.bits()) << RIGHTS_SHIFT) + ((check as u64) << CHECK_SHIFT)
     }
 
     pub(crate) fn access(self) -> Access {
@@ -128,8 +134,6 @@ pub(crate) struct Entry {
     state: AtomicU64,
     start: AtomicUsize,
     end: AtomicUsize,
-    /// Counts the entries of one cache, and picks this one's mark of recent use.
-    serial: AtomicUsize,
     link: AtomicPtr<Entry>,
     pub(crate) details: Details,
 }
@@ -153,23 +157,24 @@ impl Entry {
         AddrRange::saturating(start, self.end.load(Relaxed).wrapping_sub(start))
     }
 
-    #[inline]
-    pub(crate) fn serial(&self) -> usize {
-        self.serial.load(Relaxed)
-    }
-
-    pub(crate) fn set_serial(&self, serial: usize) {
-        self.serial.store(serial, Relaxed);
-    }
-
     /// The state, if the entry is live, has exactly these rights and contains the range.
     #[inline]
     pub(crate) fn serves(&self, range: AddrRange, access: Access) -> Option<State> {
         let state = self.state();
-        (state.is_live_for(access)
-            && self.start.load(Relaxed) <= range.start()
-            && range.end() <= self.end.load(Relaxed))
-        .then_some(state)
+        let is_match = state.0 & (PHASE | RIGHTS) == State::live_key(access, Check::Nothing);
+        (is_match && self.contains(range)).then_some(state)
+    }
+
+    /// Whether it [`serves`](Self::serves) the request, and needs no check.
+    #[inline]
+    pub(crate) fn serves_at_once(&self, range: AddrRange, access: Access) -> bool {
+        self.state().0 & (ONE_HOLDER - 1) == State::live_key(access, Check::Nothing)
+            && self.contains(range)
+    }
+
+    #[inline]
+    fn contains(&self, range: AddrRange) -> bool {
+        self.start.load(Relaxed) <= range.start() && range.end() <= self.end.load(Relaxed)
     }
 
     /// Makes a free entry a placeholder, with the caller as its one counted holder.
@@ -177,8 +182,8 @@ impl Entry {
         self.start.store(range.start(), Relaxed);
         self.end.store(range.end(), Relaxed);
         let life = (self.state.load(Relaxed) & !(ONE_LIFE - 1)).wrapping_add(ONE_LIFE);
-        let key = u64::from(access.bits()) << RIGHTS_SHIFT | (check as u64) << CHECK_SHIFT;
-        self.state.store(life | ONE_HOLDER | key | PLACEHOLDER, Release);
+        let live = State(life | ONE_HOLDER | State::live_key(access, check));
+        self.state.store(live.with_phase(PLACEHOLDER), Release);
     }
 
     /// Makes a placeholder live, unless an event has hit it. Publishes the key.
@@ -235,13 +240,8 @@ impl Entry {
 
     /// Follows the clearing of a slot. The entry may be in a later life by now; queueing that
     /// one only costs a reclaimer a look.
-    #[inline]
-    pub(crate) fn after_slot(&self) -> Option<Duty> {
-        if self.state.load(Relaxed) & PHASE != PARKED {
-            return None;
-        }
-        std::hint::cold_path();
-        let unheld = |state: State| state.phase() == PARKED && !state.has_holders();
+    pub(crate) fn queue_again(&self) -> Option<Duty> {
+        let unheld = |state: State| state.is_parked() && !state.has_holders();
         self.update(|state| unheld(state).then(|| state.with_phase(QUEUED))).map(|_| Duty::Enqueue)
     }
 

@@ -22,17 +22,17 @@ impl Ledger {
         patience: usize,
     ) -> (usize, usize) {
         let (mut count, mut freed, mut busy) = (0, 0, 0);
-        let mut chances = self.ring.len;
+        store.index.blocks.report_hits(|entry| entry.details.used.set(true));
         while (count < entries || freed < bytes) && busy < patience.min(self.ring.len) {
             let Some(entry) = self.ring.turn() else { break };
             let (state, blocks) = (entry.state(), &store.index.blocks);
-            if !state.is_live()
+            if entry.details.used.take() {
+                busy = 0;
+            } else if !state.is_live()
                 || state.has_holders()
                 || blocks.held().any(|held| held == address(entry))
             {
                 busy += 1;
-            } else if chances > 0 && blocks.take_mark(entry) {
-                (chances, busy) = (chances - 1, 0);
             } else if entry.retire(AddrRange::ALL) {
                 (count, freed, busy) = (count + 1, freed + entry.range().len(), 0);
                 self.doom(store, entry);

@@ -10,103 +10,94 @@
 use crate::barrier;
 use crate::entry::{Duty, Entry};
 use crate::list::{Linked, address};
-use crate::sync::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, MARKS, SLOTS, THREADS};
-use std::array;
+use crate::sync::{AtomicBool, AtomicPtr, AtomicUsize, RECENT, SLOTS};
 use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::{array, iter};
 
-/// What one thread writes when it hits in one cache. The next thread inherits it, handles and all.
+/// What one thread writes when it hits in one cache. Another thread inherits it, handles and all.
 #[repr(C, align(128))]
 pub(crate) struct Block {
-    /// The slot to try first.
-    cursor: AtomicUsize,
-    hits: AtomicU64,
+    /// Also picks the next slot, so that handles which are released in order never collide.
+    hits: AtomicUsize,
     /// Only the owner fills a slot. Any thread may clear one.
     slots: [AtomicPtr<Entry>; SLOTS],
-    /// Which entries the thread has used lately. Eviction clears them.
-    marks: [AtomicU8; MARKS],
-    spare: AtomicPtr<Block>,
+    /// The entries of the latest hits, by their number.
+    recent: [AtomicPtr<Entry>; RECENT],
+    /// How many hits eviction has learnt of.
+    reported: AtomicUsize,
+    owned: AtomicBool,
+    next: AtomicPtr<Block>,
 }
 
 impl Default for Block {
     fn default() -> Self {
         Self {
-            cursor: 0.into(),
             hits: 0.into(),
             slots: array::from_fn(|_| AtomicPtr::default()),
-            marks: array::from_fn(|_| 0.into()),
-            spare: AtomicPtr::default(),
+            recent: array::from_fn(|_| AtomicPtr::default()),
+            reported: 0.into(),
+            owned: true.into(),
+            next: AtomicPtr::default(),
         }
     }
 }
 
 impl Linked for Block {
     fn link(&self) -> &AtomicPtr<Self> {
-        &self.spare
+        &self.next
     }
 }
 
 impl Block {
-    /// Publishes `entry` in the slot under the cursor, if that is free. The caller must then
-    /// recheck the entry.
+    /// Publishes `entry` in the first free one of the next `tries` slots. The caller must then
+    /// check the entry.
     #[inline]
-    pub(crate) fn hold(&'static self, entry: &'static Entry) -> Option<Hold> {
-        let slot = &self.slots[self.cursor.load(Relaxed) % SLOTS];
+    pub(crate) fn hold(&'static self, entry: &'static Entry, tries: usize) -> Option<Hold> {
+        let next = self.hits.load(Relaxed);
+        let mut slots = (0..tries).map(|skip| &self.slots[next.wrapping_add(skip) % SLOTS]);
         // Acquire and Release pass the last holder's release on to the reclaimer.
-        if !slot.load(Acquire).is_null() {
-            return None;
-        }
+        let slot = slots.find(|slot| slot.load(Acquire).is_null())?;
         slot.store(address(entry), Release);
         barrier::light(); // The slot is visible before the state is read.
         NonZeroUsize::new(address(slot) as usize).map(Hold)
     }
 
-    /// Moves the cursor to a free slot, if there is one.
-    pub(crate) fn seek_free_slot(&self) {
-        let cursor = self.cursor.load(Relaxed);
-        if let Some(free) =
-            (cursor..cursor + SLOTS).find(|at| self.slots[at % SLOTS].load(Relaxed).is_null())
-        {
-            self.cursor.store(free % SLOTS, Relaxed);
-        }
-    }
-
+    /// No address here depends on the entry, so the next hit need not wait for its cache miss.
     #[inline]
-    pub(crate) fn count_hit(&self, entry: &Entry) {
-        self.hits.store(self.hits.load(Relaxed) + 1, Relaxed);
-        self.marks[entry.serial() % MARKS].store(1, Relaxed);
+    pub(crate) fn count_hit(&self, entry: &'static Entry) {
+        let hits = self.hits.load(Relaxed);
+        self.recent[hits % RECENT].store(address(entry), Release);
+        self.hits.store(hits.wrapping_add(1), Release);
+    }
+
+    pub(crate) fn disown(&self) {
+        self.owned.store(false, Release);
     }
 }
 
-/// The blocks of one cache, by thread index.
+/// The blocks of one cache: as many as it ever had threads at once.
+#[derive(Default)]
 pub(crate) struct Blocks {
-    /// No block has this index or a higher one.
-    bound: AtomicUsize,
-    blocks: [AtomicPtr<Block>; THREADS],
-}
-
-impl Default for Blocks {
-    fn default() -> Self {
-        Self { bound: 0.into(), blocks: array::from_fn(|_| AtomicPtr::default()) }
-    }
+    newest: AtomicPtr<Block>,
 }
 
 impl Blocks {
-    #[inline]
-    pub(crate) fn get(&self, thread: usize) -> Option<&'static Block> {
-        // SAFETY: null, or stored by `add`.
-        unsafe { self.blocks[thread % THREADS].load(Acquire).as_ref() }
+    /// Takes over a block that a thread has left.
+    pub(crate) fn adopt(&self) -> Option<&'static Block> {
+        self.iter().find(|block| !block.owned.load(Relaxed) && !block.owned.swap(true, Acquire))
     }
 
-    /// Called by the thread itself, under the store's lock.
-    pub(crate) fn add(&self, thread: usize, block: &'static Block) {
-        self.blocks[thread].store(address(block), Release);
-        self.bound.store(self.bound.load(Relaxed).max(thread + 1), Release);
+    /// Adds the calling thread's new block. It has the store's lock.
+    pub(crate) fn add(&self, block: &'static Block) {
+        block.set_next(self.iter().next());
+        self.newest.store(address(block), Release);
     }
 
     fn iter(&self) -> impl Iterator<Item = &'static Block> {
-        (0..self.bound.load(Acquire)).filter_map(|thread| self.get(thread))
+        // SAFETY: null, or stored by `add`.
+        iter::successors(unsafe { self.newest.load(Acquire).as_ref() }, |block| block.next())
     }
 
     /// The entries in slots. Only a hint, unless it follows a heavy barrier.
@@ -115,15 +106,24 @@ impl Blocks {
         slots.map(|slot| slot.load(Acquire)).filter(|entry| !entry.is_null())
     }
 
-    /// Whether any thread has used the entry since the last call.
-    pub(crate) fn take_mark(&self, entry: &Entry) -> bool {
-        let marks = self.iter().map(|block| &block.marks[entry.serial() % MARKS]);
-        marks.filter(|mark| mark.load(Relaxed) != 0).map(|mark| mark.store(0, Relaxed)).count() > 0
+    /// Visits the entries of each thread's latest hits since the last call. The caller has the
+    /// store's lock.
+    pub(crate) fn report_hits(&self, mut visit: impl FnMut(&'static Entry)) {
+        for block in self.iter() {
+            let (hits, reported) = (block.hits.load(Acquire), block.reported.load(Relaxed));
+            for hit in reported.max(hits.saturating_sub(RECENT))..hits {
+                // SAFETY: `count_hit` stored an entry here before it counted the hit.
+                visit(unsafe { &*block.recent[hit % RECENT].load(Acquire) });
+            }
+            if hits != reported {
+                block.reported.store(hits, Relaxed);
+            }
+        }
     }
 
     /// All the hits that the blocks have ever counted.
     pub(crate) fn hits(&self) -> u64 {
-        self.iter().map(|block| block.hits.load(Relaxed)).sum()
+        self.iter().map(|block| block.hits.load(Relaxed) as u64).sum()
     }
 }
 
@@ -160,17 +160,32 @@ impl Hold {
         Self::counted(self.entry())
     }
 
-    #[inline]
-    pub(crate) fn release(self) -> Option<(&'static Entry, Duty)> {
+    /// Most releases leave nothing to do, and end here.
+    #[inline(always)]
+    pub(crate) fn release_quickly(self) -> Option<Unfinished> {
         let entry = self.entry();
-        let duty = match self.slot() {
-            Some(slot) => {
-                slot.store(null_mut(), Release);
-                barrier::light(); // The empty slot is visible before the state is read.
-                entry.after_slot()
-            }
-            None => entry.release_count(),
-        };
-        duty.map(|duty| (entry, duty))
+        let Some(slot) = self.slot() else { return Some(Unfinished { entry, is_counted: true }) };
+        slot.store(null_mut(), Release);
+        barrier::light(); // The empty slot is visible before the state is read.
+        entry.state().is_parked().then_some(Unfinished { entry, is_counted: false })
+    }
+
+    pub(crate) fn release(self) -> Option<(&'static Entry, Duty)> {
+        self.release_quickly()?.finish()
+    }
+}
+
+/// A release that must still change its entry's state.
+#[must_use]
+pub(crate) struct Unfinished {
+    entry: &'static Entry,
+    is_counted: bool,
+}
+
+impl Unfinished {
+    pub(crate) fn finish(self) -> Option<(&'static Entry, Duty)> {
+        let duty =
+            if self.is_counted { self.entry.release_count() } else { self.entry.queue_again() };
+        Some((self.entry, duty?))
     }
 }

@@ -13,7 +13,7 @@
 use crate::entry::{Entry, State};
 use crate::hold::{Block, Blocks, Hold};
 use crate::list::{Linked, address};
-use crate::sync::{AtomicPtr, AtomicUsize, fence};
+use crate::sync::{AtomicPtr, AtomicUsize, SLOTS, fence};
 use crate::table::{Table, Writer};
 use crate::{Access, barrier};
 use monitor_core::AddrRange;
@@ -60,10 +60,7 @@ impl Index {
         for _ in 0..2 {
             let entry =
                 self.table.find(range.start(), |entry| entry.serves(range, access).is_some())?;
-            let in_slot = block.and_then(|block| {
-                block.seek_free_slot();
-                block.hold(entry)
-            });
+            let in_slot = block.and_then(|block| block.hold(entry, SLOTS));
             if let Some(hold) =
                 in_slot.or_else(|| entry.hold_if_live().then(|| Hold::counted(entry)))
             {
@@ -100,6 +97,15 @@ impl Index {
     /// table's `Readers`, and has passed their fence.
     #[inline]
     pub(crate) fn invalidate(&self, range: AddrRange) -> u64 {
+        let merges = self.changes.merges.load(Acquire);
+        if self.table.is_clear(range) && self.changes.merges.load(Acquire) == merges {
+            return 0;
+        }
+        self.retire_all(range)
+    }
+
+    #[inline(never)]
+    fn retire_all(&self, range: AddrRange) -> u64 {
         let mut retired = 0;
         loop {
             let merges = self.changes.merges.load(Acquire);

@@ -1,18 +1,18 @@
-//! A cache as it exists in one process, and its hit path.
+//! A cache as it exists in one process, and the hits that need more than a look.
 
 use crate::backend::Backend;
 use crate::background::Background;
 use crate::entry::{Check, Entry};
-use crate::hold::{Block, Hold};
+use crate::hold::Hold;
 use crate::ledger::Limits;
 use crate::limits::default_max_bytes;
 use crate::monitors::Monitors;
 use crate::process::{Process, guard_parent_of_forks};
 use crate::reclaim::release;
+use crate::seats::ExitHook;
 use crate::store::{Store, Subscriber};
-use crate::thread_index::ThreadIndex;
 use crate::{Access, AcquireOptions, Config, Error, Uncached, UncachedReason, barrier};
-use monitor_core::internal::{arm_fork_detection, is_generation, keep_library_loaded};
+use monitor_core::internal::{arm_fork_detection, keep_library_loaded};
 use monitor_core::{AddrRange, Subscription, subscribe_inline};
 use std::io;
 use std::sync::Arc;
@@ -27,8 +27,7 @@ const UNSETTLED: Uncached =
 /// Hits read it, so it shares its cache lines with nothing.
 #[repr(align(128))]
 pub(crate) struct Instance {
-    generation: u64,
-    threads: ThreadIndex,
+    exit: ExitHook,
     pub(crate) store: &'static Store,
     pub(crate) monitors: Monitors,
     pub(crate) limits: Limits,
@@ -44,7 +43,7 @@ impl Instance {
         arm_fork_detection()
             .and_then(|()| guard_parent_of_forks())
             .map_err(failed("cannot prepare for forks"))?;
-        let threads = ThreadIndex::key().map_err(failed("cannot create a pthread key"))?;
+        let exit = ExitHook::get().map_err(failed("cannot create a pthread key"))?;
         barrier::choose();
         let monitors = Monitors::start(&config.monitors, config.strict)?;
         let limits = Limits {
@@ -54,10 +53,9 @@ impl Instance {
         };
         let store = Process::get().take_store().map_err(failed("cannot add an exit handler"))?;
         store.open(Arc::clone(&backend), limits);
-        let generation = store.generation;
+
         let mut instance = Box::new(Self {
-            generation,
-            threads,
+            exit,
             store,
             monitors,
             limits,
@@ -78,29 +76,22 @@ impl Instance {
 
     #[inline]
     pub(crate) fn is_ours(&self) -> bool {
-        is_generation(self.generation)
+        self.store.is_ours()
     }
 
-    /// The usual hit: one entry at the address, and a free slot under the thread's cursor.
-    /// It takes no lock, allocates nothing, and writes only to the thread's own block.
-    #[inline(always)]
-    pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Option<Hold> {
-        let index = &self.store.index;
-        let block = index.blocks.get(self.threads.get()).filter(|_| self.is_ours())?;
-        let entry = index.table.sole(range.start())?;
-        entry.serves(range, access)?;
-        let hold = block.hold(entry)?;
-        match entry.serves(range, access).map(|state| state.check()) {
-            Some(Check::Nothing) => {}
-            Some(check) if self.confirm(entry, check) == Ok(true) => {}
-            _ => {
-                std::hint::cold_path();
-                release(hold);
-                return None;
-            }
+    /// Finishes a quick hit that holds an entry which may only lack its check.
+    #[inline]
+    pub(crate) fn second_look(&self, hold: Hold, range: AddrRange, access: Access) -> Option<Hold> {
+        let entry = hold.entry();
+        if let Some(state) = entry.serves(range, access)
+            && self.confirm(entry, state.check()) == Ok(true)
+            && let Some(block) = self.store.seats.first_choice()
+        {
+            block.count_hit(entry);
+            return Some(hold);
         }
-        block.count_hit(entry);
-        Some(hold)
+        release(hold);
+        None
     }
 
     /// Any other hit, or a miss.
@@ -113,7 +104,7 @@ impl Instance {
         if options.uncached {
             return self.miss(range, access, options, Some(REQUESTED));
         }
-        let block = self.block();
+        let block = self.store.block(self.exit);
         let Some((hold, state)) = self.store.index.hold(block, range, access, release) else {
             return self.miss(range, access, options, None);
         };
@@ -121,11 +112,7 @@ impl Instance {
         let is_as_stated = options.kind.is_none_or(|kind| {
             kind.is_host() || kind == entry.details.origin.get().location().kind
         });
-        let confirmed = if state.check() == Check::Nothing {
-            Ok(true)
-        } else {
-            self.confirm(entry, state.check())
-        };
+        let confirmed = self.confirm(entry, state.check());
         if confirmed != Ok(true) || !is_as_stated {
             release(hold);
             return self.miss(range, access, options, confirmed.err());
@@ -138,12 +125,13 @@ impl Instance {
     }
 
     /// Whether a held entry is still live once its monitors have had their say.
-    #[inline(never)]
+    #[inline]
     fn confirm(&self, entry: &'static Entry, check: Check) -> Result<bool, Uncached> {
-        if check == Check::Device {
-            self.retire_if_freed(entry);
-        } else if !self.monitors.settle(check) {
-            return Err(UNSETTLED);
+        match check {
+            Check::Nothing => {}
+            Check::Device => self.retire_if_freed(entry),
+            _ if self.monitors.settle(check) => {}
+            _ => return Err(UNSETTLED),
         }
         Ok(entry.state().is_live())
     }
@@ -156,15 +144,6 @@ impl Instance {
         {
             let _ = self.store.hand_over(entry);
         }
-    }
-
-    /// This thread's block. It gets one on its first request, if there is one to be had.
-    fn block(&self) -> Option<&'static Block> {
-        let blocks = &self.store.index.blocks;
-        blocks.get(self.threads.get()).or_else(|| {
-            let thread = self.threads.assign()?;
-            blocks.get(thread).or_else(|| self.store.add_block(thread))
-        })
     }
 }
 

@@ -3,10 +3,10 @@
 use crate::backend::Backend;
 use crate::entry::{Check, Entry};
 use crate::hold::Block;
-use crate::list::List;
+use crate::list::{List, address};
 use crate::pool::Pool;
 use crate::store::Store;
-use crate::table::{REACH, Writer};
+use crate::table::Writer;
 use crate::{Counters, Request};
 use monitor_core::internal::event_readers;
 use std::io;
@@ -23,7 +23,7 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub(crate) fn largest_entry(self) -> usize {
-        if self.entries == 0 { 0 } else { self.bytes.min(REACH - 1) }
+        if self.entries == 0 { 0 } else { self.bytes }
     }
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Ledger {
     pub(crate) writer: Writer,
     pub(crate) blocks: Pool<Block>,
     entries: Pool<Entry>,
-    serials: usize,
+
     /// Entries that are not in their pool.
     pub(crate) in_use: usize,
     pub(crate) ring: Ring,
@@ -67,11 +67,8 @@ impl Ledger {
         check: Check,
     ) -> io::Result<&'static Entry> {
         let entry = self.entries.take()?;
-        entry.details.store.get_or_init(|| {
-            entry.set_serial(self.serials);
-            self.serials += 1;
-            store
-        });
+        entry.details.store.store(address(store), Relaxed);
+        entry.details.used.set(false);
         entry.details.origin.set(request.origin);
         entry.details.uncached.set(None);
         entry.begin(request.range, request.access, check);
@@ -103,7 +100,7 @@ impl Ledger {
     }
 
     fn account(&mut self, store: &Store, entry: &Entry, sign: isize) {
-        let bytes = sign * entry.range().len() as isize;
+        let bytes = sign.wrapping_mul(entry.range().len() as isize);
         self.kept.entries = self.kept.entries.wrapping_add_signed(sign);
         self.kept.bytes = self.kept.bytes.wrapping_add_signed(bytes);
         if entry.state().check() == Check::Device {

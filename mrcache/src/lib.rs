@@ -28,10 +28,11 @@ mod process;
 mod quantity;
 mod reclaim;
 mod registrar;
+mod seats;
 mod store;
 mod sync;
 mod table;
-mod thread_index;
+
 mod uncached;
 
 pub use access::Access;

@@ -45,7 +45,7 @@ impl Wish {
     /// What the miss earns. A small one costs more than its bytes, because the call has a price.
     fn credit(&self) -> usize {
         let len = self.request.range.len();
-        len + (3 * len).min(16 << 20)
+        len.saturating_add(len.saturating_mul(3).min(16 << 20))
     }
 
     /// Whether `entry` is of the same kind, and shares bytes that were really asked for, not just

@@ -163,7 +163,7 @@ impl Instance {
             let published = store.index.publish(&mut ledger.writer, entry, plan.merged);
             if matches!(published, Ok(true)) {
                 ledger.keep(store, entry);
-                store.index.blocks.take_mark(entry); // It was made in an earlier life.
+
                 return Ok((entry, plan));
             }
             ledger.free_entry(entry);

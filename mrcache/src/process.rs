@@ -29,6 +29,10 @@ impl Process {
         PROCESS.get()
     }
 
+    pub(crate) fn peek() -> Option<&'static Self> {
+        PROCESS.peek()
+    }
+
     /// Every store, open or not.
     pub(crate) fn stores(&self) -> impl Iterator<Item = &'static Store> + use<> {
         // SAFETY: null, or a store that `take_store` leaked.

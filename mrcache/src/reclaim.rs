@@ -2,7 +2,7 @@
 
 use crate::backend::Backend;
 use crate::entry::{Duty, Entry};
-use crate::hold::Hold;
+use crate::hold::{Hold, Unfinished};
 use crate::index::Candidate;
 use crate::ledger::Ledger;
 use crate::store::Store;
@@ -25,12 +25,14 @@ thread_local! {
 /// Lets go of a hold, and does what that leaves to do.
 #[inline]
 pub(crate) fn release(hold: Hold) {
-    #[cold]
-    fn finish(entry: &'static Entry, duty: Duty) {
-        let _ = discharge(entry, duty); // Failures are counted and logged.
+    #[inline(never)]
+    fn finish(unfinished: Unfinished) {
+        if let Some((entry, duty)) = unfinished.finish() {
+            let _ = discharge(entry, duty); // Failures are counted and logged.
+        }
     }
-    if let Some((entry, duty)) = hold.release() {
-        finish(entry, duty);
+    if let Some(unfinished) = hold.release_quickly() {
+        finish(unfinished);
     }
 }
 

@@ -3,12 +3,13 @@
 //!
 //! [`Store::invalidate`] and the subscriber are on the event path: they only record.
 
-use crate::Counters;
 use crate::backend::Backend;
-use crate::hold::Block;
+use crate::hold::{Block, Hold};
 use crate::index::Index;
 use crate::ledger::{Ledger, Limits};
 use crate::process::Process;
+use crate::seats::{ExitHook, Seats};
+use crate::{Access, Counters};
 use monitor_core::internal::{Bell, Readers, fence_after_rmw, generation, is_generation};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -20,6 +21,7 @@ pub(crate) struct Store {
     pub(crate) generation: u64,
     pub(crate) process: &'static Process,
     pub(crate) older: AtomicPtr<Store>,
+    pub(crate) seats: Seats,
     pub(crate) index: Index,
 
     /// Whether a cache, or a handle that has outlived one, is using the store.
@@ -45,6 +47,7 @@ impl Store {
             generation: generation(),
             process,
             older: AtomicPtr::default(),
+            seats: Seats::default(),
             index: Index::default(),
             taken: true.into(),
             has_background: false.into(),
@@ -76,10 +79,29 @@ impl Store {
         (ledger.counters, ledger.closing, ledger.closed) = (Counters::default(), false, false);
     }
 
-    /// Gives the calling thread its block.
-    pub(crate) fn add_block(&self, thread: usize) -> Option<&'static Block> {
-        let mut ledger = self.lock();
-        ledger.blocks.take().ok().inspect(|block| self.index.blocks.add(thread, block))
+    /// This thread's block. It gets one on its first request, if there is one to be had.
+    #[inline]
+    pub(crate) fn block(&self, exit: ExitHook) -> Option<&'static Block> {
+        let blocks = &self.index.blocks;
+        let new_block = || {
+            let mut ledger = self.lock();
+            ledger.blocks.take().ok().inspect(|block| blocks.add(block))
+        };
+        self.seats.find().or_else(|| self.seats.take(exit, || blocks.adopt().or_else(new_block)))
+    }
+
+    /// The usual hit: one entry at the address, and the thread's next slot free. It calls
+    /// nothing, and writes only to the thread's own block. It may fail with a hold in hand.
+    #[inline(always)]
+    pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Result<Hold, Option<Hold>> {
+        let block = self.seats.first_choice().filter(|_| self.is_ours()).ok_or(None)?;
+        let entry = self.index.table.sole(range.start()).ok_or(None)?;
+        let hold = block.hold(entry, 1).ok_or(None)?;
+        if !entry.serves_at_once(range, access) {
+            return Err(Some(hold));
+        }
+        block.count_hit(entry);
+        Ok(hold)
     }
 
     /// The caller is one of the event path's readers.

@@ -14,7 +14,7 @@
 use crate::entry::Entry;
 use crate::list::{Linked, List, address};
 use crate::pool::Pool;
-use crate::sync::{AtomicPtr, AtomicUsize, FANOUT_BITS, GRANULE_BITS, LEVELS};
+use crate::sync::{AtomicPtr, AtomicUsize, FANOUT_BITS, GRANULE_BITS, LEVELS, ROOT_FANOUT};
 use monitor_core::AddrRange;
 use monitor_core::internal::{Grace, Readers};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -22,13 +22,12 @@ use std::{io, mem};
 
 const FANOUT: usize = 1 << FANOUT_BITS;
 const TOP: u32 = LEVELS - 1;
-/// An entry must be shorter than this.
-pub(crate) const REACH: usize = 1 << (GRANULE_BITS + LEVELS * FANOUT_BITS);
+/// Addresses this far apart share their slots. A longer range is in all of them.
+const REACH: usize = ROOT_FANOUT << (GRANULE_BITS + TOP * FANOUT_BITS);
 
-const TAG: usize = 0b11;
-const ENTRY: usize = 1;
-const LINK: usize = 2;
-const CHILD: usize = 3;
+const CHILD: usize = 1;
+const ENTRY: usize = 2;
+const LINK: usize = 4;
 
 /// A tagged pointer to something that is never unmapped, or zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,10 +55,10 @@ impl Word {
     fn item(self) -> Item {
         // SAFETY: the tag names the type of the `&'static` that the word was made from.
         unsafe {
-            match self.0 & TAG {
-                CHILD => Item::Child(&*((self.0 - CHILD) as *const Node)),
-                ENTRY => Item::Entry(&*((self.0 - ENTRY) as *const Entry)),
-                LINK => Item::Link(&*((self.0 - LINK) as *const Link)),
+            match self.0 {
+                word if word & CHILD != 0 => Item::Child(&*((word - CHILD) as *const Node)),
+                word if word & ENTRY != 0 => Item::Entry(&*((word - ENTRY) as *const Entry)),
+                word if word & LINK != 0 => Item::Link(&*((word - LINK) as *const Link)),
                 _ => Item::Empty,
             }
         }
@@ -117,14 +116,14 @@ impl Linked for Link {
 }
 
 #[repr(C, align(64))]
-struct Node {
-    slots: [Slot; FANOUT],
+struct Node<const N: usize = FANOUT> {
+    slots: [Slot; N],
     /// How many slots are not empty. Only the writer uses it.
     used: AtomicUsize,
     spare: AtomicPtr<Node>,
 }
 
-impl Default for Node {
+impl<const N: usize> Default for Node<N> {
     fn default() -> Self {
         Self {
             slots: std::array::from_fn(|_| Slot::default()),
@@ -140,10 +139,10 @@ impl Linked for Node {
     }
 }
 
-impl Node {
+impl<const N: usize> Node<N> {
     #[inline]
     fn slot(&self, level: u32, granule: usize) -> &Slot {
-        &self.slots[granule >> (level * FANOUT_BITS) & (FANOUT - 1)]
+        &self.slots[granule >> (level * FANOUT_BITS) & (N - 1)]
     }
 
     fn add_used(&self, change: isize) {
@@ -184,7 +183,7 @@ impl Span {
 
 #[derive(Default)]
 pub(crate) struct Table {
-    root: Node,
+    root: Node<ROOT_FANOUT>,
 }
 
 impl Table {
@@ -206,11 +205,13 @@ impl Table {
         addr: usize,
         accept: impl Fn(&Entry) -> bool,
     ) -> Option<&'static Entry> {
-        let (mut node, mut found) = (&self.root, None);
+        let (granule, mut found) = (addr >> GRANULE_BITS, None);
+        let mut slot = self.root.slot(TOP, granule);
         for level in (0..LEVELS).rev() {
-            let slot = node.slot(level, addr >> GRANULE_BITS);
             match slot.follow(|entry| found = found.or_else(|| accept(entry).then_some(entry))) {
-                Some(child) if found.is_none() => node = child,
+                Some(child) if found.is_none() && level > 0 => {
+                    slot = child.slot(level - 1, granule)
+                }
                 _ => break,
             }
         }
@@ -225,24 +226,44 @@ impl Table {
             return;
         }
         let mut previous = std::ptr::null_mut();
-        walk(&self.root, TOP, Span::of(range), &mut |entry| {
+        let mut visit = |entry: &'static Entry| {
             if mem::replace(&mut previous, address(entry)) != address(entry) {
                 visit(entry);
             }
-        });
+        };
+        self.root.walk(TOP, Span::of(range), &mut visit);
+    }
+
+    /// Whether the pages of a short range are plainly free of entries. The same rule holds for
+    /// the caller as for [`walk`](Self::walk), which is slower.
+    #[inline]
+    pub(crate) fn is_clear(&self, range: AddrRange) -> bool {
+        let (first, last) =
+            (range.start() >> GRANULE_BITS, range.end().wrapping_sub(1) >> GRANULE_BITS);
+        let mut word = self.root.slot(TOP, first).get();
+        for level in (1..LEVELS).rev() {
+            match word.item() {
+                _ if (first ^ last) >> (level * FANOUT_BITS) != 0 => return false,
+                Item::Child(leaf) if level == 1 => {
+                    return (first..last + 1)
+                        .all(|granule| leaf.slot(0, granule).get() == Word::EMPTY);
+                }
+                Item::Child(node) => word = node.slot(level - 1, first).get(),
+                _ => break,
+            }
+        }
+        word == Word::EMPTY
     }
 }
 
-fn walk(mut node: &Node, mut level: u32, span: Span, visit: &mut impl FnMut(&'static Entry)) {
-    while level > 0 && (span.first ^ span.last) >> (level * FANOUT_BITS) == 0 {
-        let Some(child) = node.slot(level, span.first).follow(&mut *visit) else { return };
-        (node, level) = (child, level - 1);
-    }
-    for part in span.parts(level) {
-        if let Some(child) = node.slot(level, part.first).follow(&mut *visit)
-            && level > 0
-        {
-            walk(child, level - 1, part, visit);
+impl<const N: usize> Node<N> {
+    fn walk(&self, level: u32, span: Span, visit: &mut impl FnMut(&'static Entry)) {
+        for part in span.parts(level) {
+            if let Some(child) = self.slot(level, part.first).follow(&mut *visit)
+                && level > 0
+            {
+                child.walk(level - 1, part, visit);
+            }
         }
     }
 }
@@ -265,7 +286,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// Adds an entry whose range is not empty and shorter than [`REACH`].
+    /// Adds an entry whose range is not empty.
     pub(crate) fn insert(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
         let result = self.insert_in(&table.root, TOP, Span::of(entry.range()), Word::entry(entry));
         result.inspect_err(|_| self.remove(table, entry))
@@ -288,7 +309,13 @@ impl Writer {
         }
     }
 
-    fn insert_in(&mut self, node: &Node, level: u32, span: Span, entry: Word) -> io::Result<()> {
+    fn insert_in<const N: usize>(
+        &mut self,
+        node: &Node<N>,
+        level: u32,
+        span: Span,
+        entry: Word,
+    ) -> io::Result<()> {
         for part in span.parts(level) {
             let slot = node.slot(level, part.first);
             if !part.fills_slot(level) {
@@ -312,7 +339,11 @@ impl Writer {
     }
 
     /// The child at the end of the chain, which is made if there is none.
-    fn child(&mut self, node: &Node, mut end: &Slot) -> io::Result<&'static Node> {
+    fn child<const N: usize>(
+        &mut self,
+        node: &Node<N>,
+        mut end: &Slot,
+    ) -> io::Result<&'static Node> {
         while let Item::Link(link) = end.get().item() {
             end = &link.rest;
         }
@@ -330,7 +361,7 @@ impl Writer {
         Ok(child)
     }
 
-    fn remove_in(&mut self, node: &Node, level: u32, span: Span, entry: Word) {
+    fn remove_in<const N: usize>(&mut self, node: &Node<N>, level: u32, span: Span, entry: Word) {
         for part in span.parts(level) {
             let slot = node.slot(level, part.first);
             if part.fills_slot(level) {
@@ -347,7 +378,7 @@ impl Writer {
 
     /// Takes an entry or a child out of a chain, if it is there.
     #[inline]
-    fn unchain(&mut self, node: &Node, mut slot: &Slot, word: Word) {
+    fn unchain<const N: usize>(&mut self, node: &Node<N>, mut slot: &Slot, word: Word) {
         if slot.get() == word {
             slot.set(Word::EMPTY);
             return node.add_used(-1);

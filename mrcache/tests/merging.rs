@@ -151,5 +151,7 @@ fn huge_entries_and_high_addresses_are_found_and_retired() {
     assert_eq!([huge, low, high].map(|range| key(&cache, range)), [1, 2, 4]);
     cache.invalidate(bytes(huge.end() - 1, 1));
     assert_eq!(key(&cache, pages(3, 1)), 5);
-    assert!(take(&cache, bytes(4096, 1 << 55)).uncached().is_some());
+    assert_eq!([bytes(4096, 1 << 55), bytes(1 << 54, 1)].map(|range| key(&cache, range)), [6, 6]);
+    cache.invalidate(bytes(1 << 53, 1));
+    assert_eq!(key(&cache, bytes(1 << 54, 1)), 7);
 }

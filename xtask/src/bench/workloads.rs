@@ -90,6 +90,7 @@ pub const SECTIONS: &[Section] = &[
                 .base(Base::Subtracted(0)),
             row("madvise of uncached memory", "discard-far", 1000).base(Base::Subtracted(0)),
             MISS,
+            row("map, write, miss, unmap", "map-miss-unmap", 1).base(Base::Included),
             row("evicting at the limit", "evict", 16384),
             row("loading and opening", "start", 0),
         ],
