@@ -7,6 +7,7 @@ use crate::{Request, Uncached};
 use monitor_core::AddrRange;
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// A registrar's key, or a pointer to it.
@@ -18,11 +19,30 @@ impl Default for KeyCell {
     }
 }
 
+/// The key, and the way to the rest, which is kept apart so that entries lie close together.
 #[derive(Default)]
-#[repr(C)]
 pub(crate) struct Details {
-    // Written by the miss that makes the entry, before anyone else can hold it or find it live.
+    /// Written by the miss that makes the entry, before anyone else can hold it or find it live.
     pub(crate) key: KeyCell,
+    /// Set before the entry is first used, and then the same in every life.
+    pub(crate) rest: AtomicPtr<Rest>,
+}
+
+// SAFETY: the key has the one writer that its comment names, and is `Send + Sync`.
+unsafe impl Sync for Details {}
+
+impl Deref for Details {
+    type Target = Rest;
+
+    fn deref(&self) -> &Rest {
+        // SAFETY: `Ledger::new_entry` set it before anyone got the entry, and it lives for ever.
+        unsafe { &*self.rest.load(Relaxed) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Rest {
+    // Written like the key.
     pub(crate) origin: Cell<Origin>,
     pub(crate) uncached: Cell<Option<Uncached>>,
 
@@ -44,8 +64,8 @@ pub(crate) struct Details {
     pub(crate) used: Cell<bool>,
 }
 
-// SAFETY: each group of cells has the one writer that its comment names. Keys are `Send + Sync`.
-unsafe impl Sync for Details {}
+// SAFETY: each group of cells has the one writer that its comment names.
+unsafe impl Sync for Rest {}
 
 impl Entry {
     /// What the registrar was asked for. The caller holds the entry, or is reclaiming it.

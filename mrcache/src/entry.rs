@@ -127,7 +127,7 @@ pub(crate) enum Duty {
     Deregister,
 }
 
-/// What a hit reads, with the start of `details`, fills one cache line.
+/// One cache line.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Entry {

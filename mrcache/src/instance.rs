@@ -51,7 +51,8 @@ impl Instance {
             bytes: config.max_bytes.unwrap_or_else(default_max_bytes),
             shared: config.max_bytes.is_none(),
         };
-        let store = Process::get().take_store().map_err(failed("cannot add an exit handler"))?;
+        let store =
+            Process::get().take_store().map_err(failed("there is no memory for the cache"))?;
         store.open(Arc::clone(&backend), limits);
 
         let mut instance = Box::new(Self {

@@ -1,10 +1,11 @@
 //! The half of a cache that is under its lock: pools, lists and accounts.
 
 use crate::backend::Backend;
+use crate::details::Rest;
 use crate::entry::{Check, Entry};
 use crate::hold::Block;
 use crate::list::{List, address};
-use crate::pool::Pool;
+use crate::pool::{Arena, Pool};
 use crate::store::Store;
 use crate::table::Writer;
 use crate::{Counters, Request};
@@ -47,7 +48,8 @@ pub(crate) struct Ledger {
     pub(crate) kept: Kept,
 
     pub(crate) writer: Writer,
-    pub(crate) blocks: Pool<Block>,
+    pub(crate) blocks: Arena<Block>,
+    rests: Arena<Rest>,
     entries: Pool<Entry>,
 
     /// Entries that are not in their pool.
@@ -67,7 +69,11 @@ impl Ledger {
         check: Check,
     ) -> io::Result<&'static Entry> {
         let entry = self.entries.take()?;
-        entry.details.store.store(address(store), Relaxed);
+        if entry.details.rest.load(Relaxed).is_null() {
+            let rest = self.rests.make().inspect_err(|_| self.entries.give(entry))?;
+            rest.store.store(address(store), Relaxed);
+            entry.details.rest.store(address(rest), Relaxed);
+        }
         entry.details.used.set(false);
         entry.details.origin.set(request.origin);
         entry.details.uncached.set(None);

@@ -4,25 +4,24 @@
 use crate::list::{Linked, List};
 use monitor_core::page_size;
 use std::io;
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const FIRST_CHUNK: usize = 64 << 10;
 const LARGEST_CHUNK: usize = 2 << 20;
 
+/// Hands out values of one type that live for ever.
 #[derive(Default)]
-pub(crate) struct Pool<T: Linked> {
-    free: List<T>,
+pub(crate) struct Arena<T> {
     next: usize,
     end: usize,
     mapped: usize,
+    item: PhantomData<T>,
 }
 
-impl<T: Linked + Default> Pool<T> {
-    /// A new default value, or one that was given back, as it was left.
-    pub(crate) fn take(&mut self) -> io::Result<&'static T> {
-        if let Some(item) = self.free.pop_front() {
-            return Ok(item);
-        }
+impl<T: Default> Arena<T> {
+    #[inline(never)]
+    pub(crate) fn make(&mut self) -> io::Result<&'static T> {
         if self.end - self.next < size_of::<T>() {
             let len = self.mapped.clamp(FIRST_CHUNK, LARGEST_CHUNK).next_multiple_of(page_size());
             self.next = map(len)?;
@@ -37,6 +36,20 @@ impl<T: Linked + Default> Pool<T> {
             Ok(&*item)
         }
     }
+}
+
+#[derive(Default)]
+pub(crate) struct Pool<T: Linked> {
+    free: List<T>,
+    arena: Arena<T>,
+}
+
+impl<T: Linked + Default> Pool<T> {
+    /// A new default value, or one that was given back, as it was left.
+    #[inline]
+    pub(crate) fn take(&mut self) -> io::Result<&'static T> {
+        self.free.pop_front().map_or_else(|| self.arena.make(), Ok)
+    }
 
     pub(crate) fn give(&mut self, item: &'static T) {
         self.free.push_front(item);
@@ -47,13 +60,14 @@ impl<T: Linked + Default> Pool<T> {
     }
 }
 
-/// Maps a chunk, by preference far from the program's own mappings. In a hole that the program
+/// Maps zeroes, by preference far from the program's own mappings. In a hole that the program
 /// has just left, our memory would make a dangling request succeed.
-fn map(len: usize) -> io::Result<usize> {
+pub(crate) fn map(len: usize) -> io::Result<usize> {
     const AREA: usize = 1 << 45;
     static USED: AtomicUsize = AtomicUsize::new(0);
     let randomised = ((&raw const USED) as usize) << 9 & (AREA / 16 - 1) & !(LARGEST_CHUNK - 1);
-    let step = |used: usize| used.next_multiple_of(len) + len;
+    let step =
+        |used: usize| used.next_multiple_of(if len == LARGEST_CHUNK { len } else { 1 }) + len;
     let before = USED.fetch_update(Relaxed, Relaxed, |used| Some(step(used))).unwrap_or_default();
     let hint = AREA + randomised + step(before) - len;
     let (protection, flags) =

@@ -50,7 +50,7 @@ impl Process {
         if unsafe { libc::atexit(stop_background_work) } != 0 {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        let store: &'static Store = Box::leak(Box::new(Store::new(self)));
+        let store = Store::new(self)?;
         let _ = self.newest.fetch_update(AcqRel, Acquire, |newest| {
             store.older.store(newest, Release);
             Some(address(store))

@@ -9,9 +9,10 @@ use crate::index::Index;
 use crate::ledger::{Ledger, Limits};
 use crate::process::Process;
 use crate::seats::{ExitHook, Seats};
-use crate::{Access, Counters};
+use crate::{Access, Counters, pool};
 use monitor_core::internal::{Bell, Readers, fence_after_rmw, generation, is_generation};
-use monitor_core::{AddrRange, Event, InlineSubscriber};
+use monitor_core::{AddrRange, Event, InlineSubscriber, page_size};
+use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -42,21 +43,16 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(process: &'static Process) -> Self {
-        Self {
-            generation: generation(),
-            process,
-            older: AtomicPtr::default(),
-            seats: Seats::default(),
-            index: Index::default(),
-            taken: true.into(),
-            has_background: false.into(),
-            bell: Bell::default(),
-            passes: Readers::default(),
-            stray_hits: 0.into(),
-            invalidations: 0.into(),
-            upheavals: 0.into(),
-            ledger: Mutex::default(),
+    /// A store that the caller has taken. Most of its pages are never touched.
+    pub(crate) fn new(process: &'static Process) -> io::Result<&'static Self> {
+        let store = pool::map(size_of::<Self>().next_multiple_of(page_size()))? as *mut Self;
+        // SAFETY: the mapping is ours for good. The other fields are atomics, which start at zero.
+        unsafe {
+            (&raw mut (*store).generation).write(generation());
+            (&raw mut (*store).process).write(process);
+            (&raw mut (*store).taken).write(true.into());
+            (&raw mut (*store).ledger).write(Mutex::default());
+            Ok(&*store)
         }
     }
 
@@ -85,7 +81,7 @@ impl Store {
         let blocks = &self.index.blocks;
         let new_block = || {
             let mut ledger = self.lock();
-            ledger.blocks.take().ok().inspect(|block| blocks.add(block))
+            ledger.blocks.make().ok().inspect(|block| blocks.add(block))
         };
         self.seats.find().or_else(|| self.seats.take(exit, || blocks.adopt().or_else(new_block)))
     }

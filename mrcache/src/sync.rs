@@ -3,12 +3,12 @@
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 
-/// A table leaf has one slot for each 4 KiB, whatever the size of a page.
+/// A slot of the table stands for 4 KiB in a leaf, whatever the size of a page, for 64 KiB in a
+/// branch and for 32 MiB in the root.
 pub(crate) const GRANULE_BITS: u32 = 12;
-pub(crate) const FANOUT_BITS: u32 = 9;
-pub(crate) const LEVELS: u32 = 3;
-/// Each slot of the root stands for 1 GiB.
-pub(crate) const ROOT_FANOUT: usize = 4096;
+pub(crate) const LEAF_BITS: u32 = 4;
+pub(crate) const BRANCH_BITS: u32 = 9;
+pub(crate) const ROOT_BITS: u32 = 14;
 
 /// The handles that one thread can have out before it falls back on counts.
 pub(crate) const SLOTS: usize = 32;

@@ -1,0 +1,217 @@
+//! The parts of the table, and the words that point to them. Used on the event path: nothing
+//! here allocates, locks, waits or panics.
+
+use crate::entry::Entry;
+use crate::list::{Linked, address};
+use crate::sync::{AtomicPtr, AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS};
+use monitor_core::AddrRange;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub(super) type Root = Node<{ 1 << ROOT_BITS }, { BRANCH_BITS + LEAF_BITS }>;
+pub(super) type Branch = Node<{ 1 << BRANCH_BITS }, LEAF_BITS>;
+pub(super) type Leaf = Node<{ 1 << LEAF_BITS }, 0>;
+
+/// Addresses this far apart share their slots.
+const REACH: usize = 1 << (ROOT_BITS + BRANCH_BITS + LEAF_BITS + GRANULE_BITS);
+
+const BRANCH: usize = 1;
+const LEAF: usize = 2;
+const ENTRY: usize = 4;
+const LINK: usize = 8;
+
+/// A tagged pointer to something that is never unmapped, or zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Word(usize);
+
+impl Word {
+    pub(super) const EMPTY: Self = Self(0);
+
+    pub(super) fn of_branch(branch: &'static Branch) -> Self {
+        Self(address(branch) as usize + BRANCH)
+    }
+
+    pub(super) fn of_leaf(leaf: &'static Leaf) -> Self {
+        Self(address(leaf) as usize + LEAF)
+    }
+
+    pub(super) fn of_entry(entry: &'static Entry) -> Self {
+        Self(address(entry) as usize + ENTRY)
+    }
+
+    pub(super) fn of_link(link: &'static Link) -> Self {
+        Self(address(link) as usize + LINK)
+    }
+
+    #[inline]
+    pub(super) fn branch(self) -> Option<&'static Branch> {
+        self.untag(BRANCH)
+    }
+
+    #[inline]
+    pub(super) fn leaf(self) -> Option<&'static Leaf> {
+        self.untag(LEAF)
+    }
+
+    #[inline]
+    pub(super) fn entry(self) -> Option<&'static Entry> {
+        self.untag(ENTRY)
+    }
+
+    #[inline]
+    pub(super) fn link(self) -> Option<&'static Link> {
+        self.untag(LINK)
+    }
+
+    /// The branch or the leaf.
+    #[inline]
+    pub(super) fn child(self) -> Option<View<'static>> {
+        self.branch().map(Node::view).or_else(|| self.leaf().map(Node::view))
+    }
+
+    #[inline]
+    fn untag<T>(self, tag: usize) -> Option<&'static T> {
+        // SAFETY: each caller pairs the tag with the type of the `&'static` that it was added to.
+        // All four types are aligned beyond the tags.
+        (self.0 & tag != 0).then(|| unsafe { &*((self.0 - tag) as *const T) })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Slot(AtomicUsize);
+
+impl Slot {
+    #[inline]
+    pub(super) fn get(&self) -> Word {
+        Word(self.0.load(Acquire))
+    }
+
+    #[inline]
+    pub(super) fn set(&self, word: Word) {
+        self.0.store(word.0, Release);
+    }
+
+    /// Calls `visit` on each entry of the chain, and returns its last word.
+    #[inline]
+    pub(super) fn follow(&self, mut visit: impl FnMut(&'static Entry)) -> Word {
+        let mut word = self.get();
+        while let Some(link) = word.link() {
+            link.entry.get().entry().map(&mut visit);
+            word = link.rest.get();
+        }
+        word.entry().map(visit);
+        word
+    }
+}
+
+#[derive(Default)]
+#[repr(align(16))]
+pub(super) struct Link {
+    pub(super) entry: Slot,
+    pub(super) rest: Slot,
+    spare: AtomicPtr<Link>,
+}
+
+impl Linked for Link {
+    fn link(&self) -> &AtomicPtr<Self> {
+        &self.spare
+    }
+}
+
+/// `N` slots that each stand for `1 << SHIFT` granules.
+#[repr(C, align(16))]
+pub(super) struct Node<const N: usize, const SHIFT: u32> {
+    slots: [Slot; N],
+    used: AtomicUsize,
+    spare: AtomicPtr<Self>,
+}
+
+impl<const N: usize, const SHIFT: u32> Default for Node<N, SHIFT> {
+    fn default() -> Self {
+        Self {
+            slots: std::array::from_fn(|_| Slot::default()),
+            used: 0.into(),
+            spare: AtomicPtr::default(),
+        }
+    }
+}
+
+impl<const N: usize, const SHIFT: u32> Linked for Node<N, SHIFT> {
+    fn link(&self) -> &AtomicPtr<Self> {
+        &self.spare
+    }
+}
+
+impl<const N: usize, const SHIFT: u32> Node<N, SHIFT> {
+    #[inline]
+    pub(super) fn at(&self, granule: usize) -> Word {
+        self.slots[granule >> SHIFT & (N - 1)].get()
+    }
+
+    #[inline]
+    pub(super) fn view(&self) -> View<'_> {
+        View { slots: &self.slots, shift: SHIFT, used: &self.used }
+    }
+}
+
+/// A node of any level.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    slots: &'a [Slot],
+    pub(super) shift: u32,
+    /// How many slots are not empty. Only the writer uses it.
+    used: &'a AtomicUsize,
+}
+
+impl<'a> View<'a> {
+    #[inline]
+    pub(super) fn slot(self, granule: usize) -> &'a Slot {
+        &self.slots[granule >> self.shift & (self.slots.len() - 1)]
+    }
+
+    /// The slots of a leaf that a span within it touches.
+    #[inline]
+    pub(super) fn run(self, span: Span) -> &'a [Slot] {
+        let mask = self.slots.len() - 1;
+        self.slots.get(span.first & mask..(span.last & mask) + 1).unwrap_or_default()
+    }
+
+    /// Each slot that the span touches, and the part of the span in it.
+    #[inline]
+    pub(super) fn parts(self, span: Span) -> impl Iterator<Item = (&'a Slot, Span)> {
+        let shift = self.shift;
+        (span.first >> shift..(span.last >> shift) + 1).map(move |index| {
+            let (first, last) =
+                (span.first.max(index << shift), span.last.min(((index + 1) << shift) - 1));
+            (self.slot(first), Span { first, last })
+        })
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self.used.load(Relaxed) == 0
+    }
+
+    pub(super) fn add_used(self, change: isize) {
+        self.used.store(self.used.load(Relaxed).wrapping_add_signed(change), Relaxed);
+    }
+}
+
+/// A run of granules, both ends included.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub(super) first: usize,
+    pub(super) last: usize,
+}
+
+impl Span {
+    /// `range` is not empty. One that goes all the way round the root is in every slot once.
+    #[inline]
+    pub(super) fn of(range: AddrRange) -> Self {
+        let (start, end) =
+            if range.len() < REACH { (range.start(), range.end()) } else { (0, REACH) };
+        Self { first: start >> GRANULE_BITS, last: (end - 1) >> GRANULE_BITS }
+    }
+
+    pub(super) fn fills_slot_of(self, node: View<'_>) -> bool {
+        self.last - self.first == (1 << node.shift) - 1
+    }
+}
