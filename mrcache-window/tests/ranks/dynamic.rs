@@ -2,7 +2,9 @@
 
 use crate::rank::{RIGHTS, Rank, refusal};
 use mrcache::{AcquireOptions, AddrRange};
-use mrcache_window::{ErrorKind, Remote};
+use mrcache_window::{ErrorKind, ProcessRead, Remote, RemoteRead};
+use std::io;
+use std::sync::{Arc, OnceLock};
 use testkit::{Pages, page_size};
 
 pub fn a_rank_reaches_itself_and_its_peers_straight_after_an_attach(rank: &Rank) {
@@ -82,6 +84,46 @@ pub fn bad_requests_get_clear_errors_and_the_window_works_on(rank: &Rank) {
     rank.barrier();
     (0..=4096).filter(|index| *index != 1).for_each(|index| works(index * 16));
     refusal(window.resolve(rank.next, theirs + 16, 1), NotAttached, "is not attached");
+    window.free(&rank.group).unwrap();
+}
+
+pub fn an_attach_that_is_overtaken_while_it_registers_is_refused(rank: &Rank) {
+    let (pages, exact) = (Pages::new(1), AcquireOptions::new().uncached());
+    let windows = rank.windows.clone().with_capacity(1);
+    let window = Arc::new(windows.create_dynamic(&rank.group, Arc::clone(&rank.reader)).unwrap());
+    for (offset, kind) in [(8, ErrorKind::Overlap), (64, ErrorKind::TableFull)] {
+        let (rival, addr) = (Arc::clone(&window), pages.addr + offset);
+        rank.probe().before_register.set(move || {
+            rival.attach_with(addr, 16, RIGHTS, exact).unwrap();
+            Ok(())
+        });
+        refusal(window.attach_with(pages.addr, 16, RIGHTS, exact), kind, "16 bytes at");
+        refusal(window.resolve(rank.me, pages.addr as u64, 1), ErrorKind::NotAttached, "attached");
+        window.detach(addr).unwrap();
+    }
+    Arc::into_inner(window).unwrap().free(&rank.group).unwrap();
+    rank.assert_nothing_pinned();
+}
+
+pub fn offsets_count_from_the_start_of_the_cache_entry(rank: &Rank) {
+    /// Each rank's table is at offset 0 of its registration.
+    struct ByOffset(Arc<ProcessRead>, Arc<OnceLock<Vec<u64>>>);
+
+    impl RemoteRead for ByOffset {
+        fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
+            self.0.read(rank, Remote::new(self.1.get().unwrap()[rank] + from.addr(), 0), into)
+        }
+    }
+
+    let (pages, tables) = (Pages::new(2), Arc::default());
+    let reader = ByOffset(Arc::clone(&rank.reader), Arc::clone(&tables));
+    let windows = rank.windows.clone().with_offset_addressing();
+    let window = windows.create_dynamic(&rank.group, reader).unwrap();
+    tables.set(rank.share(rank.probe().newest().start() as u64)).unwrap();
+    drop(windows.cache().acquire_addr(pages.addr, pages.len, RIGHTS).unwrap());
+    window.attach(pages.page(1) + 24, 16, RIGHTS).unwrap();
+    let theirs = rank.share(pages.page(1) as u64)[rank.next];
+    assert_eq!(window.resolve(rank.next, theirs + 32, 8).unwrap().addr(), page_size() as u64 + 32);
     window.free(&rank.group).unwrap();
 }
 

@@ -49,6 +49,8 @@ scenarios! {
     races::readers_race_100_000_attaches_and_detaches,
     dynamic::a_rank_reaches_itself_and_its_peers_straight_after_an_attach,
     dynamic::bad_requests_get_clear_errors_and_the_window_works_on,
+    dynamic::an_attach_that_is_overtaken_while_it_registers_is_refused,
+    dynamic::offsets_count_from_the_start_of_the_cache_entry,
     dynamic::a_corrupt_or_newer_table_is_refused_and_the_window_works_on,
     dynamic::a_region_outlives_the_freeing_of_its_neighbour,
     #[cfg(feature = "verbs")]
