@@ -27,7 +27,7 @@ pub(crate) fn learn_page_sizes() {
 }
 
 /// Makes the call, with its notices around it.
-#[inline]
+#[inline(always)]
 pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
     let &[a, b, c, d, _, _] = args;
     match call {
@@ -72,7 +72,7 @@ fn report(range: AddrRange, cause: Cause) {
 }
 
 /// The second notice is given even on failure, as a call can fail half way.
-#[inline]
+#[inline(always)]
 fn around(range: AddrRange, cause: Cause, proceed: Proceed<'_>) -> Outcome {
     report(range, cause);
     let outcome = proceed();

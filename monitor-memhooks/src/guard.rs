@@ -7,7 +7,7 @@ use crate::{arch, tripwire};
 const WORD: usize = size_of::<u64>();
 
 pub(crate) struct Guard {
-    /// The aligned words that hold a patch or a wrapper's entry: address and value.
+    /// The words that hold a patch or a wrapper's entry: address and value.
     words: Vec<(usize, u64)>,
     loads: u64,
 }
@@ -16,13 +16,11 @@ impl Guard {
     /// `loads` is the tripwire's count from before the libraries were listed.
     pub(crate) fn new(resident: &[Text], wrappers: &Wrappers, loads: u64) -> Self {
         let patches = resident.iter().flat_map(|text| {
-            text.sites.iter().map(|(site, _)| (text.range.start() + site.at, arch::JUMP_LEN))
+            let last = text.range.end() - WORD;
+            text.sites.iter().map(move |(site, _)| last.min(text.range.start() + site.at))
         });
-        let entries = wrappers.entries().map(|entry| (entry, arch::ENTRY_LEN));
-        let mut addresses: Vec<usize> = patches
-            .chain(entries)
-            .flat_map(|(addr, len)| (addr / WORD * WORD..addr + len).step_by(WORD))
-            .collect();
+        let entries = wrappers.entries().flat_map(|at| (at..at + arch::ENTRY_LEN).step_by(WORD));
+        let mut addresses: Vec<usize> = patches.chain(entries).collect();
         addresses.sort_unstable();
         addresses.dedup();
         Self { words: addresses.into_iter().map(|addr| (addr, read(addr))).collect(), loads }
@@ -37,6 +35,8 @@ impl Guard {
 
 #[inline]
 fn read(addr: usize) -> u64 {
-    // SAFETY: an aligned word of code that stays loaded, and lies outside any Rust allocation.
-    unsafe { (addr as *const u64).read_volatile() }
+    #[repr(C, packed)]
+    struct Unaligned(u64);
+    // SAFETY: a word of code that stays loaded, and lies outside any Rust allocation.
+    unsafe { (addr as *const Unaligned).read_volatile().0 }
 }

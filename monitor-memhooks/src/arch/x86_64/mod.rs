@@ -12,7 +12,7 @@ use crate::call::NUMBER_LIMIT;
 use crate::intercept::Link;
 use crate::kernel::Request;
 use monitor_core::AddrRange;
-use std::arch::naked_asm;
+use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = 5;
@@ -59,7 +59,7 @@ pub(crate) fn hardening_of(_: usize) -> i32 {
 /// Instruction fetch is coherent with stores.
 pub(crate) fn make_fetchable(_: AddrRange) {}
 
-/// Keeps the flags, the red zone, the general registers and `xmm0` to `xmm15`.
+/// Keeps the status flags, the red zone, the general registers and `xmm0` to `xmm15`.
 ///
 /// Wider vector state is left to chance, which saves an `xsave`. No calling convention keeps it
 /// across a call, so only a site's own function could have it live; those are system-call
@@ -79,10 +79,15 @@ pub(crate) unsafe extern "C" fn stub() {
         "push rcx",
         ".cfi_adjust_cfa_offset 8",
         ".cfi_rel_offset rip, 0",
-        "pushfq",
+        // The status flags. `popfq` would cost as much as all the rest.
+        "mov rcx, rax",
+        "lahf",
+        "seto al",
+        "push rax",
         ".cfi_adjust_cfa_offset 8",
         ".cfi_remember_state",
-        "mov ecx, eax",
+        "mov rax, rcx",
+        "mov ecx, ecx",
         "cmp ecx, {limit}",
         "jae 2f",
         "add rcx, [r11 + {is_hooked}]",
@@ -119,8 +124,12 @@ pub(crate) unsafe extern "C" fn stub() {
         "2:",
         "sub qword ptr [rsp + 8], 2",
         "3:",
-        "popfq",
+        "mov rcx, rax",
+        "pop rax",
         ".cfi_adjust_cfa_offset -8",
+        "add al, 127", // overflows if it was 1
+        "sahf",
+        "mov rax, rcx",
         "pop rcx",
         ".cfi_adjust_cfa_offset -8",
         ".cfi_register rip, rcx",
@@ -135,19 +144,20 @@ pub(crate) unsafe extern "C" fn stub() {
     )
 }
 
-#[unsafe(naked)]
-pub(crate) unsafe extern "C-unwind" fn enter_kernel(request: &Request) -> isize {
-    naked_asm!(
-        ".cfi_startproc",
-        "mov rax, [rdi + 48]",
-        "mov r9, [rdi + 40]",
-        "mov r8, [rdi + 32]",
-        "mov r10, [rdi + 24]",
-        "mov rdx, [rdi + 16]",
-        "mov rsi, [rdi + 8]",
-        "mov rdi, [rdi]",
-        "syscall",
-        "ret",
-        ".cfi_endproc",
-    )
+#[inline]
+pub(crate) unsafe fn enter_kernel(request: &Request) -> isize {
+    let [a, b, c, d, e, f] = request.args;
+    let result;
+    // SAFETY: the caller's promise. The number comes from memory so that this is no site.
+    unsafe {
+        asm!(
+            "mov rax, [rax]",
+            "syscall",
+            inout("rax") &raw const request.number as usize => result,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    result
 }
