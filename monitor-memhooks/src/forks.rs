@@ -4,7 +4,8 @@
 //! that it does not have, and hang at its own start. Each side announces itself and then looks
 //! for the other. Both waits are bounded, so this cannot close a cycle with anyone's locks.
 
-use crate::kernel::sleep_a_millisecond;
+use monitor_core::internal::nap;
+use std::time::Duration;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 static INSTALLING: AtomicUsize = AtomicUsize::new(0);
@@ -23,7 +24,7 @@ pub(crate) fn held_off<T>(body: impl FnOnce() -> T) -> T {
     INSTALLING.fetch_add(1, SeqCst);
     for _ in (0..PATIENCE_MS).take_while(|_| FORKING.load(SeqCst) != 0) {
         leave(&INSTALLING);
-        sleep_a_millisecond();
+        nap(Duration::from_millis(1));
         INSTALLING.fetch_add(1, SeqCst);
     }
     let result = body();
@@ -39,7 +40,7 @@ fn leave(count: &AtomicUsize) {
 extern "C" fn before() {
     FORKING.fetch_add(1, SeqCst);
     for _ in (0..PATIENCE_MS).take_while(|_| INSTALLING.load(SeqCst) != 0) {
-        sleep_a_millisecond();
+        nap(Duration::from_millis(1));
     }
 }
 

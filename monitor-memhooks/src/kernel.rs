@@ -103,13 +103,6 @@ pub(crate) fn is_readable(addr: usize) -> bool {
     unsafe { call(libc::SYS_rt_sigprocmask, [usize::MAX, addr, 0, 8]) == Err(libc::EINVAL) }
 }
 
-/// Not for the event path, which never waits.
-pub(crate) fn sleep_a_millisecond() {
-    let time = libc::timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-    // SAFETY: the structure outlives the call.
-    _ = unsafe { call(libc::SYS_nanosleep, [&raw const time as usize, 0]) };
-}
-
 /// The path of an open file, or `None` if it does not fit.
 pub(crate) fn path_of(fd: u32, buffer: &mut [u8]) -> Option<&[u8]> {
     use std::io::Write;

@@ -5,8 +5,9 @@
 use crate::guard::Guard;
 use crate::text::{self, Text};
 use crate::wrappers::Wrappers;
-use crate::{changes, forks, instrumentation, kernel, patch, selftest, tripwire};
-use monitor_core::internal::keep_library_loaded;
+use crate::{changes, forks, instrumentation, patch, selftest, tripwire};
+use monitor_core::internal::{keep_library_loaded, nap};
+use std::time::Duration;
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -100,7 +101,7 @@ fn install() -> Result<Installation, Refusal> {
 /// that misses here. Swapping a page under it, or calling a wrapper that it is half way through,
 /// would crash. So this waits until it has gone quiet, or has plainly left the code writable.
 fn wait_for_other_patchers(resident: &[Text]) -> Result<(), Refusal> {
-    const QUIET_MS: u32 = 20;
+    const QUIET: Duration = Duration::from_millis(20);
     let is_open = |mapping: &text::Mapping| {
         mapping.is_writable && resident.iter().any(|text| text.range.overlaps(mapping.range))
     };
@@ -111,7 +112,7 @@ fn wait_for_other_patchers(resident: &[Text]) -> Result<(), Refusal> {
         if std::mem::replace(&mut seen, changes) == changes && !is_writable {
             break;
         }
-        (0..QUIET_MS).for_each(|_| kernel::sleep_a_millisecond());
+        nap(QUIET);
     }
     Ok(())
 }
