@@ -66,7 +66,11 @@ impl Platform {
         else {
             return Vec::new();
         };
-        let line = format!("qemu-{cpu} -L /usr/{prefix} -p {page}");
+        let mut line = format!("qemu-{cpu} -L /usr/{prefix} -p {page}");
+        if self.build == Build::Aarch64 && *page > 4096 {
+            // qemu 7.2 faults on SVE loads from the end of the loader's last large page.
+            line += " -cpu max,sve=off";
+        }
         line.split(' ').map(String::from).collect()
     }
 
