@@ -6,12 +6,13 @@ use crate::trial::Trial;
 use crate::{
     ALLOCATORS, Allocator, BACKENDS, Backend, MONITOR_SETS, MonitorSet, Outcome, Scenario,
 };
+use std::ffi::CString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
-use std::{fmt, io, thread};
+use std::{env, fmt, io, thread};
 
 const WATCHDOG: Duration = Duration::from_secs(120);
 const ATTEMPTS: usize = 20;
@@ -87,6 +88,9 @@ impl Cell {
     }
 
     fn attempt(&self) -> Attempt {
+        if self.set.needs_ucx() {
+            load_ucx()?;
+        }
         enter_process(self.allocator, WATCHDOG)?;
         let mut trial = Trial::new(self.backend, self.set, self.scenario.route, self.expected());
         trial.open()?;
@@ -111,14 +115,31 @@ impl Cell {
     }
 }
 
+/// Loads the `libucs.so.0` that `TESTKIT_UCS` names. Its constructor hooks libc.
+fn load_ucx() -> Attempt<()> {
+    let path = env::var("TESTKIT_UCS").unwrap_or_default();
+    let name = CString::new(path.as_str()).expect("a variable has no NUL");
+    // SAFETY: no other thread of ours is running yet.
+    if path.is_empty() || unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) }.is_null() {
+        return Err(Setback::Skip(format!("TESTKIT_UCS=`{path}` is not UCX 1.22's libucs.so.0")));
+    }
+    Ok(())
+}
+
 /// Arms the watchdog and becomes an ordinary user, in a process that was started for one job.
 pub(crate) fn enter_process(allocator: &Allocator, watchdog: Duration) -> Attempt<()> {
     allocator.check_loaded().map_err(Setback::Skip)?;
-    // SAFETY: no preconditions.
-    if unsafe { libc::geteuid() } == 0 {
+    if is_root() {
         testkit::drop_privileges(LOCK_LIMIT);
+    } else if mrcache::lock_limit().is_some_and(|limit| limit < LOCK_LIMIT as usize) {
+        return Err(Setback::Skip("the lock limit is below 8 MiB; see `ulimit -l`".into()));
     }
     Ok(die_after(watchdog)?)
+}
+
+fn is_root() -> bool {
+    // SAFETY: no preconditions.
+    unsafe { libc::geteuid() == 0 }
 }
 
 /// Reads what such a process printed: an outcome, a colon and some text.
@@ -140,13 +161,14 @@ pub(crate) fn interpret(output: io::Result<Output>) -> (Outcome, String) {
     (outcome, detail.split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
-/// Runs the cells, `jobs` at a time, and passes each one's number and finding to `report`.
+/// Runs the cells, and passes each one's number and finding to `report`.
 pub fn run_cells(
     program: &Path,
     cells: impl Iterator<Item = Cell> + Send,
-    jobs: usize,
     report: impl FnMut(usize, Finding) + Send,
 ) {
+    // A job may pin two huge pages. Root's jobs each become a user; others share one lock limit.
+    let jobs = if is_root() { 2 } else { 1 };
     let (cells, report) = (Mutex::new(cells.enumerate()), Mutex::new(report));
     let next = || cells.lock().expect("no job panics").next();
     thread::scope(|scope| {

@@ -81,10 +81,8 @@ fn is(word: &str, name: &str) -> bool {
 
 /// Prints a line for each cell: its number and words, what was expected, what happened, and why.
 fn run(program: &Path, cells: Vec<Cell>) {
-    // Each job may need two hugetlb pages, and an ordinary user's jobs share one lock limit.
-    let jobs = thread::available_parallelism().map_or(1, |cores| cores.get().min(2));
     let (total, mut done) = (cells.len(), 0);
-    run_cells(program, cells.into_iter(), jobs, |number, finding| {
+    run_cells(program, cells.into_iter(), |number, finding| {
         println!("{number}\t{finding}");
         done += 1;
         if done * 10 / total > (done - 1) * 10 / total {

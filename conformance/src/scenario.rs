@@ -26,7 +26,12 @@ impl MonitorSet {
 
     /// Whether anything but the program reports changes.
     pub fn watches(&self) -> bool {
-        self.hooks || self.uffd
+        self.hooks || self.uffd || self.needs_ucx()
+    }
+
+    /// Whether UCX has to be loaded first.
+    pub fn needs_ucx(&self) -> bool {
+        self.name == "ucx"
     }
 
     pub(crate) fn is_strict(&self) -> bool {
@@ -40,6 +45,7 @@ pub const MONITOR_SETS: &[MonitorSet] = &[
     MonitorSet::new("uffd", "monitors=uffd", false, true),
     MonitorSet::new("memhooks+uffd", "monitors=memhooks+uffd", true, true),
     MonitorSet::new("strict", "strict=on", true, true),
+    MonitorSet::new("ucx", "monitors=ucx", false, false),
     MonitorSet::new("none", "monitors=none", false, false),
     MonitorSet::new("manual", "monitors=manual", false, false),
 ];
@@ -91,6 +97,8 @@ pub(crate) struct Way {
     pub(crate) routes: &'static [Route],
     memory: Memory,
     sign: Sign,
+    /// Whether the call is one of those that UCX hooks.
+    is_ucxs: bool,
     pub(crate) since: Linux,
     pub(crate) act: fn(&mut Trial) -> Attempt,
 }
@@ -104,7 +112,7 @@ impl Way {
     ) -> Self {
         let routes = &[Route::Libc, Route::Syscall, Route::Inline];
         let (memory, sign) = (Memory::Anonymous, Sign::Reported);
-        Self { name, what, routes, memory, sign, since: (0, 0), act }
+        Self { name, what, routes, memory, sign, is_ucxs: true, since: (0, 0), act }
     }
 
     pub(crate) const fn by(self, routes: &'static [Route]) -> Self {
@@ -123,6 +131,10 @@ impl Way {
         Self { sign, ..self }
     }
 
+    pub(crate) const fn unknown_to_ucx(self) -> Self {
+        Self { is_ucxs: false, ..self }
+    }
+
     pub(crate) const fn since(self, major: u32, minor: u32) -> Self {
         Self { since: (major, minor), ..self }
     }
@@ -133,9 +145,10 @@ impl Way {
         let is_cached = if set.is_strict() {
             watched && matches!(self.memory, Memory::Anonymous | Memory::Hugetlb)
         } else {
-            set.hooks || watched || set.name == "manual"
+            set.hooks || watched || set.needs_ucx() || set.name == "manual"
         };
-        let hooked = set.hooks && route.is_through_libc();
+        let hooked = set.hooks && route.is_through_libc()
+            || set.needs_ucx() && route == Route::Libc && self.is_ucxs;
         let is_noticed = match self.sign {
             Sign::Reported => hooked || watched,
             Sign::ReportedLate => hooked || watched && (!set.hooks || set.is_strict()),

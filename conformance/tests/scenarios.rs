@@ -1,5 +1,5 @@
 //! Every scenario under every monitor set, with io_uring's pins and libc's allocator.
-//! `cargo xtask matrix` adds the other allocators and registrars.
+//! `cargo xtask matrix` adds UCX and the other allocators and registrars.
 
 use conformance::{ALLOCATORS, Cell, Outcome, coverage_table, run_cells};
 use std::collections::BTreeSet;
@@ -9,10 +9,11 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_conformance");
 
 #[test]
 fn each_scenario_ends_as_the_coverage_table_says() {
-    let cells =
-        Cell::all().filter(|cell| cell.backend.name == "uring" && *cell.allocator == ALLOCATORS[0]);
+    let cells = Cell::all()
+        .filter(|cell| cell.backend.name == "uring" && *cell.allocator == ALLOCATORS[0])
+        .filter(|cell| !cell.set.needs_ucx());
     let (mut surprises, mut skips) = (String::new(), BTreeSet::new());
-    run_cells(Path::new(PROGRAM), cells, 2, |_, finding| match finding.outcome {
+    run_cells(Path::new(PROGRAM), cells, |_, finding| match finding.outcome {
         Outcome::Skipped => _ = skips.insert(finding.detail),
         outcome if outcome == finding.cell.expected() => {}
         _ => surprises += &format!("{finding}\n"),

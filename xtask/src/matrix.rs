@@ -3,7 +3,7 @@
 mod grid;
 
 use crate::guest;
-use crate::shell::{self, cargo, root, target_dir};
+use crate::shell::{self, cargo, root, target_dir, tools_dir};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use grid::Grid;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ usage: cargo xtask matrix [PART...] [FILTER NAME,...]... [--write]
 
 Parts (all by default; with a filter, `host`):
   host       the scenarios on this machine: io_uring, and verbs if there is an RDMA device
-  guest      the scenarios in the emulated guest, on its older kernel: io_uring and verbs
+  guest      the scenarios in the emulated guest, on its older kernel: verbs, under glibc
   table      compare docs/coverage.md with the rules, or with --write rewrite its table
   features   build mrcache with each feature alone, with none and with all
   gpu        the GPU scenarios
@@ -79,25 +79,34 @@ pub fn build_conformance() -> Result<PathBuf> {
 fn on_host(program: &Path, filters: &[&str]) -> Command {
     let has_device = fs::read_dir("/dev/infiniband").is_ok_and(|mut files| files.next().is_some());
     let mut command = Command::new(program);
-    command.arg("run").args(filters);
+    with_ucx(&mut command).arg("run").args(filters);
     if !has_device && !filters.contains(&"--registrar") {
         command.args(["--registrar", "uring"]);
     }
     command
 }
 
-/// Emulation is slow, so the other allocators run there only when they are asked for.
+/// Emulation is slow, so by default it runs what only it can: verbs, under glibc.
 fn in_guest(program: &Path, filters: &[&str]) -> Command {
     let mut command = Command::new("sh");
     // At fixed addresses, the emulator need not translate each process's code anew.
     let settings =
         "echo 16 >/proc/sys/vm/nr_hugepages; echo 0 >/proc/sys/kernel/randomize_va_space";
     command.args(["-ec", &format!(r#"{settings}; exec "$0" run "$@""#)]);
-    command.arg(program).args(filters);
-    if !filters.contains(&"--allocator") {
-        command.args(["--allocator", "glibc"]);
+    with_ucx(&mut command).arg(program).args(filters);
+    let sets = "memhooks,uffd,memhooks+uffd,strict,manual";
+    for default in [["--registrar", "verbs"], ["--allocator", "glibc"], ["--monitors", sets]] {
+        if !filters.contains(&default[0]) {
+            command.args(default);
+        }
     }
     command
+}
+
+/// Points to the UCX that CI installs, unless the caller has named another.
+fn with_ucx(command: &mut Command) -> &mut Command {
+    let installed = || tools_dir().join("ucx/lib/libucs.so.0").into();
+    command.env("TESTKIT_UCS", env::var_os("TESTKIT_UCS").unwrap_or_else(installed))
 }
 
 fn table(program: &Path, write: bool) -> Result<()> {

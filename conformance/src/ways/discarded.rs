@@ -80,6 +80,7 @@ pub(super) const WAYS: &[Way] = &[
     .sign(Sign::CallOnly)
     .since(6, 13),
     Way::new("process-madvise", "`process_madvise` with `MADV_DONTNEED`", advise_by_descriptor)
+        .unknown_to_ucx()
         .since(6, 13),
 ];
 

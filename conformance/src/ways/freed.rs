@@ -47,7 +47,7 @@ pub(super) const WAYS: &[Way] = &[
     })
     .by_libc(),
     Way::new("thread-stack", "the stack of a thread that has ended", reused_stack).by_libc(),
-    Way::new("dlclose", "`dlclose`", unloaded_library).by_libc(),
+    Way::new("dlclose", "`dlclose`", unloaded_library).by_libc().unknown_to_ucx(),
 ];
 
 /// Caches a page in the middle of some blocks, lets `free` dispose of them, and allocates until

@@ -41,5 +41,6 @@ pub(super) const WAYS: &[Way] = &[
         trial.judge(span, || span.call(trial.route, libc::SYS_remap_file_pages, &[0, PAGES, 0]))
     })
     .on(Memory::Shmem)
+    .unknown_to_ucx()
     .sign(Sign::CallOnly),
 ];
