@@ -8,7 +8,7 @@ use crate::readers::Readers;
 use std::io;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 /// Hits read the generation and events write the counts, so they get separate cache lines.
@@ -19,6 +19,7 @@ struct OwnLine<T>(T);
 #[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
 #[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
 struct WipedPage {
+    /// Even, except while [`hold_hits`] is in force.
     generation: OwnLine<AtomicU64>,
     readers: OwnLine<Readers>,
 }
@@ -66,15 +67,31 @@ pub fn generation() -> u64 {
     let _ = arm_fork_detection();
     let current = &PAGE.generation.0;
     if current.load(Relaxed) == 0 {
-        let _ = current.compare_exchange(0, LAST.fetch_add(1, Relaxed) + 1, Relaxed, Relaxed);
+        let _ = current.compare_exchange(0, LAST.fetch_add(2, Relaxed) + 2, Relaxed, Relaxed);
     }
-    current.load(Relaxed)
+    current.load(Relaxed) & !1
 }
 
 /// Whether `generation` was taken in this process. One load; safe on the event path.
 #[inline]
 pub fn is_generation(generation: u64) -> bool {
-    PAGE.generation.0.load(Relaxed) == generation
+    PAGE.generation.0.load(Relaxed) & !1 == generation
+}
+
+/// As [`is_generation`], and `false` during [`hold_hits`]. What was published during an earlier
+/// one is then visible.
+#[inline]
+pub fn is_generation_at_rest(generation: u64) -> bool {
+    PAGE.generation.0.load(Acquire) == generation
+}
+
+/// Keeps hits off their quickest path while `deliver` learns of events and publishes them.
+/// For the userfaultfd reader alone, so that those hits need not ask it. On the event path.
+pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
+    PAGE.generation.0.fetch_or(1, SeqCst);
+    let result = deliver();
+    PAGE.generation.0.fetch_and(!1, Release);
+    result
 }
 
 /// A `static` that starts afresh in a forked child. The inherited value is never dropped.

@@ -35,7 +35,8 @@ pub use subscription::{Subscription, subscribe, subscribe_inline};
 pub mod internal {
     pub use crate::bell::Bell;
     pub use crate::fork::{
-        PerProcess, arm_fork_detection, event_readers, generation, is_generation,
+        PerProcess, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
+        is_generation_at_rest,
     };
     pub use crate::kernel::{kernel_version, nap};
     pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};

@@ -37,7 +37,7 @@ impl AddrRange {
     #[inline]
     pub const fn new(addr: usize, len: usize) -> Option<Self> {
         match addr.checked_add(len) {
-            Some(_) => Some(Self::saturating(addr, len)),
+            Some(_) => Some(Self { start: untag(addr), end: untag(addr) + len }),
             None => None,
         }
     }

@@ -6,7 +6,7 @@
 //! sees it even, or sees it move on, knows that every event read before is published.
 
 use crate::sys::{self, Message};
-use monitor_core::internal::{Bell, Thread, nap};
+use monitor_core::internal::{Bell, Thread, hold_hits, nap};
 use monitor_core::{AddrRange, Cause, Event, notify};
 use std::io;
 use std::os::fd::RawFd;
@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
 
-/// Every hit loads it, so it shares its cache line with nothing.
+/// Hits load it, so it shares its cache line with nothing.
 #[repr(align(128))]
 struct Passes(AtomicUsize);
 
@@ -87,7 +87,9 @@ fn run(fd: RawFd) -> ! {
     loop {
         let waited = sys::wait_for_message(fd, true);
         PASSES.0.fetch_add(1, SeqCst);
-        let read = sys::read_messages(fd, &mut buffer).map(|all| all.iter().for_each(publish));
+        let read = hold_hits(|| {
+            sys::read_messages(fd, &mut buffer).map(|all| all.iter().for_each(publish))
+        });
         PASSES.0.fetch_add(1, SeqCst);
         if waited.is_err() || read.is_err() {
             nap(Duration::from_millis(1));

@@ -1,7 +1,7 @@
 //! Workloads in which every request hits.
 
 use crate::changes::map_use_unmap;
-use crate::contender::Contender;
+use crate::contender::{Contender, entries};
 use crate::{ENTRY, REQUEST, best};
 use anyhow::Result;
 use std::sync::Barrier;
@@ -47,6 +47,22 @@ pub fn hit(contender: &Contender, count: usize, threads: usize, shared: bool) ->
             Ok(vec![work(0)?])
         })
     })
+}
+
+/// The time of a hit on entries that start `offset` bytes after a multiple of their size.
+/// Unless that is whole pages, neighbours share a page, and each request is for a whole buffer.
+pub fn shifted(contender: &Contender, count: usize, offset: usize) -> Result<Vec<f64>> {
+    let (memory, _) = entries(count + 2);
+    let first = memory.addr.next_multiple_of(ENTRY) + offset;
+    let buffers: Vec<usize> = (0..count).map(|index| first + index * ENTRY).collect();
+    contender.use_all(&buffers, ENTRY)?;
+    let (mut requests, mut len) = (requests(first, count), REQUEST);
+    if !offset.is_multiple_of(REQUEST) {
+        requests.iter_mut().for_each(|addr| *addr -= (*addr - first) % ENTRY);
+        len = ENTRY;
+    }
+    contender
+        .expect_misses(0, || Ok(vec![best(3, REQUESTS, || contender.use_all(&requests, len))?]))
 }
 
 /// The median and the 99.9th percentile of single hits, with the reading of the clock, while

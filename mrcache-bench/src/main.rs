@@ -25,6 +25,8 @@ fn main() -> Result<()> {
     let open = |max_entries: usize| Contender::open(name, options, max_entries);
     let figures = match workload.as_str() {
         "hit" => hits::hit(&open(usize::MAX)?, size, 1, true)?,
+        "hit-shifted" => hits::shifted(&open(usize::MAX)?, size, REQUEST)?,
+        "hit-sharing" => hits::shifted(&open(usize::MAX)?, size, 16)?,
         "hit-shared" => hits::hit(&open(usize::MAX)?, size, 2, true)?,
         "hit-apart" => hits::hit(&open(usize::MAX)?, size, 2, false)?,
         "hit-beside-churn" => hits::beside_churn(&open(usize::MAX)?, size)?,

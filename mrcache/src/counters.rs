@@ -18,7 +18,7 @@ pub struct Counters {
     pub invalidations: u64,
     /// Deregistrations that failed or panicked.
     pub failed_deregistrations: u64,
-    /// Registrations that exist now: cached, retired but not yet reclaimed, and uncached.
+    /// Registrations that exist or are being made: cached, retired but not yet reclaimed, and uncached.
     pub registrations: u64,
     /// The sum of their lengths.
     pub pinned_bytes: u64,

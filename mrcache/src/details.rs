@@ -69,6 +69,7 @@ unsafe impl Sync for Rest {}
 
 impl Entry {
     /// What the registrar was asked for. The caller holds the entry, or is reclaiming it.
+    #[inline]
     pub(crate) fn request(&self) -> Request {
         Request {
             range: self.range(),

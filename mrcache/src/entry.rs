@@ -46,9 +46,9 @@ const UNCACHED: u64 = 6;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Check {
     Nothing,
-    /// Settle the deferred monitors, which back up the hooks.
+    /// Not pass the userfaultfd reader, which backs up the hooks.
     Backup,
-    /// Settle the deferred monitors, which stand alone.
+    /// Settle the deferred monitors in full.
     Sole,
     /// Ask the driver whether the allocation is still there.
     Device,
@@ -165,11 +165,11 @@ impl Entry {
         (is_match && self.contains(range)).then_some(state)
     }
 
-    /// Whether it [`serves`](Self::serves) the request, and needs no check.
+    /// Whether it [`serves`](Self::serves) the request, with no check beyond [`Check::Backup`].
     #[inline]
     pub(crate) fn serves_at_once(&self, range: AddrRange, access: Access) -> bool {
-        self.state().0 & (ONE_HOLDER - 1) == State::live_key(access, Check::Nothing)
-            && self.contains(range)
+        const KEY: u64 = (ONE_HOLDER - 1) & !((Check::Backup as u64) << CHECK_SHIFT);
+        self.state().0 & KEY == State::live_key(access, Check::Nothing) && self.contains(range)
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use crate::barrier;
 use crate::entry::{Duty, Entry};
 use crate::list::{Linked, address};
 use crate::sync::{AtomicBool, AtomicPtr, AtomicUsize, RECENT, SLOTS};
+use std::hint::cold_path;
 use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -164,7 +165,10 @@ impl Hold {
     #[inline(always)]
     pub(crate) fn release_quickly(self) -> Option<Unfinished> {
         let entry = self.entry();
-        let Some(slot) = self.slot() else { return Some(Unfinished { entry, is_counted: true }) };
+        let Some(slot) = self.slot() else {
+            cold_path();
+            return Some(Unfinished { entry, is_counted: true });
+        };
         slot.store(null_mut(), Release);
         barrier::light(); // The empty slot is visible before the state is read.
         entry.state().is_parked().then_some(Unfinished { entry, is_counted: false })

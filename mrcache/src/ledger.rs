@@ -44,6 +44,7 @@ pub(crate) struct Ledger {
     pub(crate) closing: bool,
     /// The cache has gone, and the store is free as soon as its last entry is.
     pub(crate) closed: bool,
+    /// `registrations` counts the entries that are out of their pool.
     pub(crate) counters: Counters,
     pub(crate) kept: Kept,
 
@@ -52,8 +53,6 @@ pub(crate) struct Ledger {
     rests: Arena<Rest>,
     entries: Pool<Entry>,
 
-    /// Entries that are not in their pool.
-    pub(crate) in_use: usize,
     pub(crate) ring: Ring,
     /// Queued entries that are out of the table.
     pub(crate) doomed: List<Entry>,
@@ -62,6 +61,7 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// A placeholder that the caller holds, not yet in the table.
+    #[inline]
     pub(crate) fn new_entry(
         &mut self,
         store: &'static Store,
@@ -78,7 +78,9 @@ impl Ledger {
         entry.details.origin.set(request.origin);
         entry.details.uncached.set(None);
         entry.begin(request.range, request.access, check);
-        self.in_use += 1;
+        self.counters.registrations += 1;
+        self.counters.pinned_bytes =
+            self.counters.pinned_bytes.wrapping_add(request.range.len() as u64);
         Ok(entry)
     }
 
@@ -86,7 +88,9 @@ impl Ledger {
     pub(crate) fn free_entry(&mut self, entry: &'static Entry) {
         entry.end();
         self.entries.give(entry);
-        self.in_use -= 1;
+        self.counters.registrations -= 1;
+        self.counters.pinned_bytes =
+            self.counters.pinned_bytes.wrapping_sub(entry.range().len() as u64);
     }
 
     /// Counts an entry that has been put in the table.
@@ -141,6 +145,7 @@ impl Ledger {
     }
 
     /// Takes over what events and releases have queued.
+    #[inline]
     pub(crate) fn collect(&mut self, store: &Store) {
         store.index.take_queued().for_each(|entry| self.doom(store, entry));
         self.writer.recycle(event_readers());

@@ -31,6 +31,7 @@ pub(crate) struct Origin(Option<(&'static dyn DeviceMonitor, Allocation)>);
 
 impl Origin {
     /// Asks each driver that is in use. One that fails matters only if no other knows `addr`.
+    #[inline]
     pub(crate) fn ask(
         devices: impl Iterator<Item = &'static dyn DeviceMonitor>,
         addr: usize,

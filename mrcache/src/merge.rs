@@ -43,7 +43,7 @@ pub(crate) struct Wish {
 
 impl Wish {
     /// What the miss earns. A small one costs more than its bytes, because the call has a price.
-    fn credit(&self) -> usize {
+    pub(crate) fn credit(&self) -> usize {
         let len = self.request.range.len();
         len.saturating_add(len.saturating_mul(3).min(16 << 20))
     }
@@ -74,7 +74,17 @@ impl Ledger {
 
     /// Chooses the widest range that is paid for, or `None` if another thread is registering
     /// the same pages.
+    #[inline]
     pub(crate) fn plan(&mut self, store: &Store, wish: &Wish, may_merge: bool) -> Option<Plan> {
+        let own = wish.request.range;
+        if store.index.table.is_clear(own) {
+            return Some(Plan { range: own, merged: [None; 2], replaces: 0 });
+        }
+        self.plan_among_others(store, wish, may_merge)
+    }
+
+    #[inline(never)]
+    fn plan_among_others(&mut self, store: &Store, wish: &Wish, may_merge: bool) -> Option<Plan> {
         let own = wish.request.range;
         let (mut credit, mut inside, mut raced) = (wish.credit(), 0, false);
         let (mut outside, mut count) = ([None::<&'static Entry>; CONSIDERED], 0);
@@ -125,32 +135,29 @@ impl Ledger {
 
     /// Retires the entries that a new live one replaces, and gives it what is left of their
     /// credit. If the registration failed, `entry` is `None` and the credit is simply spent, so
-    /// that the next miss does not try the same. Returns whether anything was retired.
+    /// that the next miss does not try the same.
     pub(crate) fn absorb(
         &mut self,
         store: &Store,
         wish: &Wish,
         plan: &Plan,
         entry: Option<&'static Entry>,
-    ) -> bool {
-        let (mut asked, mut credit, mut any) = (wish.asked, wish.credit(), false);
-        if plan.replaces > 0 {
-            self.survey(store, plan.range, |old| {
-                let is_new = entry.is_some_and(|entry| std::ptr::eq(entry, old));
-                if !is_new
-                    && old.state().is_live()
-                    && plan.range.contains(old.range())
-                    && wish.is_kin(asked, old)
-                {
-                    asked = asked.hull(old.details.asked.get());
-                    credit = credit.saturating_add(old.details.credit.take());
-                    if entry.is_some() && old.retire(plan.range) {
-                        store.index.enqueue(old);
-                        any = true;
-                    }
+    ) {
+        let (mut asked, mut credit) = (wish.asked, wish.credit());
+        self.survey(store, plan.range, |old| {
+            let is_new = entry.is_some_and(|entry| std::ptr::eq(entry, old));
+            if !is_new
+                && old.state().is_live()
+                && plan.range.contains(old.range())
+                && wish.is_kin(asked, old)
+            {
+                asked = asked.hull(old.details.asked.get());
+                credit = credit.saturating_add(old.details.credit.take());
+                if entry.is_some() && old.retire(plan.range) {
+                    store.index.enqueue(old);
                 }
-            });
-        }
+            }
+        });
         if let Some(entry) = entry {
             entry.details.asked.set(asked);
             entry.details.credit.set(credit.saturating_sub(if plan.is_merge() {
@@ -160,6 +167,5 @@ impl Ledger {
             }));
             self.counters.merges += u64::from(plan.is_merge());
         }
-        any
     }
 }

@@ -98,45 +98,68 @@ impl Instance {
         result.map(Hold::counted)
     }
 
+    #[inline]
     fn cache(&self, wish: &Wish) -> Result<&'static Entry, Setback> {
         let store = self.store;
         let mut may_merge = true;
         loop {
             let (entry, plan) = self.place(wish, may_merge).map_err(Setback::Uncached)?;
             let registered = self.register(entry, !plan.is_merge());
-            let mut ledger = store.lock();
-            let is_watched = store.upheavals.load(SeqCst) == wish.upheavals;
-            if registered.is_ok() && is_watched && entry.go_live() {
-                count_registration(&mut ledger, entry);
-                let replaced = ledger.absorb(store, wish, &plan, Some(entry));
-                let over = ledger.excess_bytes(store, 0) > 0;
-                drop(ledger);
-                if replaced && over {
-                    let _ = store.reclaim();
-                } else if replaced || wish.check == Check::Device {
-                    store.bell.ring();
+            let is_sound = registered.is_ok() && store.upheavals.load(SeqCst) == wish.upheavals;
+            // With nothing to replace, the books are already right.
+            if is_sound && plan.replaces == 0 && entry.go_live() {
+                if wish.check == Check::Device {
+                    store.bell.ring(); // The background thread may have to start sweeping.
                 }
                 return Ok(entry);
             }
-            ledger.unlink(store, entry);
-            ledger.stop_keeping(store, entry);
-            let Err(failure) = registered else {
-                serve_uncached(&mut ledger, entry, SPOILED);
-                return Ok(entry);
-            };
-            ledger.free_entry(entry);
-            if !plan.is_merge() || matches!(failure, Failure::Panic(_)) {
-                ledger.counters.misses += 1;
-                drop(ledger);
-                return Err(Setback::Failed(failure.explain(&wish.request)));
+            match self.conclude(wish, entry, &plan, registered, is_sound) {
+                Some(result) => return result.map_err(Setback::Failed),
+                None => may_merge = false,
             }
-            ledger.absorb(store, wish, &plan, None);
-            drop(ledger);
-            may_merge = false;
         }
     }
 
+    /// Ends a miss that replaces entries or has gone wrong. `None` means that a merge has failed.
+    #[inline(never)]
+    fn conclude(
+        &self,
+        wish: &Wish,
+        entry: &'static Entry,
+        plan: &Plan,
+        registered: Result<(), Failure>,
+        is_sound: bool,
+    ) -> Option<Result<&'static Entry, Error>> {
+        let store = self.store;
+        let gives_up_merge = plan.is_merge() && matches!(registered, Err(Failure::Error(_)));
+        let mut ledger = store.lock();
+        ledger.counters.misses += u64::from(plan.is_merge() && !gives_up_merge);
+        if is_sound && entry.go_live() {
+            ledger.absorb(store, wish, plan, Some(entry));
+            let is_over = ledger.excess_bytes(store, 0) > 0;
+            drop(ledger);
+            if is_over {
+                let _ = store.reclaim();
+            }
+            store.bell.ring();
+            return Some(Ok(entry));
+        }
+        ledger.unlink(store, entry);
+        ledger.stop_keeping(store, entry);
+        let Err(failure) = registered else {
+            serve_uncached(&mut ledger, entry, SPOILED);
+            return Some(Ok(entry));
+        };
+        ledger.free_entry(entry);
+        if gives_up_merge {
+            ledger.absorb(store, wish, plan, None);
+        }
+        drop(ledger);
+        (!gives_up_merge).then(|| Err(failure.explain(&wish.request)))
+    }
+
     /// Makes room, and publishes a placeholder.
+    #[inline]
     fn place(&self, wish: &Wish, mut may_merge: bool) -> Result<(&'static Entry, Plan), Uncached> {
         let store = self.store;
         for attempt in 0..TRIES_FOR_ROOM {
@@ -163,7 +186,9 @@ impl Instance {
             let published = store.index.publish(&mut ledger.writer, entry, plan.merged);
             if matches!(published, Ok(true)) {
                 ledger.keep(store, entry);
-
+                entry.details.asked.set(wish.asked);
+                entry.details.credit.set(wish.credit());
+                ledger.counters.misses += u64::from(!plan.is_merge()); // A merge may yet be given up.
                 return Ok((entry, plan));
             }
             ledger.free_entry(entry);
@@ -173,6 +198,7 @@ impl Instance {
         Err(NO_ROOM)
     }
 
+    #[inline(never)]
     fn register_alone(&self, request: &Request, why: Uncached) -> Result<&'static Entry, Error> {
         let no_memory = |cause: io::Error| {
             Error::system("there is no memory for an entry", &cause).on(request.range)
@@ -181,8 +207,8 @@ impl Instance {
             self.store.lock().new_entry(self.store, request, Check::Nothing).map_err(no_memory)?;
         let registered = self.register(entry, true);
         let mut ledger = self.store.lock();
+        ledger.counters.misses += 1;
         if let Err(failure) = registered {
-            ledger.counters.misses += 1;
             ledger.free_entry(entry);
             drop(ledger);
             return Err(failure.explain(request));
@@ -211,17 +237,10 @@ impl Instance {
     }
 }
 
-fn count_registration(ledger: &mut Ledger, entry: &Entry) {
-    let counters = &mut ledger.counters;
-    counters.misses += 1;
-    counters.registrations += 1;
-    counters.pinned_bytes = counters.pinned_bytes.wrapping_add(entry.range().len() as u64);
-}
-
 fn serve_uncached(ledger: &mut Ledger, entry: &Entry, why: Uncached) {
     entry.details.uncached.set(Some(why));
     entry.go_uncached();
-    count_registration(ledger, entry);
+
     ledger.counters.uncached[why.reason() as usize] += 1;
 }
 

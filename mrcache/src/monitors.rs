@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 const HOOKS: &str = "memhooks";
+const UFFD: &str = "uffd";
 /// What `auto` tries for host memory, in order.
-const AUTO: [&str; 3] = [HOOKS, "ucx", "uffd"];
-const STRICT: [&str; 2] = [HOOKS, "uffd"];
-const FEATURES: [&str; 5] = [HOOKS, "ucx", "uffd", "cuda", "hip"];
+const AUTO: [&str; 3] = [HOOKS, "ucx", UFFD];
+const STRICT: [&str; 2] = [HOOKS, UFFD];
+const FEATURES: [&str; 5] = [HOOKS, "ucx", UFFD, "cuda", "hip"];
 
 /// The monitors that the `monitors` option can name: those compiled in, then third parties'.
 pub fn available_monitors() -> impl Iterator<Item = &'static dyn Monitor> {
@@ -104,6 +105,8 @@ pub(crate) struct Monitors {
 
     devices: Vec<Device>,
     strict: bool,
+    /// Whether `uffd` is the only deferred monitor, and may count on the hooks.
+    may_back_up: bool,
 }
 
 impl Monitors {
@@ -140,6 +143,8 @@ impl Monitors {
             is_deferred: monitor.is_deferred(),
         };
         let monitors = Self {
+            may_back_up: !strict
+                && hosts.clone().all(|monitor| !monitor.is_deferred() || monitor.name() == UFFD),
             hosts: hosts.map(host).collect(),
             current: one_of_many.then(AtomicUsize::default),
 
@@ -184,13 +189,14 @@ impl Monitors {
     }
 
     /// Has the pages of host memory watched, and says what a hit on them must check.
+    #[inline]
     pub(crate) fn watch_host(&self, pages: AddrRange) -> Result<Check, Uncached> {
         let (position, hosts) = self.running();
         let mut outcome =
             Err(UncachedReason::NoMonitor.because("no monitor for host memory is running"));
         let mut hooked = false;
         for host in hosts {
-            let check = if hooked && !self.strict { Check::Backup } else { Check::Sole };
+            let check = if hooked && self.may_back_up { Check::Backup } else { Check::Sole };
             match host.monitor.watch(pages, self.role(check)) {
                 Ok(()) if host.is_deferred => outcome = Ok(check),
                 Ok(()) => {

@@ -25,6 +25,7 @@ thread_local! {
 /// Lets go of a hold, and does what that leaves to do.
 #[inline]
 pub(crate) fn release(hold: Hold) {
+    #[cold]
     #[inline(never)]
     fn finish(unfinished: Unfinished) {
         if let Some((entry, duty)) = unfinished.finish() {
@@ -130,15 +131,8 @@ impl Store {
     /// Takes back entries that have been deregistered.
     fn free(&self, entries: impl Iterator<Item = &'static Entry>, failures: u64) {
         let mut ledger = self.lock();
-        let before = ledger.in_use;
         ledger.counters.failed_deregistrations += failures;
-        for entry in entries {
-            ledger.counters.registrations -= 1;
-            ledger.counters.pinned_bytes =
-                ledger.counters.pinned_bytes.wrapping_sub(entry.range().len() as u64);
-            ledger.free_entry(entry);
-        }
-        if ledger.in_use < before {
+        if entries.map(|entry| ledger.free_entry(entry)).count() > 0 {
             self.process.unpins.fetch_add(1, SeqCst);
             self.vacate_if_done(ledger);
         }
@@ -179,7 +173,7 @@ impl Store {
 
     /// Once the cache and its last entry have gone, drops the registrar and frees the store.
     fn vacate_if_done(&self, mut ledger: MutexGuard<'_, Ledger>) {
-        if ledger.closed && ledger.in_use == 0 {
+        if ledger.closed && ledger.counters.registrations == 0 {
             let backend = ledger.backend.take();
             drop(ledger);
             self.taken.store(false, Release);

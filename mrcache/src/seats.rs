@@ -24,7 +24,8 @@ impl Seat {
     #[inline]
     fn block_of(&self, thread: usize) -> Option<&'static Block> {
         // SAFETY: `Seats::take` stored a block straight after it made this thread the owner.
-        (self.owner.load(Relaxed) == thread).then(|| unsafe { &*self.block.load(Relaxed) })
+        (self.owner.load(Relaxed) == thread)
+            .then(|| unsafe { self.block.load(Relaxed).as_ref().unwrap_unchecked() })
     }
 }
 

@@ -10,8 +10,11 @@ use crate::ledger::{Ledger, Limits};
 use crate::process::Process;
 use crate::seats::{ExitHook, Seats};
 use crate::{Access, Counters, pool};
-use monitor_core::internal::{Bell, Readers, fence_after_rmw, generation, is_generation};
+use monitor_core::internal::{
+    Bell, Readers, fence_after_rmw, generation, is_generation, is_generation_at_rest,
+};
 use monitor_core::{AddrRange, Event, InlineSubscriber, page_size};
+use std::hint::cold_path;
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
@@ -90,10 +93,18 @@ impl Store {
     /// nothing, and writes only to the thread's own block. It may fail with a hold in hand.
     #[inline(always)]
     pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Result<Hold, Option<Hold>> {
-        let block = self.seats.first_choice().filter(|_| self.is_ours()).ok_or(None)?;
-        let entry = self.index.table.sole(range.start()).ok_or(None)?;
-        let hold = block.hold(entry, 1).ok_or(None)?;
+        let hold_sole = || {
+            let block = self.seats.first_choice()?;
+            is_generation_at_rest(self.generation).then_some(())?;
+            let entry = self.index.table.sole(range.start())?;
+            Some((block, entry, block.hold(entry, 1)?))
+        };
+        let Some((block, entry, hold)) = hold_sole() else {
+            cold_path();
+            return Err(None);
+        };
         if !entry.serves_at_once(range, access) {
+            cold_path();
             return Err(Some(hold));
         }
         block.count_hit(entry);

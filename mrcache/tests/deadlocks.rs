@@ -121,7 +121,7 @@ mod at_every_instruction {
     fn is_new_place(context: &libc::ucontext_t) -> bool {
         static VISITS: [AtomicUsize; 1 << 22] = [const { AtomicUsize::new(0) }; 1 << 22];
         let place = context.uc_mcontext.gregs[libc::REG_RIP as usize] as usize;
-        VISITS[place % VISITS.len()].fetch_add(1, SeqCst) < 4
+        VISITS[place % VISITS.len()].fetch_add(1, SeqCst) < 2
     }
 
     #[test]

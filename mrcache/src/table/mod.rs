@@ -20,7 +20,7 @@ use crate::entry::Entry;
 use crate::list::address;
 use crate::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use monitor_core::AddrRange;
-use node::{Root, Span, View, Word};
+use node::{Root, Slot, Span, View, Word};
 use std::{mem, ptr};
 
 /// All zeroes is the empty table.
@@ -37,6 +37,8 @@ impl Table {
         let mut word = self.root.at(granule);
         if let Some(branch) = word.branch() {
             word = branch.at(granule);
+        } else {
+            std::hint::cold_path();
         }
         if let Some(leaf) = word.leaf() {
             word = leaf.at(granule);
@@ -55,7 +57,7 @@ impl Table {
         loop {
             let slot = node.slot(addr >> GRANULE_BITS);
             let last =
-                slot.follow(|entry| found = found.or_else(|| accept(entry).then_some(entry)));
+                slot.get().follow(|entry| found = found.or_else(|| accept(entry).then_some(entry)));
             match last.child() {
                 Some(child) if found.is_none() => node = child,
                 _ => return found,
@@ -97,10 +99,15 @@ impl Table {
 
 fn walk(node: View<'_>, span: Span, visit: &mut impl FnMut(&'static Entry)) {
     for (slot, part) in node.parts(span) {
-        let last = slot.follow(&mut *visit);
+        let last = slot.get().follow(&mut *visit);
         if let Some(leaf) = last.leaf() {
-            for slot in leaf.view().run(part) {
-                slot.follow(&mut *visit);
+            // Most slots are empty, or hold nothing but the entry of the slot before.
+            let mut seen = Word::EMPTY;
+            for word in leaf.view().run(part).iter().map(Slot::get) {
+                if word != seen {
+                    let last = word.follow(&mut *visit);
+                    seen = if last == word { word } else { Word::EMPTY };
+                }
             }
         } else if let Some(branch) = last.branch() {
             walk(branch.view(), part, visit);

@@ -62,6 +62,18 @@ impl Word {
         self.untag(LINK)
     }
 
+    /// Calls `visit` on each entry of the chain that starts here, and returns its last word.
+    #[inline(always)]
+    pub(super) fn follow(self, mut visit: impl FnMut(&'static Entry)) -> Word {
+        let mut word = self;
+        while let Some(link) = word.link() {
+            link.entry.get().entry().map(&mut visit);
+            word = link.rest.get();
+        }
+        word.entry().map(visit);
+        word
+    }
+
     /// The branch or the leaf.
     #[inline]
     pub(super) fn child(self) -> Option<View<'static>> {
@@ -72,7 +84,10 @@ impl Word {
     fn untag<T>(self, tag: usize) -> Option<&'static T> {
         // SAFETY: each caller pairs the tag with the type of the `&'static` that it was added to.
         // All four types are aligned beyond the tags.
-        (self.0 & tag != 0).then(|| unsafe { &*((self.0 - tag) as *const T) })
+        (self.0 & tag != 0).then(|| unsafe {
+            std::hint::assert_unchecked(self.0 - tag != 0);
+            &*((self.0 - tag) as *const T)
+        })
     }
 }
 
@@ -88,18 +103,6 @@ impl Slot {
     #[inline]
     pub(super) fn set(&self, word: Word) {
         self.0.store(word.0, Release);
-    }
-
-    /// Calls `visit` on each entry of the chain, and returns its last word.
-    #[inline]
-    pub(super) fn follow(&self, mut visit: impl FnMut(&'static Entry)) -> Word {
-        let mut word = self.get();
-        while let Some(link) = word.link() {
-            link.entry.get().entry().map(&mut visit);
-            word = link.rest.get();
-        }
-        word.entry().map(visit);
-        word
     }
 }
 

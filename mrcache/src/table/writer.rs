@@ -47,6 +47,7 @@ impl Writer {
     }
 
     /// Reuses the parts that no walker can still be looking at. It never waits.
+    #[inline]
     pub(crate) fn recycle(&mut self, walkers: &Readers) {
         if self.cooling.is_empty() {
             if self.recent.is_empty() {
@@ -125,7 +126,7 @@ impl Writer {
                 self.unchain(node, slot, entry);
                 continue;
             }
-            let last = slot.follow(|_| {});
+            let last = slot.get().follow(|_| {});
             if let Some(child) = last.child() {
                 self.remove_in(child, part, entry);
                 if child.is_empty() {
