@@ -4,6 +4,7 @@ use crate::backend::Backend;
 use crate::hold::Hold;
 use crate::instance::Instance;
 use crate::list::address;
+use crate::reclaim::release;
 use crate::store::Store;
 use crate::{Access, Config, Counters, Error, ErrorKind, Handle, Registrar};
 use monitor_core::internal::event_readers;
@@ -40,6 +41,13 @@ impl AcquireOptions {
         Self { kind: Some(kind), ..self }
     }
 }
+
+/// What a quick hit that failed still holds. It must be passed on.
+#[doc(hidden)]
+#[derive(Default)]
+#[must_use]
+#[repr(transparent)]
+pub struct Attempt(Option<Hold>);
 
 /// Keeps the registrations of one [`Registrar`], and retires them when their pages change.
 ///
@@ -85,30 +93,38 @@ impl<R: Registrar> Cache<R> {
         len: usize,
         access: Access,
     ) -> Result<Handle<R>, Error> {
-        // SAFETY: always a store, and those are never freed.
-        let store = unsafe { &*self.store.load(Acquire) };
-        let attempt = match AddrRange::new(addr, len) {
-            Some(range) if len != 0 => store.quick_hit(range, access),
-            _ => Err(None),
-        };
-        attempt.or_else(|held| self.go_on(addr, len, access, held)).map(Handle::new)
+        self.quick_hit(addr, len, access).or_else(|attempt| self.go_on(addr, len, access, attempt))
     }
 
-    /// What follows a quick hit that has failed.
+    /// The first half of `acquire_addr`, which calls nothing. For the C library; not stable.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn quick_hit(&self, addr: usize, len: usize, access: Access) -> Result<Handle<R>, Attempt> {
+        // SAFETY: always a store, and those are never freed.
+        let store = unsafe { &*self.store.load(Acquire) };
+        match AddrRange::new(addr, len) {
+            Some(range) if len != 0 => {
+                store.quick_hit(range, access).map(Handle::new).map_err(Attempt)
+            }
+            _ => Err(Attempt(None)),
+        }
+    }
+
+    /// The second half.
+    #[doc(hidden)]
     #[cold]
     #[inline(never)]
-    fn go_on(
+    pub fn go_on(
         &self,
         addr: usize,
         len: usize,
         access: Access,
-        held: Option<Hold>,
-    ) -> Result<Hold, Error> {
-        let range = AddrRange::saturating(addr, len);
-        match held.and_then(|hold| self.inherited_or_ours().second_look(hold, range, access)) {
-            Some(hold) => Ok(hold),
-            None => self.acquire_slowly(addr, len, access, AcquireOptions::new()),
+        attempt: Attempt,
+    ) -> Result<Handle<R>, Error> {
+        if let Some(hold) = attempt.0 {
+            release(hold);
         }
+        self.acquire_with(addr, len, access, AcquireOptions::new())
     }
 
     /// As [`acquire_addr`](Self::acquire_addr), with options.
@@ -119,19 +135,8 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Handle<R>, Error> {
-        self.acquire_slowly(addr, len, access, options).map(Handle::new)
-    }
-
-    #[inline(never)]
-    fn acquire_slowly(
-        &self,
-        addr: usize,
-        len: usize,
-        access: Access,
-        options: AcquireOptions,
-    ) -> Result<Hold, Error> {
         let range = checked(addr, len)?;
-        self.ours()?.acquire(range, access, options)
+        self.ours()?.acquire(range, access, options).map(Handle::new)
     }
 
     /// Retires this cache's entries that overlap `range`, for a change that no monitor can see.

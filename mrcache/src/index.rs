@@ -17,6 +17,7 @@ use crate::sync::{AtomicPtr, AtomicUsize, SLOTS, fence};
 use crate::table::{Table, Writer};
 use crate::{Access, barrier};
 use monitor_core::AddrRange;
+use std::hint::cold_path;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::{io, iter};
@@ -47,6 +48,30 @@ pub(crate) struct Candidate {
 }
 
 impl Index {
+    /// Holds the entry that serves the request at once, if it is alone in its slot of the table
+    /// and the thread's next slot is free. It may fail with a hold in hand.
+    #[inline(always)]
+    pub(crate) fn hold_sole(
+        &self,
+        block: &'static Block,
+        range: AddrRange,
+        access: Access,
+    ) -> Result<Hold, Option<Hold>> {
+        // A buffer often shares its first and last page with its neighbours.
+        let entry = self.table.sole(range.start() + range.len() / 2);
+        let Some((entry, hold)) = entry.and_then(|entry| Some((entry, block.hold(entry, 1)?)))
+        else {
+            cold_path();
+            return Err(None);
+        };
+        if !entry.serves_at_once(range, access) {
+            cold_path();
+            return Err(Some(hold));
+        }
+        block.count_hit(entry);
+        Ok(hold)
+    }
+
     /// Holds a live entry that serves the request, in a slot if the thread has one free.
     /// `give_up` is given each hold that came too late.
     pub(crate) fn hold(

@@ -80,22 +80,7 @@ impl Instance {
         self.store.is_ours()
     }
 
-    /// Finishes a quick hit that holds an entry which may only lack its check.
-    #[inline]
-    pub(crate) fn second_look(&self, hold: Hold, range: AddrRange, access: Access) -> Option<Hold> {
-        let entry = hold.entry();
-        if let Some(state) = entry.serves(range, access)
-            && self.confirm(entry, state.check()) == Ok(true)
-            && let Some(block) = self.store.seats.first_choice()
-        {
-            block.count_hit(entry);
-            return Some(hold);
-        }
-        release(hold);
-        None
-    }
-
-    /// Any other hit, or a miss.
+    /// Any hit that the quick one does not cover, or a miss.
     pub(crate) fn acquire(
         &self,
         range: AddrRange,

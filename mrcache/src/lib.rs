@@ -36,6 +36,8 @@ mod table;
 mod uncached;
 
 pub use access::Access;
+#[doc(hidden)]
+pub use cache::Attempt;
 pub use cache::{AcquireOptions, Cache};
 pub use config::{Config, Setting, Source};
 pub use counters::Counters;

@@ -93,22 +93,15 @@ impl Store {
     /// nothing, and writes only to the thread's own block. It may fail with a hold in hand.
     #[inline(always)]
     pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Result<Hold, Option<Hold>> {
-        let hold_sole = || {
-            let block = self.seats.first_choice()?;
-            is_generation_at_rest(self.generation).then_some(())?;
-            let entry = self.index.table.sole(range.start())?;
-            Some((block, entry, block.hold(entry, 1)?))
-        };
-        let Some((block, entry, hold)) = hold_sole() else {
-            cold_path();
-            return Err(None);
-        };
-        if !entry.serves_at_once(range, access) {
-            cold_path();
-            return Err(Some(hold));
+        match self.seats.first_choice() {
+            Some(block) if is_generation_at_rest(self.generation) => {
+                self.index.hold_sole(block, range, access)
+            }
+            _ => {
+                cold_path();
+                Err(None)
+            }
         }
-        block.count_hit(entry);
-        Ok(hold)
     }
 
     /// The caller is one of the event path's readers.

@@ -7,7 +7,6 @@ mod gpu;
 mod guest;
 mod install;
 mod matrix;
-mod model;
 mod platforms;
 mod shell;
 mod soak;
@@ -30,7 +29,6 @@ const TASKS: &[Task] = &[
     ("gpu", "build and test the GPU support", gpu::run),
     ("consumers", "build and run programs that use the project from outside", consumers::run),
     ("api", "check or rewrite the records of the public interface", api::run),
-    ("model", "check the lock-free protocols with loom", model::run),
 ];
 
 fn main() -> ExitCode {

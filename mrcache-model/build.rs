@@ -1,0 +1,73 @@
+//! Copies the shipped sources of the lock-free protocols, and puts a switch on each step that a
+//! protocol's argument rests on, so that a model can be run without it.
+
+use std::path::Path;
+use std::{env, fs};
+
+const MODULES: [(&str, &str); 9] = [
+    ("range", "monitor-core/src/range.rs"),
+    ("readers", "monitor-core/src/readers.rs"),
+    ("snapshot", "monitor-core/src/snapshot.rs"),
+    ("access", "mrcache/src/access.rs"),
+    ("entry", "mrcache/src/entry.rs"),
+    ("hold", "mrcache/src/hold.rs"),
+    ("index", "mrcache/src/index.rs"),
+    ("list", "mrcache/src/list.rs"),
+    ("table", "mrcache/src/table/mod.rs"),
+];
+const SUBMODULES: [&str; 2] = ["mrcache/src/table/node.rs", "mrcache/src/table/writer.rs"];
+
+/// A step's name, the text that follows it, its code, and what stands for it when it is off.
+const STEPS: &[(&str, &str, &str, &str)] = &[
+    ("reader's fence", "; // The count is visible", "fence_after_rmw()", "()"),
+    ("writer's fence", "; // The unlinking is visible", "fence(SeqCst)", "()"),
+    ("grace before reuse", " {", "walkers.poll(&mut self.grace)", "true"),
+    ("holder's barrier", "; // The slot is visible", "barrier::light()", "()"),
+    ("releaser's barrier", "; // The empty slot is visible", "barrier::light()", "()"),
+    ("reclaimer's barrier", "; // The states are visible", "barrier::heavy()", "()"),
+    ("quick recheck", " {", "!entry.serves_at_once(range, access)", "false"),
+    ("recheck", " {", "entry.serves(range, access)", "Some(entry.state())"),
+    ("clone's count", ";", "self.entry().hold_again()", "()"),
+    ("miss's fence", "; // The placeholder is visible", "fence(SeqCst)", "()"),
+    ("miss's recheck", ".then(|| state.with_phase(LIVE))", "state.is_placeholder()", "true"),
+    ("merge's recheck", ");", "other.state().is_live()", "true"),
+    ("walker's fence", "; // The retirements are visible", "fence(SeqCst)", "()"),
+    (
+        "second walk",
+        " {\n                return retired",
+        "self.changes.merges.load(Acquire) == merges",
+        "true",
+    ),
+];
+
+fn main() {
+    let out = env::var("OUT_DIR").expect("cargo sets it");
+    let mut found = [0; STEPS.len()];
+    for file in MODULES.map(|(_, file)| file).into_iter().chain(SUBMODULES) {
+        println!("cargo::rerun-if-changed=../{file}");
+        let mut text = fs::read_to_string(Path::new("..").join(file)).expect("the source exists");
+        for ((name, after, code, off), found) in STEPS.iter().zip(&mut found) {
+            let step = format!("{code}{after}");
+            *found += text.matches(&step).count();
+            text = text.replace(
+                &step,
+                &format!("(if crate::is_off({name:?}) {{ {off} }} else {{ {code} }}){after}"),
+            );
+        }
+        let copy = Path::new(&out).join(file);
+        fs::create_dir_all(copy.parent().expect("it has a folder"))
+            .expect("the folder can be made");
+        fs::write(copy, text).expect("the copy can be written");
+    }
+    for ((name, ..), found) in STEPS.iter().zip(found) {
+        assert_eq!(found, 1, "the step \"{name}\" must stand once in the sources");
+    }
+    let declare = |(name, file): (&str, &str)| {
+        format!(
+            "#[path = {:?}] #[allow(unused, clippy::all)] mod {name};\n",
+            format!("{out}/{file}")
+        )
+    };
+    fs::write(format!("{out}/modules.rs"), MODULES.map(declare).concat())
+        .expect("it can be written");
+}

@@ -1,0 +1,59 @@
+//! Runs the shipped lock-free code under loom. Each model passes as the code stands, and fails
+//! when any one of the steps that it lists is switched off.
+//!
+//! The models assume of `membarrier` what its manual promises: paired with a compiler fence in
+//! another thread, it orders as two sequentially consistent fences do. loom has no such call,
+//! so both sides use that fence.
+#![cfg(test)]
+
+extern crate self as monitor_core;
+
+include!(concat!(env!("OUT_DIR"), "/modules.rs"));
+
+mod models;
+mod surroundings;
+
+use access::Access;
+use range::AddrRange;
+use std::cell::Cell;
+use surroundings::{barrier, details, pool, sync};
+
+mod internal {
+    pub(crate) use crate::readers::{Grace, Readers};
+}
+
+thread_local! {
+    /// loom runs all of a model's threads on the test's own.
+    static OFF: Cell<&'static str> = const { Cell::new("") };
+}
+
+fn is_off(step: &str) -> bool {
+    OFF.get() == step
+}
+
+/// Checks that `model` holds, and that it needs each of `steps`.
+fn check(model: fn(), steps: &[&'static str]) {
+    let explore = || {
+        let mut builder = loom::model::Builder::new();
+        builder.preemption_bound = builder.preemption_bound.or(Some(3));
+        builder.check(model);
+    };
+    explore();
+    for step in steps {
+        // loom cannot always unwind from a failure, so each gets a process to end.
+        // SAFETY: the child only computes, and glibc's allocator works after a fork.
+        let status = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                std::panic::set_hook(Box::new(|_| libc::_exit(1)));
+                OFF.set(step);
+                explore();
+                libc::_exit(0);
+            }
+            let mut status = 0;
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            status
+        };
+        assert_eq!(status, 1 << 8, "the model does not fail without the {step}");
+    }
+}

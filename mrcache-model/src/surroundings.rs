@@ -1,0 +1,52 @@
+//! What the shipped modules expect of their crates, in loom's terms and in small sizes.
+
+pub(crate) mod sync {
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
+
+    pub(crate) const GRANULE_BITS: u32 = 12;
+    pub(crate) const LEAF_BITS: u32 = 1;
+    pub(crate) const BRANCH_BITS: u32 = 1;
+    pub(crate) const ROOT_BITS: u32 = 1;
+    pub(crate) const SLOTS: usize = 1;
+    pub(crate) const RECENT: usize = 1;
+
+    pub(crate) fn fence_after_rmw() {
+        fence(std::sync::atomic::Ordering::SeqCst);
+    }
+
+    pub(crate) fn pause(_attempt: u32) {
+        loom::thread::yield_now();
+    }
+}
+
+pub(crate) mod barrier {
+    pub(crate) use super::sync::{fence_after_rmw as heavy, fence_after_rmw as light};
+}
+
+pub(crate) mod details {
+    /// loom reports any two accesses to the key that are not ordered.
+    #[derive(Default)]
+    pub(crate) struct Details {
+        pub(crate) key: loom::cell::Cell<u64>,
+    }
+
+    // SAFETY: loom runs one thread at a time, and checks the accesses itself.
+    unsafe impl Sync for Details {}
+}
+
+pub(crate) mod pool {
+    use crate::list::{Linked, List};
+
+    #[derive(Default)]
+    pub(crate) struct Pool<T: Linked>(List<T>);
+
+    impl<T: Linked + Default> Pool<T> {
+        pub(crate) fn take(&mut self) -> std::io::Result<&'static T> {
+            Ok(self.0.pop_front().unwrap_or_else(|| Box::leak(Box::default())))
+        }
+
+        pub(crate) fn give_all(&mut self, items: List<T>) {
+            self.0.append(items);
+        }
+    }
+}

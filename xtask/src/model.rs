@@ -1,7 +1,0 @@
-//! `cargo xtask model`.
-
-use anyhow::{Result, bail};
-
-pub fn run(_args: &[String]) -> Result<()> {
-    bail!("not built yet")
-}
