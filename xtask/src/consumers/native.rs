@@ -32,9 +32,8 @@ pub fn shared(site: &Site) -> Result<()> {
 pub fn r#static(site: &Site) -> Result<()> {
     compile(site, "c/send.c", "--libs mrcache-static", "send-archive")?;
     judge(site.program("./send-archive"))?;
-    // With a static libc too, whichever monitor can start has to do.
     compile(site, "-static -Wl,--no-warnings c/send.c", "--libs --static mrcache", "send-static")?;
-    hits(&mut site.program("./send-static")).map(drop)
+    judge(site.program("./send-static"))
 }
 
 pub fn cmake(site: &Site) -> Result<()> {

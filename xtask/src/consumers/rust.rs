@@ -3,9 +3,17 @@
 use super::{Site, judge};
 use crate::shell::{self, cargo, read, root, target_dir};
 use anyhow::Result;
+use std::path::Path;
 use std::{env, fs};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+fn build(site: &Site, folder: &Path, manifest: &str) -> Result<()> {
+    fs::write(folder.join("Cargo.toml"), manifest)?;
+    // So that a new release of another crate cannot change the outcome.
+    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    shell::run(site.command(cargo().get_program()).args(["build", "--quiet"]).current_dir(folder))
+}
 
 /// Builds and judges a project that gets our crates from `source`.
 fn project(site: &Site, name: &str, source: &str, patches: &str) -> Result<()> {
@@ -22,10 +30,7 @@ fn project(site: &Site, name: &str, source: &str, patches: &str) -> Result<()> {
         [patch.crates-io]
         {patches}"#
     );
-    fs::write(folder.join("Cargo.toml"), manifest)?;
-    // So that a new release of another crate cannot change the outcome.
-    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    shell::run(site.command(cargo().get_program()).args(["build", "--quiet"]).current_dir(folder))?;
+    build(site, &folder, &manifest)?;
     judge(site.program(target_dir().join("consumers/debug").join(name)))
 }
 
@@ -45,7 +50,8 @@ const UNPACK: &str = r#"git -C "$1" archive "$2" | tar -x
     git add --all
     git -c user.name=xtask -c user.email=xtask@example.com commit --quiet --no-gpg-sign -m Copy"#;
 
-/// From what `cargo package` makes, which also builds each crate from its package.
+/// From what `cargo package` makes. Every package is built here, not by cargo's own check, which
+/// goes on using the first package that it saw of each version.
 pub fn from_packages(site: &Site) -> Result<()> {
     let built = target_dir().join("consumers");
     let packages = built.join("package");
@@ -53,7 +59,7 @@ pub fn from_packages(site: &Site) -> Result<()> {
         fs::remove_dir_all(&packages)?;
     }
     let mut package = cargo();
-    package.args(["package", "--workspace", "--allow-dirty", "--quiet"]);
+    package.args(["package", "--workspace", "--allow-dirty", "--no-verify", "--quiet"]);
     // Cargo would try the tests' own crates too, and cannot package one that needs another.
     for folder in fs::read_dir(root())? {
         let folder = folder?;
@@ -62,17 +68,26 @@ pub fn from_packages(site: &Site) -> Result<()> {
             package.arg("--exclude").arg(folder.file_name());
         }
     }
-    shell::run(package.env("CARGO_TARGET_DIR", &built).env("CARGO_PROFILE_DEV_DEBUG", "false"))?;
+    shell::run(package.env("CARGO_TARGET_DIR", &built))?;
 
+    let unpacked = site.folder.join("packages");
+    fs::create_dir(&unpacked)?;
     let mut patches = String::new();
     for file in fs::read_dir(&packages)? {
         let file = file?;
         if let Some(name) =
             file.file_name().to_string_lossy().strip_suffix(&format!("-{VERSION}.crate"))
         {
-            shell::run(site.command("tar").arg("-xf").arg(file.path()))?;
-            patches += &format!("{name}.path = \"../{name}-{VERSION}\"\n");
+            shell::run(site.command("tar").arg("-xmf").arg(file.path()).current_dir(&unpacked))?;
+            patches += &format!("{name}.path = \"../packages/{name}-{VERSION}\"\n");
         }
     }
+    let workspace = format!(
+        r#"workspace = {{ resolver = "3", members = ["*-{VERSION}"] }}
+        profile.dev.debug = false
+        [patch.crates-io]
+        {patches}"#
+    );
+    build(site, &unpacked, &workspace)?;
     project(site, "from-packages", &format!("\"={VERSION}\""), &patches)
 }
