@@ -379,6 +379,11 @@ typedef struct mrcache_handle mrcache_handle_t;
 #define MRCACHE_TRANSPORT_PROCESS_READ 2
 
 /**
+ * UCX or libfabric cannot be loaded or fed, and stays as it was.
+ */
+#define MRCACHE_ERR_PEER -300
+
+/**
  * A memory region, as in <infiniband/verbs.h>.
  */
 typedef struct ibv_mr ibv_mr;
@@ -1120,6 +1125,40 @@ int mrcache_window_len(const mrcache_window_t *window, int rank, uint64_t *len);
  * Threads: any.
  */
 int mrcache_window_handle(const mrcache_window_t *window, mrcache_handle_t **handle);
+
+/**
+ * Writes a line for each other library that diverts libc's memory functions right now, or an
+ * empty string. A line starts with "UCX", "libfabric", "Open MPI", "another mrcache" or "unknown",
+ * goes on with the library's path and the functions that it holds, and ends with a newline.
+ *
+ * Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
+ * Threads: any.
+ */
+int mrcache_patchers(char *buffer, size_t size);
+
+/**
+ * Reports every change that `memhooks` hears to UCX's registration caches, from now on. Call it
+ * before UCX makes a context. It loads libucs.so.0 unless the process has it.
+ *
+ * UCX's locks are then taken inside `munmap` and `free`, as under its own hooks. That is outside
+ * the promise that no monitor takes part in a lock cycle.
+ *
+ * Ownership: the feed lasts as long as the process. A further call checks the hooks again.
+ * Threads: any.
+ */
+int mrcache_feed_ucx(void);
+
+/**
+ * Makes our monitors the monitor of libfabric's registration caches. Call it before the first
+ * domain is opened. It loads libfabric.so.1 unless the process has it.
+ *
+ * `options` is as for `mrcache_open`; `monitors` and `strict` matter. libfabric's locks are then
+ * taken on a thread of ours, which is outside the promise that no monitor takes part in a lock cycle.
+ *
+ * Ownership: the feed lasts as long as the process. After a success a further call does nothing.
+ * Threads: any, while no other is opening a domain or changing the environment.
+ */
+int mrcache_feed_libfabric(const char *options);
 
 #ifdef __cplusplus
 }  // extern "C"

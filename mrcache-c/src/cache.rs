@@ -21,7 +21,7 @@ const MAX_OPTIONS_LEN: usize = 4096;
 ///
 /// # Safety
 /// `options` is null or a C string.
-unsafe fn config(options: *const c_char) -> Result<Config, Failure> {
+pub(crate) unsafe fn config(options: *const c_char) -> Result<Config, Failure> {
     let config = Config::from_env()?;
     if options.is_null() {
         return Ok(config);

@@ -1,6 +1,62 @@
-//! Feeding UCX and libfabric.
+//! The other patchers in the process, and feeding UCX and libfabric.
 
-use crate::codes::Meaning;
+use crate::args::write_text;
+use crate::cache::config;
+use crate::codes::{MRCACHE_ERR_SYSTEM, Meaning};
+use crate::error::{Failure, guard};
+use std::ffi::{c_char, c_int};
+
+/// UCX or libfabric cannot be loaded or fed, and stays as it was.
+pub const MRCACHE_ERR_PEER: c_int = -300;
 
 /// This module's codes, which run from -300 to -399.
-pub(crate) const MEANINGS: &[Meaning] = &[];
+pub(crate) const MEANINGS: &[Meaning] = &[(MRCACHE_ERR_PEER, c"peer cannot be fed")];
+
+/// Writes a line for each other library that diverts libc's memory functions right now, or an
+/// empty string. A line starts with "UCX", "libfabric", "Open MPI", "another mrcache" or "unknown",
+/// goes on with the library's path and the functions that it holds, and ends with a newline.
+///
+/// Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_patchers(buffer: *mut c_char, size: usize) -> c_int {
+    guard(|| {
+        let patchers = mrcache_peers::patchers().map_err(|error| {
+            let text = format_args!("cannot look for patchers: {error}");
+            Failure::with_errno(MRCACHE_ERR_SYSTEM, error.raw_os_error(), &text)
+        })?;
+        let lines: String = patchers.iter().map(|patcher| format!("{patcher}\n")).collect();
+        // SAFETY: the header's rules.
+        unsafe { write_text(buffer, size, lines) }
+    })
+}
+
+/// Reports every change that `memhooks` hears to UCX's registration caches, from now on. Call it
+/// before UCX makes a context. It loads libucs.so.0 unless the process has it.
+///
+/// UCX's locks are then taken inside `munmap` and `free`, as under its own hooks. That is outside
+/// the promise that no monitor takes part in a lock cycle.
+///
+/// Ownership: the feed lasts as long as the process. A further call checks the hooks again.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn mrcache_feed_ucx() -> c_int {
+    guard(|| mrcache_peers::feed_ucx().map_err(|why| Failure::new(MRCACHE_ERR_PEER, why)))
+}
+
+/// Makes our monitors the monitor of libfabric's registration caches. Call it before the first
+/// domain is opened. It loads libfabric.so.1 unless the process has it.
+///
+/// `options` is as for `mrcache_open`; `monitors` and `strict` matter. libfabric's locks are then
+/// taken on a thread of ours, which is outside the promise that no monitor takes part in a lock cycle.
+///
+/// Ownership: the feed lasts as long as the process. After a success a further call does nothing.
+/// Threads: any, while no other is opening a domain or changing the environment.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_feed_libfabric(options: *const c_char) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let config = unsafe { config(options) }?;
+        mrcache_peers::feed_libfabric(&config).map_err(|why| Failure::new(MRCACHE_ERR_PEER, why))
+    })
+}

@@ -191,3 +191,22 @@ unsafe extern "C" fn valid(monitor: *mut MemMonitor, addr: usize, len: usize) ->
     // SAFETY: as in `start`.
     unsafe { holds(monitor, |feed| feed.sources.settle() && !feed.backlog.touches(range)) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_keeps_nothing() {
+        testkit::isolated(|| {
+            let feed = Feed::new(Sources::start(&Config::default()).unwrap());
+            let (monitor, pages) = ((&raw const feed).cast_mut().cast(), testkit::Pages::new(1));
+            // SAFETY: the pointer is the one that libfabric would be given.
+            let answers = || unsafe {
+                (watch(monitor, pages.addr, pages.len), valid(monitor, pages.addr, pages.len))
+            };
+            assert_eq!(answers(), (0, true));
+            testkit::in_fork(|| assert_eq!(answers(), (-libc::EOPNOTSUPP, false)));
+        });
+    }
+}
