@@ -3,6 +3,8 @@
 //! The notice before a call is for a thread that is handed the address before the call returns.
 //! The one after it is for whatever was registered in between. A new mapping is reported too,
 //! which catches the reuse of an address whose unmapping nobody saw.
+//!
+//! A discard frees no address, so it gets only the second notice. Allocators discard often.
 
 use crate::call::Call;
 use crate::kernel::{self, Outcome};
@@ -32,7 +34,10 @@ pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
     let &[a, b, c, d, _, _] = args;
     match call {
         Call::Munmap => munmap(a, b, proceed),
-        Call::Madvise if discards(c) => _ = around(pages(a, b), Cause::Discarded, proceed),
+        Call::Madvise if discards(c) => {
+            _ = proceed();
+            report(pages(a, b), Cause::Discarded);
+        }
         Call::ProcessMadvise if discards(d) => process_madvise(b, c, proceed),
         Call::Madvise | Call::ProcessMadvise => _ = proceed(),
         Call::Mmap => mmap(args, proceed),
@@ -227,7 +232,7 @@ fn segment_at(addr: usize) -> AddrRange {
 fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
     const BATCH: usize = 16;
     let count = if count <= libc::UIO_MAXIOV as usize { count } else { 0 };
-    // The call may discard the vector itself, so the second notice cannot read it again.
+    // The call may discard the vector itself, so it is read first. A long one is kept as its span.
     let mut span: Option<AddrRange> = None;
     let mut batch = [[0_usize; 2]; BATCH];
     let mut filled = 0;
@@ -236,11 +241,10 @@ fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
         let items = batch.get_mut(..filled).unwrap_or_default();
         let from = vector.wrapping_add(first * size_of::<libc::iovec>());
         if !kernel::read_words(from, items.as_flattened_mut()) {
-            _ = around(AddrRange::ALL, Cause::Unknown, proceed);
-            return;
+            _ = proceed();
+            return notify(Event::ANYTHING);
         }
         for range in items.iter().map(|&[addr, len]| pages(addr, len)) {
-            report(range, Cause::Discarded);
             span = Some(span.map_or(range, |span| span.hull(range)));
         }
     }

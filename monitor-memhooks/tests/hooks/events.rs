@@ -10,13 +10,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use testkit::{Pages, page_size};
 
 #[test]
-fn every_route_is_reported_twice_and_spares_its_neighbours() {
+fn every_route_is_reported_and_spares_its_neighbours() {
     hooked(|| {
         for (name, prepare) in ROUTES {
             let Change { changed, kept, run } = prepare();
             let events = events_of(run);
             let covering = events.iter().filter(|event| event.range().contains(changed)).count();
-            assert!(covering >= 2, "{name} of {changed}: {events:?}");
+            let is_discard = ["MADV", "madvise", "advice"].iter().any(|word| name.contains(word));
+            assert!(covering >= if is_discard { 1 } else { 2 }, "{name} of {changed}: {events:?}");
             // An emulator has no call with which to read a vector safely.
             let is_blind = name.starts_with("process_madvise") && events[0] == Event::ANYTHING;
             let is_emulated = std::env::var("TESTKIT_RUNNER").is_ok_and(|run| run.contains("qemu"));
@@ -43,6 +44,12 @@ fn one_notice_comes_before_the_pages_go_and_one_after() {
         let _subscription = subscribe_inline(range_of(&pages), peek.clone()).unwrap();
         pages.replace(0, 1);
         assert_eq!(peek.1.load(SeqCst), 0xaa00);
+
+        // The one notice of a discard comes after it.
+        unsafe { (pages.addr as *mut u8).write_volatile(0xbb) };
+        peek.1.store(1, SeqCst);
+        pages.discard(0, 1);
+        assert_eq!(peek.1.load(SeqCst), 0x0100);
     });
 }
 
@@ -148,6 +155,6 @@ fn a_dying_thread_is_heard() {
         libc::pthread_attr_setstacksize(&mut attributes, 2 << 20);
         assert_eq!(libc::pthread_create(&mut thread, &attributes, deep_in_stack, null_mut()), 0);
         libc::pthread_join(thread, &mut count);
-        assert!((*count.cast::<Count>()).0.load(SeqCst) >= 2);
+        assert!((*count.cast::<Count>()).0.load(SeqCst) >= 1);
     });
 }

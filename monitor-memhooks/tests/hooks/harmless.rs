@@ -99,7 +99,7 @@ fn a_signal_handler_needs_little_more_stack() {
         assert_eq!(libc::sigaction(libc::SIGUSR1, &action, null_mut()), 0);
         let (idle, mut busy) = (depth(), 0);
         TARGET.store(page.addr, SeqCst);
-        assert_eq!(events_of(|| busy = depth()).len(), 2);
+        assert_eq!(events_of(|| busy = depth()).len(), 1);
         let limit = if cfg!(debug_assertions) { 6144 } else { 2048 };
         assert!(busy - idle < limit, "{} bytes", busy - idle);
     });
@@ -137,7 +137,7 @@ fn the_stack_can_be_unwound_through_a_hook() {
         let seek = Arc::new(Seek(caller as *const () as usize, 0.into()));
         let _subscription = subscribe_inline(range_of(&pages), seek.clone()).unwrap();
         caller(&pages);
-        assert_eq!(seek.1.load(SeqCst), 4);
+        assert_eq!(seek.1.load(SeqCst), 2);
     });
 }
 

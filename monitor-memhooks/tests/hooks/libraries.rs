@@ -32,7 +32,7 @@ impl Library {
         addr as usize
     }
 
-    /// Asserts that the plugin's copy hears a discard, once before and once after.
+    /// Asserts that the plugin's copy hears a discard exactly once.
     fn assert_hears(&self) {
         extern "C" fn discard(addr: usize, len: usize) {
             unsafe { libc::madvise(addr as _, len, libc::MADV_DONTNEED) };
@@ -40,7 +40,7 @@ impl Library {
         let count: extern "C" fn(usize, usize, Change) -> usize =
             unsafe { std::mem::transmute(self.symbol(c"count_events")) };
         let pages = Pages::new(2);
-        assert_eq!(count(pages.addr, pages.len, discard), 2);
+        assert_eq!(count(pages.addr, pages.len, discard), 1);
     }
 }
 

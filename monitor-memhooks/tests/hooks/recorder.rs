@@ -35,10 +35,10 @@ pub fn events_of(action: impl FnOnce()) -> Vec<Event> {
     recorder.events[first..last].iter().map(|cell| *cell.get().unwrap()).collect()
 }
 
-/// Asserts that a discard is heard once before and once after.
+/// Asserts that a discard is heard exactly once.
 #[track_caller]
 pub fn assert_discard_is_heard() {
     let pages = testkit::Pages::new(1);
     let heard: Vec<_> = events_of(|| pages.discard(0, 1)).into_iter().map(Event::range).collect();
-    assert_eq!(heard, [crate::range_of(&pages); 2]);
+    assert_eq!(heard, [crate::range_of(&pages)]);
 }

@@ -50,6 +50,6 @@ fn the_stub_keeps_every_register() {
         let range = AddrRange::saturating(page.addr, page.len);
         let _subscription = subscribe_inline(range, vandal.clone()).unwrap();
         assert_eq!(run_all(), unhooked);
-        assert_eq!(vandal.0.load(SeqCst), 2 * unhooked.len());
+        assert_eq!(vandal.0.load(SeqCst), unhooked.len());
     });
 }
