@@ -1,8 +1,8 @@
 //! Keeping `fork` out of the middle of an installation.
 //!
-//! A child would inherit the loader's lock, or the decoder's half-built tables, from a thread
-//! that it does not have, and hang at its own start. Each side announces itself and then looks
-//! for the other. Both waits are bounded, so this cannot close a cycle with anyone's locks.
+//! A child would inherit the loader's lock, half of a `dlopen`, or the decoder's half-built
+//! tables, and hang or crash at its own start. Each side announces itself and then looks for the
+//! other. Both waits are bounded, so this cannot close a cycle with anyone's locks.
 
 use monitor_core::internal::nap;
 use std::time::Duration;
@@ -13,7 +13,7 @@ static FORKING: AtomicUsize = AtomicUsize::new(0);
 
 const PATIENCE_MS: u32 = 5000;
 
-/// Runs `body` while no other thread forks. The library must already be kept loaded.
+/// Runs `body` while no other thread forks.
 pub(crate) fn held_off<T>(body: impl FnOnce() -> T) -> T {
     static ARMED: AtomicBool = AtomicBool::new(false);
     if !ARMED.load(SeqCst) {

@@ -76,8 +76,10 @@ fn renew() -> Result<(), Refusal> {
 
 fn install() -> Result<Installation, Refusal> {
     instrumentation::refuse_if_present()?;
-    let wrappers = Wrappers::find();
-    keep_library_loaded();
+    let wrappers = forks::held_off(|| {
+        keep_library_loaded();
+        Wrappers::find()
+    });
     changes::learn_page_sizes();
     let resident = match latest() {
         Some(installation) => installation.resident.clone(),

@@ -8,10 +8,13 @@ use std::thread;
 use testkit::{Pages, isolated};
 
 /// `HOOKS_TEST_PROCESSES` lowers the count, for an emulator.
+fn processes() -> usize {
+    std::env::var("HOOKS_TEST_PROCESSES").map_or(200, |count| count.parse().unwrap())
+}
+
 #[test]
 fn hooks_install_beside_unmapping_threads_in_200_processes() {
-    let count = std::env::var("HOOKS_TEST_PROCESSES").map_or(200, |count| count.parse().unwrap());
-    for _ in 0..count {
+    for _ in 0..processes() {
         isolated(|| {
             let (running, done) = (Barrier::new(3), AtomicBool::new(false));
             thread::scope(|scope| {
@@ -51,7 +54,7 @@ fn threads_that_start_together_hook_each_site_once() {
 
 #[test]
 fn a_child_forked_during_the_installation_can_start() {
-    for _ in 0..5 {
+    for _ in 0..processes().div_ceil(40) {
         isolated(|| {
             let starting = thread::spawn(|| MONITOR.start().unwrap());
             let mut children = Vec::new();
