@@ -74,7 +74,12 @@ impl Cell {
 
     /// What must come of it here.
     pub fn expected(&self) -> Outcome {
-        self.scenario.expected(self.set)
+        match self.scenario.expected(self.set) {
+            Outcome::NotApplicable => Outcome::NotApplicable,
+            // tcmalloc has an `mmap` of its own, which UCX does not hear.
+            _ if self.set.needs_ucx() && self.allocator.name == "tcmalloc" => Outcome::Refused,
+            outcome => outcome,
+        }
     }
 
     /// Runs it in this process, which it leaves fit for nothing else, and prints the result.
@@ -93,7 +98,14 @@ impl Cell {
         }
         enter_process(self.allocator, WATCHDOG)?;
         let mut trial = Trial::new(self.backend, self.set, self.scenario.route, self.expected());
-        trial.open()?;
+        match trial.open() {
+            Err(Setback::Skip(why))
+                if trial.expected == Outcome::Refused && why.contains("did not hear") =>
+            {
+                return Ok(Outcome::Refused);
+            }
+            opened => opened?,
+        }
         let mut attempt = || (self.scenario.way.act)(&mut trial);
         (1..ATTEMPTS)
             .map(|_| attempt())

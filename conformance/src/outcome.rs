@@ -11,7 +11,9 @@ pub enum Outcome {
     Uncached,
     /// The next request got the old pages.
     Stale,
-    /// The scenario needs a later kernel, or cannot be set up with this registrar.
+    /// The monitor cannot work under this allocator, and said so.
+    Refused,
+    /// The scenario needs a later kernel.
     NotApplicable,
     /// This machine lacks something.
     Skipped,
@@ -20,10 +22,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Fresh,
         Self::Uncached,
         Self::Stale,
+        Self::Refused,
         Self::NotApplicable,
         Self::Skipped,
         Self::Failed,
@@ -31,7 +34,8 @@ impl Outcome {
 
     /// One word.
     pub fn name(self) -> &'static str {
-        ["fresh", "uncached", "stale", "inapplicable", "skipped", "failed"][self as usize]
+        ["fresh", "uncached", "stale", "refused", "inapplicable", "skipped", "failed"]
+            [self as usize]
     }
 
     pub(crate) fn named(name: &str) -> Option<Self> {

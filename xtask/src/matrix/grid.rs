@@ -6,7 +6,7 @@ use std::fmt;
 
 const LEGEND: &str = "\
 + fresh   u uncached   g known gap   s stale, as the control must be
-- needs a later kernel   ? skipped   ! surprise";
+r the monitor refuses to start, as it must   - needs a later kernel   ? skipped   ! surprise";
 
 #[derive(Default)]
 pub struct Grid {
@@ -45,6 +45,7 @@ impl Grid {
                 _ if found != expected => '!',
                 "fresh" => '+',
                 "uncached" => 'u',
+                "refused" => 'r',
                 "stale" if set == "manual" => 's',
                 "stale" => 'g',
                 _ => '-',
@@ -95,7 +96,7 @@ impl Grid {
         writeln!(f, "\nIn each column, from the left: {}\n{LEGEND}\n", self.sets.join(", "))?;
         let count = |symbol| self.symbols.values().filter(|&&found| found == symbol).count();
         let counts: Vec<_> =
-            "+ugs-?!".chars().map(|each| format!("{} {each}", count(each))).collect();
+            "+ugsr-?!".chars().map(|each| format!("{} {each}", count(each))).collect();
         writeln!(f, "{} cells: {}", self.symbols.len(), counts.join(", "))?;
         self.absent.iter().try_for_each(|(why, count)| writeln!(f, "{count} not run on {why}"))
     }
