@@ -374,7 +374,8 @@ typedef struct mrcache_handle mrcache_handle_t;
 #define MRCACHE_TRANSPORT_OFFSETS 1
 
 /**
- * Tables are read with `process_vm_readv`, in place of `read`. Set it on all ranks or on none.
+ * Tables are read with `process_vm_readv`, in place of `read`. Set it on all ranks or on none,
+ * and not with MRCACHE_TRANSPORT_OFFSETS.
  */
 #define MRCACHE_TRANSPORT_PROCESS_READ 2
 

@@ -39,7 +39,8 @@ unsafe impl Growable for mrcache_group_t {}
 
 /// Remote addresses count from the start of their registration, and are not virtual addresses.
 pub const MRCACHE_TRANSPORT_OFFSETS: u32 = 1;
-/// Tables are read with `process_vm_readv`, in place of `read`. Set it on all ranks or on none.
+/// Tables are read with `process_vm_readv`, in place of `read`. Set it on all ranks or on none,
+/// and not with MRCACHE_TRANSPORT_OFFSETS.
 pub const MRCACHE_TRANSPORT_PROCESS_READ: u32 = 2;
 
 /// What a window needs of the transport. The callbacks run on the threads that call the window.

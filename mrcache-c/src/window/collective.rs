@@ -153,6 +153,10 @@ pub unsafe extern "C" fn mrcache_window_create_dynamic(
     window: *mut *mut mrcache_window_t,
 ) -> c_int {
     let plan = |transport: &mrcache_transport_t| {
+        let both = MRCACHE_TRANSPORT_PROCESS_READ | MRCACHE_TRANSPORT_OFFSETS;
+        if transport.flags & both == both {
+            return Err(bad("MRCACHE_TRANSPORT_PROCESS_READ takes virtual addresses, not offsets"));
+        }
         if transport.read.is_some() == (transport.flags & MRCACHE_TRANSPORT_PROCESS_READ != 0) {
             return Err(bad("`transport` needs one of `read` and MRCACHE_TRANSPORT_PROCESS_READ"));
         }
@@ -215,6 +219,8 @@ pub unsafe extern "C" fn mrcache_window_agree(
             unsafe { (CGroup::new(group)?, (!failure.is_null()).then(|| CStr::from_ptr(failure))) };
         let failed =
             |text: &CStr| Error::new(ErrorKind::Other, text.to_string_lossy().into_owned());
+        // A rank that makes another call takes this vote for the one on its arguments.
+        agree(&group, Ok(()))?;
         Ok(agree(&group, text.map(failed).map_or(Ok(()), Err))?)
     })
 }

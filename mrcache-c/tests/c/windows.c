@@ -83,6 +83,7 @@ static void one_rank_fails(int culprit) {
     BAD_TRANSPORT(read = NULL, "`read`");
     BAD_TRANSPORT(flags = MRCACHE_TRANSPORT_PROCESS_READ, "`read`");
     BAD_TRANSPORT(flags = 64, "flags");
+    BAD_TRANSPORT(flags = MRCACHE_TRANSPORT_PROCESS_READ | MRCACHE_TRANSPORT_OFFSETS, "virtual");
     BAD_TRANSPORT(capacity = 1 << 30, "capacity");
 
     OK(mrcache_window_allocate(cache, &world, &transport, 64, RIGHTS, &window));
@@ -114,6 +115,10 @@ static void bad_groups_and_mismatched_calls_are_refused(void) {
                : mrcache_window_allocate(cache, &world, &transport, 8, RIGHTS, &window),
             MRCACHE_ERR_MISMATCH, "makes a dynamic window");
     recovers(0);
+    REFUSED(me ? mrcache_window_agree(&world, NULL)
+               : mrcache_window_allocate(cache, &world, &transport, 8, RIGHTS, &window),
+            MRCACHE_ERR_MISMATCH, "makes a fixed window");
+    recovers(1);
 }
 
 static void fixed_windows_resolve_offsets(void) {
