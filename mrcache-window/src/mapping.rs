@@ -3,10 +3,13 @@
 use crate::{Error, ErrorKind};
 use mrcache::AddrRange;
 use std::sync::atomic::AtomicU64;
-use std::{io, ptr, slice};
+use std::{io, process, ptr, slice};
 
 /// A zeroed anonymous mapping.
-pub(crate) struct Mapping(AddrRange);
+pub(crate) struct Mapping {
+    range: AddrRange,
+    owner: u32,
+}
 
 impl Mapping {
     pub fn new(len: usize) -> Result<Self, Error> {
@@ -18,22 +21,25 @@ impl Mapping {
             let cause = io::Error::last_os_error();
             return Err(Error::io(ErrorKind::OutOfMemory, &format!("mapping {len} bytes"), &cause));
         }
-        Ok(Self(AddrRange::saturating(addr as usize, len)))
+        Ok(Self { range: AddrRange::saturating(addr as usize, len), owner: process::id() })
     }
 
     pub fn range(&self) -> AddrRange {
-        self.0
+        self.range
     }
 
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, initialised, and ours until it is dropped.
-        unsafe { slice::from_raw_parts(self.0.start() as *const _, self.0.len() / 8) }
+        unsafe { slice::from_raw_parts(self.range.start() as *const _, self.range.len() / 8) }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no borrow of it is left.
-        unsafe { libc::munmap(self.0.start() as *mut _, self.0.len()) };
+        // After `ibv_fork_init` a child inherits no registered page, and reuses the addresses.
+        if self.owner == process::id() {
+            // SAFETY: the mapping is ours, and no borrow of it is left.
+            unsafe { libc::munmap(self.range.start() as *mut _, self.range.len()) };
+        }
     }
 }

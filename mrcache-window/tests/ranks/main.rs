@@ -3,6 +3,7 @@
 
 mod collective;
 mod dynamic;
+mod fork;
 mod heap;
 mod launch;
 mod probe;
