@@ -12,7 +12,7 @@ fn main() {
 fn shim(name: &str, build: &mut cc::Build) {
     let source = format!("src/{name}.c");
     println!("cargo::rerun-if-changed={source}");
-    build.file(source).warnings_into_errors(true).compile(&format!("mrcache_window_{name}"));
+    build.file(source).compile(&format!("mrcache_window_{name}"));
 }
 
 #[cfg(feature = "mpi")]

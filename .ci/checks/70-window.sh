@@ -1,6 +1,8 @@
 # Windows under Open MPI, with 2 and 4 ranks. `cargo xtask test` runs them on threads, and from C.
 window=(--locked -p mrcache-window --features "mpi,verbs")
 cargo clippy "${window[@]}" --all-targets -- -D warnings
+# The build script only warns, so that a vendor's header cannot break a user's build.
+mpicc -fsyntax-only -Wall -Wextra -Werror mrcache-window/src/{mpi,verbs}.c
 cargo test "${window[@]}" --test ranks mpi::
 
 cargo build "${window[@]}" --examples
