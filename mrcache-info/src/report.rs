@@ -93,15 +93,13 @@ fn try_uring(page: AddrRange) -> Finding {
 }
 
 fn try_verbs(page: AddrRange) -> Vec<Finding> {
-    let refused = |why: verbs_reg::Error| vec![Finding::new("verbs", Err(why.to_string()))];
     let try_device = |name: String| {
         let domain = Domain::open(&name).map_err(|why| why.to_string());
         let outcome = domain.and_then(|domain| pin(Verbs::new(domain), page));
         Finding { device: Some(name), ..Finding::new("verbs", outcome) }
     };
     match verbs_reg::device_names() {
-        Err(why) => refused(why),
-        Ok(names) if names.is_empty() => refused(verbs_reg::Error::NoDevice),
+        Err(why) => vec![Finding::new("verbs", Err(why.to_string()))],
         Ok(names) => names.into_iter().map(try_device).collect(),
     }
 }
