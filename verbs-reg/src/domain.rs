@@ -25,8 +25,8 @@ unsafe impl Send for Shared {}
 unsafe impl Sync for Shared {}
 
 impl Domain {
-    /// Opens the device of that name, and allocates a domain on it. Both last until the last
-    /// clone and the last registration are gone.
+    /// Opens the device of that name, and allocates a domain on it. The last clone frees
+    /// both; a cache keeps one until it is closed and its last handle dropped.
     pub fn open(name: &str) -> Result<Self, Error> {
         Self::open_device(Some(name))
     }
