@@ -32,6 +32,13 @@ typedef struct mrcache mrcache_t;
  */
 typedef struct mrcache_handle mrcache_handle_t;
 
+/* Spares the three calls of a hit a jump each. */
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 6
+#define MRCACHE_HOT_ __attribute__((noplt))
+#else
+#define MRCACHE_HOT_
+#endif
+
 /**
  * The header's major version.
  */
@@ -819,6 +826,7 @@ int mrcache_options(mrcache_t *cache, char *buffer, size_t size);
  * registration stays valid whatever is freed meanwhile.
  * Threads: any. A hit takes no lock; a miss calls the registrar on this thread.
  */
+MRCACHE_HOT_
 int mrcache_acquire(mrcache_t *cache,
                     const void *addr,
                     size_t len,
@@ -846,7 +854,7 @@ int mrcache_acquire_with(mrcache_t *cache,
  * Ownership: the registrar's. It is valid until the handle is released.
  * Threads: any, and signal handlers.
  */
-void *mrcache_key(const mrcache_handle_t *handle);
+MRCACHE_HOT_ void *mrcache_key(const mrcache_handle_t *handle);
 
 /**
  * Lets go of a handle. It may call the registrar, if the registration is uncached or the cache
@@ -855,7 +863,7 @@ void *mrcache_key(const mrcache_handle_t *handle);
  * Ownership: takes the handle.
  * Threads: any, not only the one that acquired it.
  */
-void mrcache_release(mrcache_handle_t *handle);
+MRCACHE_HOT_ void mrcache_release(mrcache_handle_t *handle);
 
 /**
  * Releases the last handle of an uncached registration, and says whether it was deregistered.

@@ -3,14 +3,14 @@
 
 use crate::args::{self, Growable, borrow, null, output, write_struct, write_text};
 use crate::cache::mrcache_t;
-use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::counters::reason_number;
 use crate::error::{Failure, guard, guard_void};
 use crate::location::{kind_and_device, stated_kind};
 use crate::registrar::AnyRegistrar;
-use mrcache::AcquireOptions;
+use mrcache::{Access, AcquireOptions, Attempt};
 use std::ffi::{c_char, c_int, c_void};
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::null_mut;
 
 /// Never dereferenced: the pointer is the word of `Handle::into_raw`.
@@ -84,6 +84,7 @@ pub(crate) unsafe fn borrow_handle(
 /// Ownership: release the handle once. It may outlive its thread and its cache, and its
 /// registration stays valid whatever is freed meanwhile.
 /// Threads: any. A hit takes no lock; a miss calls the registrar on this thread.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_acquire(
     cache: *mut mrcache_t,
@@ -92,11 +93,41 @@ pub unsafe extern "C" fn mrcache_acquire(
     access: u32,
     handle: *mut *mut mrcache_handle_t,
 ) -> c_int {
+    let mut attempt = Attempt::default();
+    // SAFETY: the header's rules.
+    let pointers = unsafe { (cache.as_ref(), handle.cast::<MaybeUninit<_>>().as_mut()) };
+    if let (Some(cache), Some(handle)) = pointers
+        && let Some(access) = Access::from_bits(access)
+    {
+        match cache.quick_hit(addr as usize, len, access) {
+            Ok(hit) => {
+                handle.write(lend(hit));
+                return MRCACHE_OK;
+            }
+            Err(failed) => attempt = failed,
+        }
+    }
+    // SAFETY: as above.
+    unsafe { acquire_slowly(cache, addr, len, access, handle, attempt) }
+}
+
+/// The rest of `mrcache_acquire`. It cannot unwind, so that function jumps here and needs no frame.
+#[cold]
+#[inline(never)]
+
+unsafe extern "C" fn acquire_slowly(
+    cache: *mut mrcache_t,
+    addr: *const c_void,
+    len: usize,
+    access: u32,
+    handle: *mut *mut mrcache_handle_t,
+    attempt: Attempt,
+) -> c_int {
     guard(|| {
         // SAFETY: the header's rules.
         let (handle, cache) =
             unsafe { (output(handle, "handle", null_mut())?, borrow(cache, "cache")?) };
-        *handle = lend(cache.acquire_addr(addr as usize, len, args::access(access)?)?);
+        *handle = lend(cache.go_on(addr as usize, len, args::access(access)?, attempt)?);
         Ok(())
     })
 }
@@ -139,6 +170,7 @@ pub unsafe extern "C" fn mrcache_acquire_with(
 ///
 /// Ownership: the registrar's. It is valid until the handle is released.
 /// Threads: any, and signal handlers.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_void {
     // SAFETY: the header's rules.
@@ -150,6 +182,7 @@ pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_
 ///
 /// Ownership: takes the handle.
 /// Threads: any, not only the one that acquired it.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_release(handle: *mut mrcache_handle_t) {
     // SAFETY: the header's rules.

@@ -125,7 +125,7 @@ fn a_quick_hit_keeps_its_entry_from_the_reclaimer() {
     let model = || {
         against_the_reclaimer(|cache, block| {
             let give_up = |late: Option<Hold>| late.map(|hold| cache.release(hold));
-            cache.index.hold_sole(block, pages(0, 1), ACCESS).map_err(give_up).ok()
+            cache.index.hold_first(block, pages(0, 1), ACCESS).map_err(give_up).ok()
         })
     };
     check(

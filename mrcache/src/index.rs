@@ -48,17 +48,17 @@ pub(crate) struct Candidate {
 }
 
 impl Index {
-    /// Holds the entry that serves the request at once, if it is alone in its slot of the table
+    /// Holds the entry that serves the request at once, if it is the first in its slot of the table
     /// and the thread's next slot is free. It may fail with a hold in hand.
     #[inline(always)]
-    pub(crate) fn hold_sole(
+    pub(crate) fn hold_first(
         &self,
         block: &'static Block,
         range: AddrRange,
         access: Access,
     ) -> Result<Hold, Option<Hold>> {
         // A buffer often shares its first and last page with its neighbours.
-        let entry = self.table.sole(range.start() + range.len() / 2);
+        let entry = self.table.first(range.start() + range.len() / 2);
         let Some((entry, hold)) = entry.and_then(|entry| Some((entry, block.hold(entry, 1)?)))
         else {
             cold_path();

@@ -95,7 +95,7 @@ impl Store {
     pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Result<Hold, Option<Hold>> {
         match self.seats.first_choice() {
             Some(block) if is_generation_at_rest(self.generation) => {
-                self.index.hold_sole(block, range, access)
+                self.index.hold_first(block, range, access)
             }
             _ => {
                 cold_path();

@@ -30,9 +30,9 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// The entry at `addr`, in the usual case that there is just one.
+    /// The first entry at `addr`. Usually it is the only one.
     #[inline]
-    pub(crate) fn sole(&self, addr: usize) -> Option<&'static Entry> {
+    pub(crate) fn first(&self, addr: usize) -> Option<&'static Entry> {
         let granule = addr >> GRANULE_BITS;
         let mut word = self.root.at(granule);
         if let Some(branch) = word.branch() {
@@ -43,7 +43,10 @@ impl Table {
         if let Some(leaf) = word.leaf() {
             word = leaf.at(granule);
         }
-        word.entry()
+        word.entry().or_else(|| {
+            std::hint::cold_path();
+            word.link()?.entry.get().entry()
+        })
     }
 
     /// An entry at `addr` that `accept` likes.
