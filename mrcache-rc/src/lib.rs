@@ -1,6 +1,4 @@
-//! Reliable-connected queue pairs: as much of libibverbs as the examples and the tests need.
-//!
-//! A transport has its own. This one loads libibverbs at run time, so it builds anywhere.
+#![doc = include_str!("../README.md")]
 
 mod address;
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Process isolation, watchdogs and scratch memory for the tests.
+#![doc = include_str!("../README.md")]
 
 mod cc;
 mod memory;

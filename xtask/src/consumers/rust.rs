@@ -60,14 +60,6 @@ pub fn from_packages(site: &Site) -> Result<()> {
     }
     let mut package = cargo();
     package.args(["package", "--workspace", "--allow-dirty", "--no-verify", "--quiet"]);
-    // Cargo would try the tests' own crates too, and cannot package one that needs another.
-    for folder in fs::read_dir(root())? {
-        let folder = folder?;
-        let manifest = fs::read_to_string(folder.path().join("Cargo.toml")).unwrap_or_default();
-        if manifest.lines().any(|line| line == "publish = false") {
-            package.arg("--exclude").arg(folder.file_name());
-        }
-    }
     shell::run(package.env("CARGO_TARGET_DIR", &built))?;
 
     let unpacked = site.folder.join("packages");
