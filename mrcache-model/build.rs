@@ -32,12 +32,7 @@ const STEPS: &[(&str, &str, &str, &str)] = &[
     ("miss's recheck", ".then(|| state.with_phase(LIVE))", "state.is_placeholder()", "true"),
     ("merge's recheck", ");", "other.state().is_live()", "true"),
     ("walker's fence", "; // The retirements are visible", "fence(SeqCst)", "()"),
-    (
-        "second walk",
-        " {\n                return retired",
-        "self.changes.merges.load(Acquire) == merges",
-        "true",
-    ),
+    ("second walk", "\n", "self.changes.merges.load(Acquire) == before", "true"),
 ];
 
 fn main() {

@@ -88,7 +88,8 @@ impl Dispatcher {
 }
 
 fn deliver(event: Event) {
-    for listener in LISTENERS.load_full().iter() {
+    let listeners = LISTENERS.load_full();
+    for listener in listeners.iter() {
         if !listener.range.overlaps(event.range()) {
             continue;
         }
@@ -101,6 +102,8 @@ fn deliver(event: Event) {
         }
         listener.running_in.store(0, SeqCst);
     }
+    // This may drop a subscriber that has gone meanwhile, whose destructor may panic too.
+    drop(catch_unwind(AssertUnwindSafe(|| drop(listeners))));
 }
 
 pub(crate) fn add(

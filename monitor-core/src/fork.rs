@@ -9,7 +9,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 /// Hits read the generation and events write the counts, so they get separate cache lines.
 #[repr(align(128))]
@@ -22,6 +22,8 @@ struct WipedPage {
     /// Even, except while [`hold_hits`] is in force.
     generation: OwnLine<AtomicU64>,
     readers: OwnLine<Readers>,
+    /// The process that took the generation.
+    pid: AtomicU32,
 }
 
 // SAFETY: every field is an atomic integer.
@@ -37,8 +39,11 @@ pub fn event_readers() -> &'static Readers {
 pub fn arm_fork_detection() -> io::Result<()> {
     static ARMED: AtomicBool = AtomicBool::new(false);
     extern "C" fn wipe() {
-        PAGE.generation.0.store(0, Relaxed);
-        PAGE.readers.0.reset();
+        // An earlier handler may have used the library, and so have begun the child's own state.
+        if PAGE.pid.load(Relaxed) != std::process::id() {
+            PAGE.generation.0.store(0, Relaxed);
+            PAGE.readers.0.reset();
+        }
     }
     if ARMED.load(Acquire) {
         return Ok(());
@@ -67,6 +72,7 @@ pub fn generation() -> u64 {
     let _ = arm_fork_detection();
     let current = &PAGE.generation.0;
     if current.load(Relaxed) == 0 {
+        PAGE.pid.store(std::process::id(), Relaxed);
         let _ = current.compare_exchange(0, LAST.fetch_add(2, Relaxed) + 2, Relaxed, Relaxed);
     }
     current.load(Relaxed) & !1

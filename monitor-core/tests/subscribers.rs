@@ -139,7 +139,15 @@ fn a_subscriber_may_subscribe_unsubscribe_itself_and_panic() {
     isolated(|| {
         static OWN: Mutex<Option<Subscription>> = Mutex::new(None);
         static CALLS: AtomicUsize = AtomicUsize::new(0);
-        let subscription = subscribe(AddrRange::ALL, |_| {
+        struct Bomb;
+        impl Drop for Bomb {
+            fn drop(&mut self) {
+                panic!("on purpose, when it is dropped");
+            }
+        }
+        let bomb = Bomb;
+        let subscription = subscribe(AddrRange::ALL, move |_| {
+            let _ = &bomb;
             CALLS.fetch_add(1, SeqCst);
             drop((OWN.lock().unwrap().take(), subscribe(AddrRange::ALL, |_| {})));
             wait_for_delivery().unwrap();

@@ -161,6 +161,10 @@ impl<R: Registrar> Cache<R> {
 
     /// Retires every entry, and deregisters those that no handle holds before it returns.
     /// It goes on after a failure, and returns the first.
+    ///
+    /// Another thread's request on the same pages counts as a holder while it runs. Called from
+    /// inside a registrar's `deregister`, this does not wait for those that other threads have
+    /// begun, and neither do `reclaim` and closing: two registrars could wait for each other.
     pub fn flush(&self) -> Result<(), Error> {
         self.ours()?.store.flush()
     }

@@ -3,10 +3,8 @@
 //!
 //! ```text
 //! Free -> Placeholder -> Live -> Queued <-> Parked -> Free
-//!   |          |
-//!   |       Spoiled
-//!   |          |
-//!   +----> Uncached -> Free
+//!             |
+//!        (Spoiled) -> (Uncached) -> Free
 //! ```
 //!
 //! An entry's memory is reused, and readers find it without a lock. So its range may be trusted

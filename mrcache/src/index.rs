@@ -9,6 +9,7 @@
 //! such pages, but a merge could reach into them. So a merge publishes its placeholder, counts
 //! itself, and then checks that the entries it takes in are live; and a walk repeats if the
 //! count moved. Either the merge finds its neighbour retired, or a walk finds the placeholder.
+//! No new merge begins while a walk repeats, so it soon ends.
 
 use crate::entry::{Entry, State};
 use crate::hold::{Block, Blocks, Hold};
@@ -37,6 +38,8 @@ struct Changes {
     /// A stack of queued entries.
     queued: AtomicPtr<Entry>,
     merges: AtomicUsize,
+    /// How many walks are repeating.
+    repeating: AtomicUsize,
 }
 
 /// An entry that a reclaimer has taken off its list.
@@ -99,15 +102,19 @@ impl Index {
     }
 
     /// Puts a placeholder in the table. It may be wider than its request by the ranges of
-    /// `merged`; if one of those has been retired, it is taken out again and this returns `false`.
+    /// `merged`; if an event gets in the way of that, it stays out and this returns `false`.
     pub(crate) fn publish(
         &self,
         writer: &mut Writer,
         entry: &'static Entry,
         merged: [Option<&'static Entry>; 2],
     ) -> io::Result<bool> {
+        let is_merge = merged.iter().any(Option::is_some);
+        if is_merge && self.changes.repeating.load(Relaxed) != 0 {
+            return Ok(false);
+        }
         writer.insert(&self.table, entry)?;
-        if merged.iter().any(Option::is_some) {
+        if is_merge {
             self.changes.merges.fetch_add(1, SeqCst);
         }
         fence(SeqCst); // The placeholder is visible before the states are read and pages pinned.
@@ -132,23 +139,29 @@ impl Index {
     #[inline(never)]
     fn retire_all(&self, range: AddrRange) -> u64 {
         let mut retired = 0;
-        loop {
-            let merges = self.changes.merges.load(Acquire);
-            let mut met = false;
-            self.table.walk(range, |entry| {
-                met = true;
-                if entry.retire(range) {
-                    self.enqueue(entry);
-                    retired += 1;
-                }
-            });
-            if met {
-                fence(SeqCst); // The retirements are visible before the count is read.
-            }
-            if self.changes.merges.load(Acquire) == merges {
-                return retired;
-            }
+        if !self.retire_once(range, &mut retired) {
+            self.changes.repeating.fetch_add(1, SeqCst);
+            while !self.retire_once(range, &mut retired) {}
+            self.changes.repeating.fetch_sub(1, Relaxed);
         }
+        retired
+    }
+
+    /// One walk. Returns whether it is sure that no merge has slipped past it.
+    fn retire_once(&self, range: AddrRange, retired: &mut u64) -> bool {
+        let before = self.changes.merges.load(Acquire);
+        let mut met = false;
+        self.table.walk(range, |entry| {
+            met = true;
+            if entry.retire(range) {
+                self.enqueue(entry);
+                *retired += 1;
+            }
+        });
+        if met {
+            fence(SeqCst); // The retirements are visible before the count is read.
+        }
+        self.changes.merges.load(Acquire) == before
     }
 
     /// Hands over an entry that the caller has made queued.

@@ -131,8 +131,14 @@ impl Ledger {
         kept.saturating_add(more).saturating_sub(self.limits.bytes)
     }
 
+    /// Undoes the publishing and keeping of a placeholder.
+    pub(crate) fn withdraw(&mut self, store: &Store, entry: &'static Entry) {
+        self.unlink(store, entry);
+        self.stop_keeping(store, entry);
+    }
+
     /// Takes an entry out of the table, if it is there.
-    pub(crate) fn unlink(&mut self, store: &Store, entry: &'static Entry) {
+    fn unlink(&mut self, store: &Store, entry: &'static Entry) {
         if self.ring.remove(entry) {
             self.writer.remove(&store.index.table, entry);
         }

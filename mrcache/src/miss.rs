@@ -131,7 +131,7 @@ impl Instance {
         is_sound: bool,
     ) -> Option<Result<&'static Entry, Error>> {
         let store = self.store;
-        let gives_up_merge = plan.is_merge() && matches!(registered, Err(Failure::Error(_)));
+        let gives_up_merge = plan.is_merge() && registered.is_err();
         let mut ledger = store.lock();
         ledger.counters.misses += u64::from(plan.is_merge() && !gives_up_merge);
         if is_sound && entry.go_live() {
@@ -144,8 +144,7 @@ impl Instance {
             store.bell.ring();
             return Some(Ok(entry));
         }
-        ledger.unlink(store, entry);
-        ledger.stop_keeping(store, entry);
+        ledger.withdraw(store, entry);
         let Err(failure) = registered else {
             serve_uncached(&mut ledger, entry, SPOILED);
             return Some(Ok(entry));
@@ -176,7 +175,9 @@ impl Instance {
             let is_full = ledger.kept.entries >= self.limits.entries;
             if is_full || excess > 0 {
                 drop(ledger);
-                if !store.make_room(excess, self.limits.shared && !is_full) {
+                // Evicting what this entry would have replaced gains nothing, so ask for ever more.
+                let bytes = excess.saturating_mul(1 << attempt.saturating_sub(2));
+                if !store.make_room(bytes, self.limits.shared && !is_full) {
                     break;
                 }
                 continue;
@@ -186,6 +187,12 @@ impl Instance {
             let published = store.index.publish(&mut ledger.writer, entry, plan.merged);
             if matches!(published, Ok(true)) {
                 ledger.keep(store, entry);
+                if self.limits.shared && ledger.excess_bytes(store, 0) > plan.replaces {
+                    // Another cache has taken the room meanwhile.
+                    ledger.withdraw(store, entry);
+                    ledger.free_entry(entry);
+                    continue;
+                }
                 entry.details.asked.set(wish.asked);
                 entry.details.credit.set(wish.credit());
                 ledger.counters.misses += u64::from(!plan.is_merge()); // A merge may yet be given up.
@@ -200,6 +207,9 @@ impl Instance {
 
     #[inline(never)]
     fn register_alone(&self, request: &Request, why: Uncached) -> Result<&'static Entry, Error> {
+        if !self.store.has_background.load(Relaxed) {
+            let _ = self.store.reclaim();
+        }
         let no_memory = |cause: io::Error| {
             Error::system("there is no memory for an entry", &cause).on(request.range)
         };

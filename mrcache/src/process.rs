@@ -42,13 +42,17 @@ impl Process {
 
     /// A store that no cache is using.
     pub(crate) fn take_store(&'static self) -> io::Result<&'static Store> {
+        // Handlers run last first, so each cache adds one, ahead of its registrar's destructors.
+        // None can be taken out again, so a program that opens caches for ever stops adding them.
+        static HANDLERS: AtomicU64 = AtomicU64::new(0);
+        // SAFETY: the library stays loaded.
+        if HANDLERS.fetch_add(1, Relaxed) < 1024
+            && unsafe { libc::atexit(stop_background_work) } != 0
+        {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         if let Some(store) = self.stores().find(|store| !store.taken.swap(true, Acquire)) {
             return Ok(store);
-        }
-        // Handlers run last first, so each store adds one, ahead of its registrar's destructors.
-        // SAFETY: the library stays loaded.
-        if unsafe { libc::atexit(stop_background_work) } != 0 {
-            return Err(io::ErrorKind::OutOfMemory.into());
         }
         let store = Store::new(self)?;
         let _ = self.newest.fetch_update(AcqRel, Acquire, |newest| {

@@ -143,6 +143,28 @@ mod at_every_instruction {
     }
 
     #[test]
+    fn a_stream_of_merges_cannot_keep_an_event_walking() {
+        static CACHE: OnceLock<mrcache::Cache<recorder::Recorder>> = OnceLock::new();
+        const PERIOD: usize = 300;
+        const ROUNDS: usize = 200;
+        extern "C" fn merge(_: libc::c_int, _: &libc::siginfo_t, _: &mut libc::ucontext_t) {
+            let step = STOPS.fetch_add(1, SeqCst);
+            if step.is_multiple_of(PERIOD) && step < PERIOD * ROUNDS {
+                let first = step / PERIOD * 4;
+                [first, first + 1]
+                    .into_iter()
+                    .for_each(|first| _ = key(CACHE.get().unwrap(), recorder::pages(first, 2)));
+            }
+        }
+        isolated(|| {
+            let cache = CACHE.get_or_init(|| open("background=off").0);
+            let elsewhere = AddrRange::new(1 << 30, 256 << 20).unwrap();
+            stepping::step_through(merge, || cache.invalidate(elsewhere));
+            assert!(cache.counters().merges > 1 && STOPS.load(SeqCst) < PERIOD * ROUNDS);
+        });
+    }
+
+    #[test]
     fn lock_inversion() {
         static PIPES: OnceLock<[(std::io::PipeReader, std::io::PipeWriter); 2]> = OnceLock::new();
         extern "C" fn wait_for_the_other(

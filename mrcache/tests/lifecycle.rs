@@ -106,6 +106,16 @@ fn without_a_background_thread_only_the_callers_thread_deregisters() {
         assert_eq!((threads(), probe.live()), (before, 1));
         cache.reclaim().unwrap();
         assert_eq!(probe.live(), 0);
+
+        key(&cache, pages(0, 1));
+        cache.invalidate(pages(0, 1));
+        drop(cache.acquire_with(
+            page(5),
+            1,
+            Access::LOCAL_READ,
+            mrcache::AcquireOptions::new().uncached(),
+        ));
+        assert_eq!(probe.live(), 0, "any miss reclaims");
     });
 }
 
@@ -146,6 +156,7 @@ fn the_background_thread_leaves_the_registrar_alone_during_exit() {
             mrcache::monitor::manual::report(pages(0, 1));
             thread::sleep(std::time::Duration::from_millis(200));
         }
+        drop(open("")); // The next cache takes over this one's memory.
         // SAFETY: the handler is a plain function.
         unsafe { libc::atexit(tear_down) };
         let (cache, probe) = open("");
@@ -226,4 +237,20 @@ fn monitors_none_caches_nothing() {
     assert_eq!(handle.uncached().unwrap().reason(), UncachedReason::NoMonitor);
     drop(handle);
     assert_eq!((probe.live(), cache.monitors().len()), (0, 0));
+}
+
+#[test]
+fn a_fork_handler_that_is_older_than_the_cache_may_use_it() {
+    static CACHE: std::sync::OnceLock<mrcache::Cache<recorder::Recorder>> =
+        std::sync::OnceLock::new();
+    extern "C" fn in_child() {
+        key(CACHE.get().unwrap(), pages(0, 1));
+    }
+    isolated(|| {
+        // SAFETY: the handler is a plain function.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        let (cache, _) = open("");
+        let cache = CACHE.get_or_init(|| cache);
+        in_fork(|| assert_eq!(key(cache, pages(0, 1)), 1));
+    });
 }

@@ -4,6 +4,7 @@ mod recorder;
 
 use mrcache::{Access, Cache, Config, ErrorKind, RegistrarError, UncachedReason};
 use recorder::{key, open, page, pages, take};
+use std::sync::atomic::Ordering::SeqCst;
 use testkit::{drop_privileges, isolated, page_size};
 
 #[test]
@@ -95,5 +96,38 @@ fn caches_share_half_of_a_lock_limit_by_default() {
             }
         }
         assert!(probes.iter().all(|probe| probe.live() >= 14));
+    });
+}
+
+#[test]
+fn room_is_made_for_a_request_that_replaces_most_entries() {
+    let (cache, _) = open(&format!("max_bytes={}", 64 * page_size()));
+    (0..60).chain(100..104).for_each(|index| _ = key(&cache, pages(index, 1)));
+    assert_eq!(take(&cache, pages(0, 61)).uncached(), None);
+}
+
+#[test]
+fn two_caches_cannot_both_take_the_shared_room() {
+    isolated(|| {
+        drop_privileges(512 * page_size() as u64);
+        let config = Config::default().with_options("monitors=manual,background=off").unwrap();
+        let probes = [recorder::Probe::default(), recorder::Probe::default()];
+        let caches =
+            probes.each_ref().map(|probe| Cache::new(probe.recorder(), config.clone()).unwrap());
+        for _ in 0..300 {
+            let ready = &std::sync::atomic::AtomicUsize::new(0);
+            let miss = |cache| {
+                ready.fetch_add(1, SeqCst);
+                while ready.load(SeqCst) < 2 {
+                    std::thread::yield_now();
+                }
+                key(cache, pages(1, 256))
+            };
+            std::thread::scope(|scope| {
+                caches.iter().for_each(|cache| _ = scope.spawn(move || miss(cache)))
+            });
+            assert!(probes[0].live() + probes[1].live() <= 1);
+            caches.iter().for_each(|cache| cache.flush().unwrap());
+        }
     });
 }

@@ -155,3 +155,14 @@ fn huge_entries_and_high_addresses_are_found_and_retired() {
     cache.invalidate(bytes(1 << 53, 1));
     assert_eq!(key(&cache, bytes(1 << 54, 1)), 7);
 }
+
+#[test]
+fn a_merge_that_makes_the_registrar_panic_falls_back_too() {
+    let (cache, probe) = open("");
+    probe.on_register(|request| {
+        assert!(request.range().len() <= 8 * page_size());
+        Ok(())
+    });
+    key(&cache, pages(0, 8));
+    assert_eq!(take(&cache, pages(4, 8)).range(), pages(4, 8));
+}
