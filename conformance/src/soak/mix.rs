@@ -25,6 +25,8 @@ const PHASES: u32 = 6;
 /// Memory follows the peaks of the load, which in a shorter run are still rising. In a longer
 /// one, the second half may add a quarter; a steady leak would soon add as much as the first.
 const WARM: u64 = 200_000;
+/// On top of that: one new peak can bring in a whole huge page.
+const HUGE_PAGE_KIB: u64 = 2048;
 /// Closed caches linger while they are in use. Memory follows their peak, so it must come early.
 const MOST_CACHES: usize = 6;
 /// Blocks go up to 512 KiB.
@@ -91,7 +93,8 @@ pub(super) fn run(set: &MonitorSet, length: Length) -> Attempt<String> {
     let all_happened = [&mix.forks, &SIGNALS, &mix.reopenings, &FAILURES].map(|n| n.load(Relaxed));
     require(hits > 0 && !all_happened.contains(&0), &format!("everything happens: {counts}"))?;
     let (halfway, last) = (resident[resident.len() / 2 - 1], resident[resident.len() - 1]);
-    let grew = last > if rounds < WARM { 2 * halfway } else { halfway + halfway / 4 };
+    let grew =
+        last > HUGE_PAGE_KIB + if rounds < WARM { 2 * halfway } else { halfway + halfway / 4 };
     if grew || open_files.last() > open_files.first() {
         return Err(Setback::Fail(format!("the process grew: {counts}")));
     }
