@@ -15,7 +15,7 @@ impl<T: Send + Sync> Snapshot<T> {
     }
 
     /// Calls `read` on the current value, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read<R>(&self, readers: &Readers, read: impl FnOnce(&T) -> R) -> Option<R> {
         let _reading = readers.enter();
         // SAFETY: the pointer is null or a box, which `replace` frees only after we have left.

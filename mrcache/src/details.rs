@@ -54,7 +54,7 @@ pub(crate) struct Rest {
     pub(crate) asked: Cell<AddrRange>,
     /// Bytes that misses have asked for here, and that no merge has spent yet.
     pub(crate) credit: Cell<usize>,
-    /// The last survey that met the entry, which has a place in many slots.
+    /// The last survey, of the table or of the threads' slots, that met the entry.
     pub(crate) surveyed: Cell<u64>,
     /// Its neighbours in the ring of entries that are in the table.
     pub(crate) neighbours: Cell<Option<(&'static Entry, &'static Entry)>>,

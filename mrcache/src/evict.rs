@@ -1,7 +1,7 @@
 //! Making room: which idle entries go, and from which cache.
 
 use crate::ledger::Ledger;
-use crate::list::address;
+
 use crate::process::Process;
 use crate::reclaim::BATCH;
 use crate::store::Store;
@@ -23,15 +23,14 @@ impl Ledger {
     ) -> (usize, usize) {
         let (mut count, mut freed, mut busy) = (0, 0, 0);
         store.index.blocks.report_hits(|entry| entry.details.used.set(true));
+        self.surveys += 1;
+        store.index.blocks.held().for_each(|entry| entry.details.surveyed.set(self.surveys));
         while (count < entries || freed < bytes) && busy < patience.min(self.ring.len) {
             let Some(entry) = self.ring.turn() else { break };
-            let (state, blocks) = (entry.state(), &store.index.blocks);
+            let (state, is_in_slot) = (entry.state(), entry.details.surveyed.get() == self.surveys);
             if entry.details.used.take() {
                 busy = 0;
-            } else if !state.is_live()
-                || state.has_holders()
-                || blocks.held().any(|held| held == address(entry))
-            {
+            } else if !state.is_live() || state.has_holders() || is_in_slot {
                 busy += 1;
             } else if entry.retire(AddrRange::ALL) {
                 (count, freed, busy) = (count + 1, freed + entry.range().len(), 0);

@@ -102,9 +102,10 @@ impl Blocks {
     }
 
     /// The entries in slots. Only a hint, unless it follows a heavy barrier.
-    pub(crate) fn held(&self) -> impl Iterator<Item = *mut Entry> {
+    pub(crate) fn held(&self) -> impl Iterator<Item = &'static Entry> {
         let slots = self.iter().flat_map(|block| &block.slots);
-        slots.map(|slot| slot.load(Acquire)).filter(|entry| !entry.is_null())
+        // SAFETY: null, or an entry, and those live for ever.
+        slots.filter_map(|slot| unsafe { slot.load(Acquire).as_ref() })
     }
 
     /// Visits the entries of each thread's latest hits since the last call. The caller has the

@@ -196,7 +196,7 @@ impl Index {
         barrier::heavy(); // The states are visible before the slots are read.
         for held in self.blocks.held() {
             if let Some(candidate) =
-                candidates.iter_mut().find(|candidate| address(candidate.entry) == held)
+                candidates.iter_mut().find(|candidate| std::ptr::eq(candidate.entry, held))
             {
                 candidate.claim = None;
             }

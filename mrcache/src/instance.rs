@@ -81,6 +81,7 @@ impl Instance {
     }
 
     /// Any hit that the quick one does not cover, or a miss.
+    #[inline]
     pub(crate) fn acquire(
         &self,
         range: AddrRange,

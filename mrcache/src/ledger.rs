@@ -145,6 +145,7 @@ impl Ledger {
     }
 
     /// Lines up a queued entry, which is on no list, for the next pass.
+    #[inline]
     pub(crate) fn doom(&mut self, store: &Store, entry: &'static Entry) {
         self.unlink(store, entry);
         self.doomed.push_back(entry);

@@ -228,6 +228,7 @@ impl Instance {
     }
 
     /// Calls the registrar. If it has run out and we `insist`, unpins other memory and retries.
+    #[inline(always)]
     fn register(&self, entry: &Entry, insist: bool) -> Result<(), Failure> {
         let process = self.store.process;
         let mut round = 0;

@@ -45,10 +45,9 @@ impl Process {
         // Handlers run last first, so each cache adds one, ahead of its registrar's destructors.
         // None can be taken out again, so a program that opens caches for ever stops adding them.
         static HANDLERS: AtomicU64 = AtomicU64::new(0);
+        let adds_one = HANDLERS.fetch_add(1, Relaxed) < 1024;
         // SAFETY: the library stays loaded.
-        if HANDLERS.fetch_add(1, Relaxed) < 1024
-            && unsafe { libc::atexit(stop_background_work) } != 0
-        {
+        if adds_one && unsafe { libc::atexit(stop_background_work) } != 0 {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         if let Some(store) = self.stores().find(|store| !store.taken.swap(true, Acquire)) {

@@ -56,6 +56,7 @@ pub(crate) fn discharge(entry: &'static Entry, duty: Duty) -> Result<(), Error> 
 }
 
 /// The caller has claimed the entry, or has released the last hold of an uncached one.
+#[inline]
 fn deregister(backend: &dyn Backend, entry: &Entry) -> Result<(), Error> {
     // SAFETY: such an entry has a key, and nobody else can reach it.
     unsafe { backend.deregister(entry) }.map_err(|failure| {

@@ -79,8 +79,22 @@ impl Table {
             }
         };
         if !self.is_clear(range) {
-            walk(self.root.view(), Span::of(range), &mut visit);
+            let span = Span::of(range);
+            walk(self.start_for(span), span, &mut visit);
         }
+    }
+
+    /// The root, or the one branch that has all of a span if nothing lies above it.
+    #[inline]
+    fn start_for(&self, span: Span) -> View<'_> {
+        let root = self.root.view();
+        let is_inside_one =
+            (span.first ^ span.last) >> root.shift == 0 && !span.fills_slot_of(root);
+        self.root
+            .at(span.first)
+            .branch()
+            .filter(|_| is_inside_one)
+            .map_or(root, |branch| branch.view())
     }
 
     /// Whether a look at a slot or two shows that a walk would meet nothing.

@@ -36,14 +36,21 @@ pub(crate) struct Writer {
 
 impl Writer {
     /// Adds an entry, whose range is not empty.
+    #[inline]
     pub(crate) fn insert(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
-        let result =
-            self.insert_in(table.root.view(), Span::of(entry.range()), Word::of_entry(entry));
+        let span = Span::of(entry.range());
+        let result = self.insert_in(table.start_for(span), span, Word::of_entry(entry));
         result.inspect_err(|_| self.remove(table, entry))
     }
 
+    #[inline]
     pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
-        self.remove_in(table.root.view(), Span::of(entry.range()), Word::of_entry(entry));
+        let (span, word) = (Span::of(entry.range()), Word::of_entry(entry));
+        let start = table.start_for(span);
+        self.remove_in(start, span, word);
+        if start.shift == LEAF_BITS && start.is_empty() {
+            self.remove_in(table.root.view(), span, word); // The branch goes too.
+        }
     }
 
     /// Reuses the parts that no walker can still be looking at. It never waits.
@@ -64,14 +71,16 @@ impl Writer {
     }
 
     fn insert_in(&mut self, node: View<'_>, span: Span, entry: Word) -> io::Result<()> {
-        if node.shift == 0 {
-            return node.run(span).iter().try_for_each(|slot| self.chain(node, slot, entry));
-        }
         for (slot, part) in node.parts(span) {
             if part.fills_slot_of(node) {
                 self.chain(node, slot, entry)?;
-            } else if let Some(child) = self.child(node, slot)?.child() {
-                self.insert_in(child, part, entry)?;
+                continue;
+            }
+            let child = self.child(node, slot)?;
+            if let Some(leaf) = child.leaf().map(Leaf::view) {
+                leaf.run(part).iter().try_for_each(|slot| self.chain(leaf, slot, entry))?;
+            } else if let Some(branch) = child.branch() {
+                self.insert_in(branch.view(), part, entry)?;
             }
         }
         Ok(())
@@ -118,21 +127,20 @@ impl Writer {
     }
 
     fn remove_in(&mut self, node: View<'_>, span: Span, entry: Word) {
-        if node.shift == 0 {
-            return node.run(span).iter().for_each(|slot| self.unchain(node, slot, entry));
-        }
         for (slot, part) in node.parts(span) {
             if part.fills_slot_of(node) {
                 self.unchain(node, slot, entry);
                 continue;
             }
             let last = slot.get().follow(|_| {});
-            if let Some(child) = last.child() {
-                self.remove_in(child, part, entry);
-                if child.is_empty() {
-                    self.unchain(node, slot, last);
-                    self.discard(last);
-                }
+            if let Some(leaf) = last.leaf().map(Leaf::view) {
+                leaf.run(part).iter().for_each(|slot| self.unchain(leaf, slot, entry));
+            } else if let Some(branch) = last.branch() {
+                self.remove_in(branch.view(), part, entry);
+            }
+            if last.child().is_some_and(View::is_empty) {
+                self.unchain(node, slot, last);
+                self.discard(last);
             }
         }
     }
