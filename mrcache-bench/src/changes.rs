@@ -7,7 +7,7 @@ use std::hint::black_box;
 use testkit::{Pages, page_size};
 
 /// Many short runs, so that the best of them is free of interruptions.
-const RUNS: usize = 20;
+const RUNS: usize = 50;
 const ROUNDS: usize = 1000;
 
 fn repeat(mut round: impl FnMut() -> Result<()>) -> Result<f64> {

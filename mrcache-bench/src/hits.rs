@@ -10,6 +10,8 @@ use std::thread;
 use std::time::Instant;
 
 const REQUESTS: usize = 1 << 19;
+/// Enough for one pass to fall in a quiet moment, on a shared machine.
+pub const PASSES: usize = 16;
 
 /// Random requests within `count` entries from `addr`.
 pub fn requests(addr: usize, count: usize) -> Vec<usize> {
@@ -36,7 +38,7 @@ pub fn hit(contender: &Contender, count: usize, threads: usize, shared: bool) ->
         } else if threads > 1 {
             crate::time(8 * REQUESTS, || (0..8).try_for_each(|_| pass()))
         } else {
-            best(3, REQUESTS, pass)
+            best(PASSES, REQUESTS, pass)
         };
         finished.store(true, Relaxed);
         result
@@ -61,8 +63,9 @@ pub fn shifted(contender: &Contender, count: usize, offset: usize) -> Result<Vec
         requests.iter_mut().for_each(|addr| *addr -= (*addr - first) % ENTRY);
         len = ENTRY;
     }
-    contender
-        .expect_misses(0, || Ok(vec![best(3, REQUESTS, || contender.use_all(&requests, len))?]))
+    contender.expect_misses(0, || {
+        Ok(vec![best(PASSES, REQUESTS, || contender.use_all(&requests, len))?])
+    })
 }
 
 /// The median and the 99.9th percentile of single hits, with the reading of the clock, while

@@ -1,7 +1,7 @@
 //! How the cost of an operation grows with the cache.
 
 use crate::contender::{Contender, counting_cache, entries};
-use crate::hits::requests;
+use crate::hits::{PASSES, requests};
 use crate::{ENTRY, REQUEST, best, time};
 use anyhow::{Context, Result};
 use mrcache::Access;
@@ -22,8 +22,9 @@ pub fn entries_cost(contender: &Contender, count: usize) -> Result<Vec<f64>> {
     let miss =
         contender.expect_misses(count, || time(count, || contender.use_all(&entries, ENTRY)))?;
     let bytes = (resident_bytes()? - before) as f64 / count as f64;
-    let hit = contender
-        .expect_misses(0, || best(3, requests.len(), || contender.use_all(&requests, REQUEST)))?;
+    let hit = contender.expect_misses(0, || {
+        best(PASSES, requests.len(), || contender.use_all(&requests, REQUEST))
+    })?;
     let renew = |&request: &usize| {
         let offset = (request - memory.addr) / ENTRY * ENTRY;
         memory.discard(offset / page_size(), 1);

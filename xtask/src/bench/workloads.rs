@@ -119,8 +119,9 @@ pub const SECTIONS: &[Section] = &[
             BARE,
             Column("default", Who::C, "", 1),
             Column("memhooks+uffd", Who::C, BOTH, 1),
+            Column("background=off", Who::C, "background=off", 1),
         ],
-        ratios: &[("default / bare", 1, 0), ("memhooks+uffd / bare", 2, 0)],
+        ratios: &[("default / bare", 1, 0), ("memhooks+uffd / bare", 2, 0), ("off / bare", 3, 0)],
         rows: &[
             row("malloc, glibc", "malloc", 0).base(Base::Included),
             Row { jemalloc: true, ..row("malloc, jemalloc", "malloc", 0).base(Base::Included) },
