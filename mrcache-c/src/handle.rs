@@ -114,7 +114,6 @@ pub unsafe extern "C" fn mrcache_acquire(
 /// The rest of `mrcache_acquire`. It cannot unwind, so that function jumps here and needs no frame.
 #[cold]
 #[inline(never)]
-
 unsafe extern "C" fn acquire_slowly(
     cache: *mut mrcache_t,
     addr: *const c_void,
