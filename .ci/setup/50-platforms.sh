@@ -1,4 +1,4 @@
-apt_install binutils qemu-user valgrind \
+apt_install binutils musl qemu-user valgrind \
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross gcc-powerpc64le-linux-gnu libc6-dev-ppc64el-cross
 for version in 2.17 2.28 2.34 2.39; do
     conda_env "glibc-$version" "sysroot_linux-64=$version"

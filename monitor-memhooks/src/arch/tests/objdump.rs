@@ -28,20 +28,42 @@ fn listing(text: &Text) -> Option<Vec<(usize, String)>> {
 
 #[test]
 fn the_sites_agree_with_objdump() {
-    let mut calls = Vec::new();
     let resident = text::resident(&Wrappers::find().anchors()).unwrap();
-    for text in resident.iter().chain(&text::others(&resident).unwrap()) {
+    let others = text::others(&resident).unwrap();
+    compare(&[resident, others].concat(), &[]);
+}
+
+/// musl is never patched, but each of its memory calls must be found, or reported as unknown code.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_sites_in_musl_agree_with_objdump() {
+    let path = std::path::PathBuf::from("/lib/ld-musl-x86_64.so.1");
+    let Ok(mut file) = std::fs::read(&path) else { return testkit::skip("musl is not installed") };
+    let mut unknown = Vec::new();
+while let Err(code) = crate::arch::find_sites(&file) {
+file[code.offset..][..2].copy_from_slice(&[0xcd, 0x80]); // `int 0x80`, to get past it
+unknown.push(code.offset);
+}
+let sites = crate::arch::find_sites(&file).unwrap().into_iter().map(|site| (site, Vec::new()));
+    let range = monitor_core::AddrRange::of(&file);
+    compare(&[Text { range, path, offset: 0, is_resident: false, sites: sites.collect() }], &unknown);
+}
+
+fn compare(texts: &[Text], unknown: &[usize]) {
+    let mut calls = Vec::new();
+    for text in texts {
         let Some(listing) = listing(text) else { return testkit::skip("objdump is not installed") };
         let index_of = |offset| listing.binary_search_by_key(&offset, |line| line.0);
         let expected: BTreeSet<_> = (0..listing.len())
-            .filter(|&index| is_system_call(&listing[index].1))
+            .filter(|&index| is_system_call(&listing[index].1) && !unknown.contains(&listing[index].0))
             .filter_map(|index| {
                 let lead = listing[..index].iter().rev().take(100).map(|line| line.1.as_str());
                 let call = Call::from_number(loaded_number(lead)?)?;
                 Some(format!("{call:?} at {:#x}", listing[index].0))
             })
             .collect();
-        let mut found = BTreeSet::new();
+        assert!(unknown.iter().all(|&offset| is_system_call(&listing[index_of(offset).unwrap()].1)));
+let mut found = BTreeSet::new();
         for (site, _) in &text.sites {
             assert!(index_of(site.at).is_ok(), "{site:x?} starts inside an instruction");
             let (offset, instruction) = &listing[index_of(site.end).unwrap_or_else(|next| next) - 1];
