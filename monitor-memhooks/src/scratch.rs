@@ -60,11 +60,14 @@ impl Scratch {
         self.0
     }
 
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping is ours, and writable until `into_code` consumes it.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start() as *mut u8, self.0.len()) }
+    }
+
     /// Copies `bytes` to `offset`.
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the mapping is ours, and writable until `into_code` consumes it.
-        let all = unsafe { std::slice::from_raw_parts_mut(self.0.start() as *mut u8, self.0.len()) };
-        all[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.bytes()[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     /// Makes it readable and executable, with the `extra` protection bits and no others.

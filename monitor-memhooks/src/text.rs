@@ -3,6 +3,7 @@
 //! Sites are looked for in the file, where no other patcher or debugger has been.
 
 use crate::arch::{self, Site};
+use crate::scratch::Scratch;
 use monitor_core::{AddrRange, Refusal, internal};
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -103,8 +104,9 @@ pub(crate) fn resident(anchors: &[usize]) -> Result<Vec<Text>, Refusal> {
         // SAFETY: the segment is readable, and stays loaded.
         let loaded = unsafe { std::slice::from_raw_parts(start, len) };
         // After an upgrade or a `chroot` the path leads nowhere, or to another build.
-        let file = read_file(segment).ok().filter(|file| file.get(..256) == loaded.get(..256));
-        Text::new(segment, file.as_deref().unwrap_or(loaded), true)
+        let mut file = read_file(segment).ok();
+        let code = file.as_mut().map(|file| &*file.bytes());
+        Text::new(segment, code.filter(|code| code.get(..256) == loaded.get(..256)).unwrap_or(loaded), true)
     };
     segments.iter().map(scan).collect()
 }
@@ -112,10 +114,10 @@ pub(crate) fn resident(anchors: &[usize]) -> Result<Vec<Text>, Refusal> {
 /// The other segments that need hooks. They may be unloaded at any time.
 pub(crate) fn others(resident: &[Text]) -> Result<Vec<Text>, Refusal> {
     let scan = |segment: &Mapping| {
-        let file = read_file(segment).map_err(|error| {
+        let mut file = read_file(segment).map_err(|error| {
             Refusal::new(format!("cannot read {}: {error}", segment.path.display()))
         })?;
-        Text::new(segment, &file, false)
+        Text::new(segment, file.bytes(), false)
     };
     segments(&mappings()?)
         .iter()
@@ -125,12 +127,13 @@ pub(crate) fn others(resident: &[Text]) -> Result<Vec<Text>, Refusal> {
         .collect()
 }
 
-fn read_file(segment: &Mapping) -> io::Result<Vec<u8>> {
+/// Not on the heap: freeing a block this large would raise glibc's thresholds for the program.
+fn read_file(segment: &Mapping) -> io::Result<Scratch> {
     let mut file = File::open(&segment.path)?;
     file.seek(SeekFrom::Start(segment.offset))?;
-    let mut code = Vec::new();
-    code.try_reserve_exact(segment.range.len())?;
-    file.take(segment.range.len() as u64).read_to_end(&mut code)?;
+    let in_file = file.metadata()?.len().saturating_sub(segment.offset) as usize;
+    let mut code = Scratch::anonymous(segment.range.len())?;
+    file.read_exact(&mut code.bytes()[..in_file.min(segment.range.len())])?;
     Ok(code)
 }
 

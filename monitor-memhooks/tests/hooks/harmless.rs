@@ -154,3 +154,14 @@ fn a_fork_through_syscall_returns_twice() {
         assert_eq!(libc::WEXITSTATUS(status), 42);
     });
 }
+
+#[test]
+fn starting_leaves_the_allocators_thresholds_alone() {
+    isolated(|| {
+        MONITOR.start().unwrap();
+        let mapped_blocks = || unsafe { libc::mallinfo() }.hblks;
+        let before = mapped_blocks();
+        let _block = std::hint::black_box(Vec::<u8>::with_capacity(1 << 19));
+        assert_eq!(mapped_blocks(), before + 1);
+    });
+}
