@@ -113,9 +113,14 @@ impl Contender {
     }
 }
 
-/// Room for `count` entries, and their addresses.
+/// Room for `count` entries, and their addresses. Both caches are quicker on entries that are
+/// aligned to their size, so that is not left to chance.
 pub fn entries(count: usize) -> (Pages, Vec<usize>) {
-    let memory = Pages::new(count * ENTRY / page_size());
-    let addresses = (memory.addr..memory.addr + memory.len).step_by(ENTRY).collect();
+    let memory = Pages::new((count + 1) * ENTRY / page_size());
+    let addresses = (first_entry(&memory)..).step_by(ENTRY).take(count).collect();
     (memory, addresses)
+}
+
+pub fn first_entry(memory: &Pages) -> usize {
+    memory.addr.next_multiple_of(ENTRY)
 }

@@ -1,7 +1,7 @@
 //! Workloads in which every request hits.
 
 use crate::changes::map_use_unmap;
-use crate::contender::{Contender, entries};
+use crate::contender::{Contender, entries, first_entry};
 use crate::{ENTRY, REQUEST, best};
 use anyhow::Result;
 use std::sync::Barrier;
@@ -25,7 +25,7 @@ pub fn hit(contender: &Contender, count: usize, threads: usize, shared: bool) ->
     let memory = contender.fill(count + stride * (threads - 1))?;
     let (together, finished) = (Barrier::new(threads), AtomicBool::new(false));
     let work = |index: usize| {
-        let requests = requests(memory.addr + index * stride * ENTRY, count);
+        let requests = requests(first_entry(&memory) + index * stride * ENTRY, count);
         let pass = || contender.use_all(&requests, REQUEST);
         pass()?;
         together.wait();
@@ -54,8 +54,8 @@ pub fn hit(contender: &Contender, count: usize, threads: usize, shared: bool) ->
 /// The time of a hit on entries that start `offset` bytes after a multiple of their size.
 /// Unless that is whole pages, neighbours share a page, and each request is for a whole buffer.
 pub fn shifted(contender: &Contender, count: usize, offset: usize) -> Result<Vec<f64>> {
-    let (memory, _) = entries(count + 2);
-    let first = memory.addr.next_multiple_of(ENTRY) + offset;
+    let (memory, _) = entries(count + 1);
+    let first = first_entry(&memory) + offset;
     let buffers: Vec<usize> = (0..count).map(|index| first + index * ENTRY).collect();
     contender.use_all(&buffers, ENTRY)?;
     let (mut requests, mut len) = (requests(first, count), REQUEST);
@@ -72,7 +72,7 @@ pub fn shifted(contender: &Contender, count: usize, offset: usize) -> Result<Vec
 /// another thread maps, misses and unmaps.
 pub fn beside_churn(contender: &Contender, count: usize) -> Result<Vec<f64>> {
     let memory = contender.fill(count)?;
-    let requests = requests(memory.addr, count);
+    let requests = requests(first_entry(&memory), count);
     let mut times = vec![u32::MAX; REQUESTS];
     let (together, finished) = (Barrier::new(2), AtomicBool::new(false));
     thread::scope(|scope| {

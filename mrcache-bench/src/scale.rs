@@ -17,7 +17,7 @@ fn resident_bytes() -> Result<usize> {
 pub fn entries_cost(contender: &Contender, count: usize) -> Result<Vec<f64>> {
     const DISCARDS: usize = 20_000;
     let (memory, entries) = entries(count);
-    let requests = requests(memory.addr, count);
+    let requests = requests(entries[0], count);
     let before = resident_bytes()?;
     let miss =
         contender.expect_misses(count, || time(count, || contender.use_all(&entries, ENTRY)))?;
@@ -26,9 +26,9 @@ pub fn entries_cost(contender: &Contender, count: usize) -> Result<Vec<f64>> {
         best(PASSES, requests.len(), || contender.use_all(&requests, REQUEST))
     })?;
     let renew = |&request: &usize| {
-        let offset = (request - memory.addr) / ENTRY * ENTRY;
-        memory.discard(offset / page_size(), 1);
-        contender.use_all(&[memory.addr + offset], ENTRY)
+        let entry = request / ENTRY * ENTRY;
+        memory.discard((entry - memory.addr) / page_size(), 1);
+        contender.use_all(&[entry], ENTRY)
     };
     let renewal = contender.expect_misses(DISCARDS, || {
         time(DISCARDS, || requests[..DISCARDS].iter().try_for_each(renew))

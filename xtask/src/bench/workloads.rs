@@ -81,6 +81,7 @@ pub const SECTIONS: &[Section] = &[
             row("hit, 1 entry", "hit", 1),
             HIT,
             row("hit, 100,000 entries", "hit", 100_000),
+            row("hit, 1,000 entries that are not aligned", "hit-shifted", 1000),
             row("hit, 100,000 entries that are not aligned", "hit-shifted", 100_000),
             row("hit, 1,000 buffers that share pages", "hit-sharing", 1000),
             row("hit, two threads on one entry", "hit-shared", 1),
