@@ -100,6 +100,17 @@ pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Waits, for about a second at most, until [`hold_hits`] is not in force. A call resumes when
+/// its event is read, so without this its caller may look before the event is published.
+pub fn let_reader_finish() {
+    for attempt in 0..10_000 {
+        if PAGE.generation.0.load(Acquire) & 1 == 0 {
+            return;
+        }
+        crate::sync::pause(attempt);
+    }
+}
+
 /// A `static` that starts afresh in a forked child. The inherited value is never dropped.
 pub struct PerProcess<T> {
     current: AtomicPtr<(u64, T)>,

@@ -36,7 +36,7 @@ pub mod internal {
     pub use crate::bell::Bell;
     pub use crate::fork::{
         PerProcess, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
-        is_generation_at_rest,
+        is_generation_at_rest, let_reader_finish,
     };
     pub use crate::kernel::{kernel_version, nap};
     pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};

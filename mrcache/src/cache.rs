@@ -7,7 +7,7 @@ use crate::list::address;
 use crate::reclaim::release;
 use crate::store::Store;
 use crate::{Access, Config, Counters, Error, ErrorKind, Handle, Registrar};
-use monitor_core::internal::event_readers;
+use monitor_core::internal::{event_readers, let_reader_finish};
 use monitor_core::{AddrRange, MemoryKind, page_size};
 use std::fmt;
 use std::sync::Arc;
@@ -171,6 +171,7 @@ impl<R: Registrar> Cache<R> {
 
     /// What the cache has done so far.
     pub fn counters(&self) -> Counters {
+        let_reader_finish();
         self.ours().map(|instance| instance.store.counters()).unwrap_or_default()
     }
 

@@ -4,6 +4,7 @@ use crate::entry::Duty;
 use crate::hold::Hold;
 use crate::{Access, Error, ErrorKind, Location, Registrar, Uncached, backend, reclaim};
 use monitor_core::AddrRange;
+use monitor_core::internal::let_reader_finish;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -58,6 +59,7 @@ impl<R: Registrar> Handle<R> {
     /// Whether the registration was cached and no longer serves new requests. It is still valid,
     /// except in a forked child, where every inherited handle is retired.
     pub fn is_retired(&self) -> bool {
+        let_reader_finish();
         let entry = self.hold.entry();
         entry.state().is_retired() || entry.store().is_none()
     }

@@ -8,7 +8,7 @@ use crate::ledger::Ledger;
 use crate::store::Store;
 use crate::{Error, ErrorKind};
 use monitor_core::AddrRange;
-use monitor_core::internal::event_readers;
+use monitor_core::internal::{event_readers, let_reader_finish};
 use std::cell::Cell;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::{Release, SeqCst};
@@ -148,6 +148,7 @@ impl Store {
 
     /// As [`reclaim`](Self::reclaim), and leaves nothing half done on other threads.
     pub(crate) fn reclaim_and_wait(&'static self) -> Result<(), Error> {
+        let_reader_finish();
         event_readers().wait(); // An event may have retired an entry and not yet queued it.
         let result = self.reclaim();
         self.wait_for_passes();

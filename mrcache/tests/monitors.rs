@@ -109,3 +109,27 @@ fn a_watch_that_is_voided_before_its_placeholder_is_published_caches_nothing() {
         assert_eq!(take(&cache, pages(0, 1)).uncached(), None, "it is watched a second time");
     });
 }
+
+#[test]
+fn what_userfaultfd_saw_shows_as_soon_as_the_call_has_returned() {
+    /// Holds the reader up between reading an event and telling the cache.
+    struct Dawdler;
+    // SAFETY: it waits, against the rules, but for nothing that another thread holds.
+    unsafe impl mrcache::monitor::InlineSubscriber for Dawdler {
+        fn on_event(&self, _: Event) {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+    }
+    isolated(|| {
+        let memory = testkit::Pages::new(1);
+        let range = AddrRange::new(memory.addr, memory.len).unwrap();
+        let _first = mrcache::monitor::subscribe_inline(range, std::sync::Arc::new(Dawdler));
+        let (cache, _) = open("monitors=uffd");
+        let handle = take(&cache, range);
+        memory.discard(0, 1);
+        assert!(handle.is_retired());
+        key(&cache, range);
+        memory.discard(0, 1);
+        assert_eq!(cache.counters().invalidations, 2);
+    });
+}
