@@ -1,7 +1,10 @@
 //! Small questions to the kernel. Nothing here allocates, locks or panics.
 
 use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
+use std::os::fd::FromRawFd;
 use std::time::{Duration, Instant};
 
 /// The major and minor version of the running kernel.
@@ -14,6 +17,27 @@ pub fn kernel_version() -> Option<(u32, u32)> {
     };
     let mut numbers = release.to_str().ok()?.split(|c: char| !c.is_ascii_digit());
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+/// As much of a text file as fits `buffer`, up to any byte that is not UTF-8.
+pub fn read_file<'a>(path: &CStr, buffer: &'a mut [u8]) -> io::Result<&'a str> {
+    // SAFETY: the path is a C string, and nobody else has the new descriptor.
+    let mut file = unsafe {
+        match libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) {
+            -1 => return Err(io::Error::last_os_error()),
+            fd => File::from_raw_fd(fd),
+        }
+    };
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match file.read(&mut buffer[filled..]) {
+            Ok(0) => break,
+            Ok(count) => filled += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(buffer[..filled].utf8_chunks().next().map_or("", |chunk| chunk.valid()))
 }
 
 /// Sleeps for at least `time`. Unlike `std`'s sleep, it does not panic if the call is denied.

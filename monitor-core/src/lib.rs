@@ -5,6 +5,7 @@ mod device;
 mod dispatch;
 mod event;
 mod fork;
+mod heap;
 mod inline;
 mod kernel;
 pub mod manual;
@@ -38,7 +39,7 @@ pub mod internal {
         PerProcess, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
         is_generation_at_rest, let_reader_finish,
     };
-    pub use crate::kernel::{kernel_version, nap};
+    pub use crate::kernel::{kernel_version, nap, read_file};
     pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};
     pub use crate::readers::{Grace, Readers};
     pub use crate::registry::Registered;
@@ -47,4 +48,9 @@ pub mod internal {
     pub use crate::thread::Thread;
     pub use crate::unmapping::{before_munmap, on_munmap};
     pub use inventory;
+
+    /// Allocations that can fail.
+    pub mod heap {
+        pub use crate::heap::*;
+    }
 }

@@ -1,11 +1,13 @@
 #![doc = include_str!("../README.md")]
 
 mod cc;
+mod heap;
 mod memory;
 mod process;
 mod seccomp;
 
 pub use cc::{cc, scratch_dir, workspace_root};
+pub use heap::{FailingHeap, with_each_allocation_failing};
 pub use memory::{Pages, page_size};
 pub use process::{
     drop_privileges, eventually, in_fork, isolated, isolated_with, run, skip, skip_without_gpu,
