@@ -7,7 +7,7 @@ use std::{env, fs};
 const MODULES: [(&str, &str); 9] = [
     ("range", "monitor-core/src/range.rs"),
     ("readers", "monitor-core/src/readers.rs"),
-    ("snapshot", "monitor-core/src/snapshot.rs"),
+    ("chain", "monitor-core/src/chain.rs"),
     ("access", "mrcache/src/access.rs"),
     ("entry", "mrcache/src/entry.rs"),
     ("hold", "mrcache/src/hold.rs"),

@@ -1,5 +1,7 @@
 //! Waking one sleeping thread. [`Bell::ring`] is on the event path: it never waits.
 
+use crate::kernel::{keeping_errno, nap, timespec};
+use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::time::Duration;
@@ -25,27 +27,23 @@ impl Bell {
         self.0.store(ASLEEP, SeqCst);
         fence(SeqCst); // Either we see the work, or its publisher sees that we are asleep.
         if !has_work() {
-            let timeout = timeout.map(crate::kernel::timespec);
-            self.futex(libc::FUTEX_WAIT, ASLEEP, timeout.as_ref());
+            let timeout = timeout.map(timespec);
+            if !self.futex(libc::FUTEX_WAIT, ASLEEP, timeout.as_ref()) {
+                nap(Duration::from_millis(10)); // The sleeper polls instead.
+            }
         }
         self.0.store(AWAKE, Relaxed);
     }
 
-    fn futex(&self, operation: libc::c_int, value: u32, timeout: Option<&libc::timespec>) {
+    /// Returns `false` if the call is denied.
+    fn futex(&self, operation: libc::c_int, value: u32, timeout: Option<&libc::timespec>) -> bool {
         let timeout = timeout.map_or(std::ptr::null(), std::ptr::from_ref);
-        // SAFETY: the word and the timeout outlive the call. `errno` is in libc's static
-        // thread-local block, which needs no allocation.
-        unsafe {
-            let errno = libc::__errno_location();
-            let saved = *errno;
-            libc::syscall(
-                libc::SYS_futex,
-                self.0.as_ptr(),
-                operation | libc::FUTEX_PRIVATE_FLAG,
-                value,
-                timeout,
-            );
-            *errno = saved;
-        }
+        let (word, operation) = (self.0.as_ptr(), operation | libc::FUTEX_PRIVATE_FLAG);
+        keeping_errno(|| {
+            // SAFETY: the word and the timeout outlive the call.
+            let status = unsafe { libc::syscall(libc::SYS_futex, word, operation, value, timeout) };
+            let errno = io::Error::last_os_error().raw_os_error();
+            status >= 0 || matches!(errno, Some(libc::EAGAIN | libc::EINTR | libc::ETIMEDOUT))
+        })
     }
 }

@@ -1,28 +1,46 @@
 //! The thread that runs ordinary subscribers. Only [`enqueue`] is on the event path.
 
+use crate::Event;
 use crate::bell::Bell;
-use crate::fork::{PerProcess, generation};
+use crate::fork::{PerProcess, event_readers, generation};
+use crate::heap::NoMemory;
+use crate::inline::{Kind, SUBSCRIBERS};
 use crate::ring::Ring;
-use crate::sync::pause;
+use crate::sync::wait_until;
 use crate::thread::Thread;
-use crate::{AddrRange, Event};
-use arc_swap::ArcSwap;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
+/// An ordinary subscriber.
 pub(crate) struct Listener {
-    range: AddrRange,
     callback: Box<dyn Fn(Event) + Send + Sync>,
-    cancelled: AtomicBool,
     /// The generation of the process in which the callback is running, or 0.
     running_in: AtomicU64,
+    /// It has unsubscribed while running, so the dispatch thread frees it.
+    is_orphan: AtomicBool,
 }
 
-#[derive(Default)]
-struct Dispatcher {
+impl Listener {
+    pub(crate) fn new(callback: Box<dyn Fn(Event) + Send + Sync>) -> Self {
+        Self { callback, running_in: 0.into(), is_orphan: false.into() }
+    }
+
+    /// Waits for a listener that no reader can find any more. Returns whether the caller may free
+    /// it: not from inside the callback, nor if a fork has caught it running.
+    pub(crate) fn finish(&self) -> bool {
+        let running_in = || self.running_in.load(SeqCst);
+        if !DISPATCHER.peek().is_some_and(Dispatcher::is_current_thread) {
+            wait_until(|| running_in() != generation());
+        }
+        self.is_orphan.store(running_in() != 0, SeqCst);
+        running_in() == 0
+    }
+}
+
+pub(crate) struct Dispatcher {
     ring: Ring,
     bell: Bell,
     thread: Mutex<Option<Thread>>,
@@ -31,8 +49,12 @@ struct Dispatcher {
     overflows_delivered: AtomicUsize,
 }
 
-static LISTENERS: LazyLock<ArcSwap<Vec<Arc<Listener>>>> = LazyLock::new(ArcSwap::default);
 static DISPATCHER: PerProcess<Dispatcher> = PerProcess::new();
+
+fn has_listeners() -> bool {
+    let reading = event_readers().enter();
+    SUBSCRIBERS.items(&reading).any(|subscriber| matches!(subscriber.kind, Kind::Ordinary(_)))
+}
 
 /// Queues an event. In a forked child that has no dispatcher yet, `start` makes up for it.
 pub(crate) fn enqueue(event: Event) {
@@ -44,12 +66,12 @@ pub(crate) fn enqueue(event: Event) {
     }
 }
 
-fn start() -> io::Result<&'static Dispatcher> {
+pub(crate) fn start() -> io::Result<&'static Dispatcher> {
     crate::resident::keep_library_loaded();
-    let dispatcher = DISPATCHER.get();
+    let dispatcher = DISPATCHER.get_or(Dispatcher::new)?;
     let mut thread = dispatcher.thread.lock().unwrap_or_else(PoisonError::into_inner);
     if thread.is_none() {
-        if !LISTENERS.load().is_empty() {
+        if has_listeners() {
             // They were inherited through a fork, and have heard nothing since.
             dispatcher.overflows.fetch_add(1, SeqCst);
         }
@@ -59,6 +81,17 @@ fn start() -> io::Result<&'static Dispatcher> {
 }
 
 impl Dispatcher {
+    fn new() -> Result<Self, NoMemory> {
+        Ok(Self {
+            ring: Ring::new()?,
+            bell: Bell::default(),
+            thread: Mutex::new(None),
+            delivered: 0.into(),
+            overflows: 0.into(),
+            overflows_delivered: 0.into(),
+        })
+    }
+
     fn run(&self) {
         loop {
             let (position, overflows) = (self.delivered.load(SeqCst), self.overflows.load(SeqCst));
@@ -87,51 +120,35 @@ impl Dispatcher {
     }
 }
 
+/// A callback may change the chain, so each is looked for anew, and runs outside the reading.
 fn deliver(event: Event) {
-    let listeners = LISTENERS.load_full();
-    for listener in listeners.iter() {
-        if !listener.range.overlaps(event.range()) {
-            continue;
-        }
-        // Either `remove` sees that we are running, or we see that it has cancelled.
+    let mut last = 0;
+    loop {
+        let reading = event_readers().enter();
+        let next = SUBSCRIBERS.nodes(&reading).find_map(|node| {
+            // SAFETY: we are reading. After that, `Listener::finish` keeps the node while it runs.
+            let subscriber = &unsafe { node.as_ref() }.item;
+            let Kind::Ordinary(listener) = &subscriber.kind else { return None };
+            (subscriber.number > last && subscriber.range.overlaps(event.range())).then_some((
+                node,
+                subscriber.number,
+                listener,
+            ))
+        });
+        let Some((node, number, listener)) = next else { return };
         listener.running_in.store(generation(), SeqCst);
-        if !listener.cancelled.load(SeqCst)
-            && catch_unwind(AssertUnwindSafe(|| (listener.callback)(event))).is_err()
-        {
+        drop(reading);
+
+        last = number;
+        if catch_unwind(AssertUnwindSafe(|| (listener.callback)(event))).is_err() {
             tracing::warn!(range = %event.range(), "a subscriber panicked");
         }
-        listener.running_in.store(0, SeqCst);
-    }
-    // This may drop a subscriber that has gone meanwhile, whose destructor may panic too.
-    drop(catch_unwind(AssertUnwindSafe(|| drop(listeners))));
-}
-
-pub(crate) fn add(
-    range: AddrRange,
-    callback: Box<dyn Fn(Event) + Send + Sync>,
-) -> io::Result<Arc<Listener>> {
-    start()?;
-    let listener =
-        Arc::new(Listener { range, callback, cancelled: false.into(), running_in: 0.into() });
-    LISTENERS.rcu(|all| all.iter().chain([&listener]).cloned().collect::<Vec<_>>());
-    Ok(listener)
-}
-
-pub(crate) fn remove(listener: &Arc<Listener>) {
-    listener.cancelled.store(true, SeqCst);
-    LISTENERS.rcu(|all| {
-        all.iter().filter(|other| !Arc::ptr_eq(other, listener)).cloned().collect::<Vec<_>>()
-    });
-    if !DISPATCHER.peek().is_some_and(Dispatcher::is_current_thread) {
-        wait_until(|| listener.running_in.load(SeqCst) != generation());
-    }
-}
-
-fn wait_until(done: impl Fn() -> bool) {
-    let mut attempt: u32 = 0;
-    while !done() {
-        pause(attempt);
-        attempt = attempt.saturating_add(1);
+        if listener.is_orphan.load(SeqCst) {
+            // SAFETY: its subscription has left the box to us. Its destructor may panic too.
+            drop(catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(node.as_ptr()) }))));
+        } else {
+            listener.running_in.store(0, SeqCst);
+        }
     }
 }
 
@@ -140,7 +157,7 @@ fn wait_until(done: impl Fn() -> bool) {
 ///
 /// In a forked child it also starts the dispatch thread again, which is all that can fail.
 pub fn wait_for_delivery() -> io::Result<()> {
-    if LISTENERS.load().is_empty() {
+    if !has_listeners() {
         return Ok(());
     }
     let dispatcher = start()?;

@@ -4,7 +4,9 @@
 //! it abandons the state that it inherited and builds its own. One page, which the kernel zeroes
 //! in the child, holds the process's generation and the counts of event-path readers.
 
+use crate::heap::{self, NoMemory};
 use crate::readers::Readers;
+use crate::sync::wait_until;
 use std::io;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -103,12 +105,8 @@ pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
 /// Waits, for about a second at most, until [`hold_hits`] is not in force. A call resumes when
 /// its event is read, so without this its caller may look before the event is published.
 pub fn let_reader_finish() {
-    for attempt in 0..10_000 {
-        if PAGE.generation.0.load(Acquire) & 1 == 0 {
-            return;
-        }
-        crate::sync::pause(attempt);
-    }
+    let mut tries = 0..10_000;
+    wait_until(|| PAGE.generation.0.load(Acquire) & 1 == 0 || tries.next().is_none());
 }
 
 /// A `static` that starts afresh in a forked child. The inherited value is never dropped.
@@ -117,7 +115,7 @@ pub struct PerProcess<T> {
     shared: PhantomData<T>,
 }
 
-impl<T: Default + Sync> PerProcess<T> {
+impl<T: Sync> PerProcess<T> {
     /// No value yet.
     #[expect(clippy::new_without_default, reason = "only ever a static")]
     pub const fn new() -> Self {
@@ -130,13 +128,24 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 
     /// This process's value, made on first use.
-    pub fn get(&'static self) -> &'static T {
+    pub fn get(&'static self) -> Result<&'static T, NoMemory>
+    where
+        T: Default,
+    {
+        self.get_or(|| Ok(T::default()))
+    }
+
+    /// As [`get`](Self::get). Racing callers may each `make` a value, and all but one are dropped.
+    pub fn get_or(
+        &'static self,
+        make: impl Fn() -> Result<T, NoMemory>,
+    ) -> Result<&'static T, NoMemory> {
         loop {
             let seen = self.current.load(Acquire);
             if let Some(value) = Self::if_ours(seen) {
-                return value;
+                return Ok(value);
             }
-            let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            let fresh = Box::into_raw(heap::boxed((generation(), make()?))?);
             if self.current.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: our own box, which was never published.
                 drop(unsafe { Box::from_raw(fresh) });

@@ -1,12 +1,13 @@
 //! The start of the event path. [`notify`] only records: it does not allocate, lock, wait, log,
 //! panic or touch thread-local storage.
 
-use crate::fork::{PerProcess, event_readers};
-use crate::snapshot::Snapshot;
-use crate::{AddrRange, Event, dispatch};
+use crate::chain::Chain;
+use crate::dispatch::{self, Listener};
+use crate::fork::event_readers;
+use crate::{AddrRange, Event};
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
-use std::sync::{Arc, Mutex, PoisonError};
 
 /// A subscriber that runs inside the call that changes the pages.
 ///
@@ -20,16 +21,36 @@ pub unsafe trait InlineSubscriber: Send + Sync + 'static {
     fn on_event(&self, event: Event);
 }
 
-#[derive(Clone)]
-pub(crate) struct Item {
-    pub(crate) id: u64,
-    pub(crate) range: AddrRange,
-    /// `None` stands for an ordinary subscriber, whose events go to the dispatch thread.
-    pub(crate) subscriber: Option<Arc<dyn InlineSubscriber>>,
+// SAFETY: it only calls one.
+unsafe impl<S: InlineSubscriber + ?Sized> InlineSubscriber for Arc<S> {
+    #[inline]
+    fn on_event(&self, event: Event) {
+        S::on_event(self, event);
+    }
 }
 
-static ITEMS: Snapshot<Vec<Item>> = Snapshot::new(AtomicPtr::new(null_mut()));
-static WRITER: PerProcess<Mutex<()>> = PerProcess::new();
+// SAFETY: it only calls one.
+unsafe impl<S: InlineSubscriber + ?Sized> InlineSubscriber for &'static S {
+    #[inline]
+    fn on_event(&self, event: Event) {
+        S::on_event(self, event);
+    }
+}
+
+pub(crate) enum Kind {
+    Inline(Box<dyn InlineSubscriber>),
+    Ordinary(Listener),
+}
+
+pub(crate) struct Subscriber {
+    /// Rises along the chain.
+    pub(crate) number: u64,
+    pub(crate) range: AddrRange,
+    pub(crate) kind: Kind,
+}
+
+/// Its readers are the [`event_readers`].
+pub(crate) static SUBSCRIBERS: Chain<Subscriber> = Chain(AtomicPtr::new(null_mut()));
 
 /// Publishes an event to every subscriber whose range it overlaps. Inline subscribers have run
 /// when it returns.
@@ -37,26 +58,15 @@ static WRITER: PerProcess<Mutex<()>> = PerProcess::new();
 /// Safe to call inside an allocator or a signal handler. It leaves `errno` alone.
 #[inline]
 pub fn notify(event: Event) {
-    ITEMS.read(event_readers(), |items| {
-        let mut queue = false;
-        for item in items.iter().filter(|item| item.range.overlaps(event.range())) {
-            match &item.subscriber {
-                Some(subscriber) => subscriber.on_event(event),
-                None => queue = true,
-            }
+    let reading = event_readers().enter();
+    let mut queue = false;
+    for subscriber in SUBSCRIBERS.items(&reading).filter(|it| it.range.overlaps(event.range())) {
+        match &subscriber.kind {
+            Kind::Inline(inline) => inline.on_event(event),
+            Kind::Ordinary(_) => queue = true,
         }
-        if queue {
-            dispatch::enqueue(event);
-        }
-    });
-}
-
-/// Changes the list. When it returns, no thread is using the old one. Not on the event path.
-pub(crate) fn edit(change: impl FnOnce(&mut Vec<Item>)) {
-    let writer = WRITER.get().lock().unwrap_or_else(PoisonError::into_inner);
-    let mut items = ITEMS.read(event_readers(), Vec::clone).unwrap_or_default();
-    change(&mut items);
-    let old = ITEMS.replace(event_readers(), items);
-    drop(writer);
-    drop(old); // A subscriber's destructor may unsubscribe another.
+    }
+    if queue {
+        dispatch::enqueue(event);
+    }
 }

@@ -49,6 +49,18 @@ pub fn nap(time: Duration) {
     }
 }
 
+/// Runs `body`, and puts `errno` back as it was.
+#[inline]
+pub fn keeping_errno<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: `errno` is in libc's static thread-local block, which every thread has throughout.
+    unsafe {
+        let errno = libc::__errno_location();
+        let (saved, result) = (*errno, body());
+        *errno = saved;
+        result
+    }
+}
+
 pub(crate) fn timespec(time: Duration) -> libc::timespec {
     libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() }
 }

@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 mod bell;
+mod chain;
+mod changes;
 mod device;
 mod dispatch;
 mod event;
@@ -16,7 +18,6 @@ mod readers;
 mod registry;
 mod resident;
 mod ring;
-mod snapshot;
 mod subscription;
 mod sync;
 mod thread;
@@ -35,16 +36,17 @@ pub use subscription::{Subscription, subscribe, subscribe_inline};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bell::Bell;
+    pub use crate::changes::{discards, segment_at};
     pub use crate::fork::{
         PerProcess, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
         is_generation_at_rest, let_reader_finish,
     };
-    pub use crate::kernel::{kernel_version, nap, read_file};
+    pub use crate::kernel::{keeping_errno, kernel_version, nap, read_file};
     pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};
     pub use crate::readers::{Grace, Readers};
     pub use crate::registry::Registered;
     pub use crate::resident::keep_library_loaded;
-    pub use crate::sync::fence_after_rmw;
+    pub use crate::sync::{fence_after_rmw, wait_until};
     pub use crate::thread::Thread;
     pub use crate::unmapping::{before_munmap, on_munmap};
     pub use inventory;

@@ -6,7 +6,7 @@
 //! writer sees the reader. Once each counter has been seen at zero, at any two times, no earlier
 //! reader remains. New readers are steered to the counter already seen, so that the other drains.
 
-use crate::sync::{AtomicUsize, fence, fence_after_rmw, pause};
+use crate::sync::{AtomicUsize, fence, fence_after_rmw, wait_until};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 /// The readers of some shared structure. All zeroes is the empty state.
@@ -51,11 +51,7 @@ impl Readers {
     /// Waits until every reader that is present now has left.
     pub fn wait(&self) {
         let mut grace = Grace::default();
-        let mut attempt: u32 = 0;
-        while !self.poll(&mut grace) {
-            pause(attempt);
-            attempt = attempt.saturating_add(1);
-        }
+        wait_until(|| self.poll(&mut grace));
     }
 
     /// Forgets the threads that a fork left behind.

@@ -3,6 +3,7 @@
 //! Each cell has a turn number. It equals a producer's position when the cell is free for that
 //! position, and is one more when the event in it is complete.
 
+use crate::heap::{self, NoMemory};
 use crate::{AddrRange, Cause, Event};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -19,18 +20,16 @@ struct Cell {
 
 /// Any number of producers, one consumer.
 pub(crate) struct Ring {
-    cells: Box<[Cell]>,
+    cells: Vec<Cell>,
     pushed: AtomicUsize,
 }
 
-impl Default for Ring {
-    fn default() -> Self {
-        let cell = |turn| Cell { turn: AtomicUsize::new(turn), ..Cell::default() };
-        Self { cells: (0..CAPACITY).map(cell).collect(), pushed: AtomicUsize::new(0) }
-    }
-}
-
 impl Ring {
+    pub(crate) fn new() -> Result<Self, NoMemory> {
+        let cell = |turn| Cell { turn: AtomicUsize::new(turn), ..Cell::default() };
+        Ok(Self { cells: heap::collect((0..CAPACITY).map(cell))?, pushed: AtomicUsize::new(0) })
+    }
+
     /// Returns `false` if the ring is full.
     pub(crate) fn push(&self, event: Event) -> bool {
         let mut position = self.pushed.load(Relaxed);

@@ -1,20 +1,25 @@
 //! Subscribing and unsubscribing.
 
+use crate::chain::Node;
 use crate::dispatch::{self, Listener};
-use crate::fork::arm_fork_detection;
-use crate::inline::{self, InlineSubscriber, Item};
-use crate::{AddrRange, Event};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::fork::{arm_fork_detection, event_readers, generation};
+use crate::inline::{InlineSubscriber, Kind, SUBSCRIBERS, Subscriber};
+use crate::sync::wait_until;
+use crate::{AddrRange, Event, heap};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{fmt, io};
 
 /// Dropping it unsubscribes. After that the subscriber is not running and will not run;
 /// dropped from inside the subscriber, it will not run again.
 #[must_use = "dropping a subscription ends it"]
-pub struct Subscription {
-    id: u64,
-    listener: Option<Arc<Listener>>,
-}
+pub struct Subscription(NonNull<Node<Subscriber>>);
+
+// SAFETY: it owns a box, whose contents are `Send + Sync`.
+unsafe impl Send for Subscription {}
+// SAFETY: as above.
+unsafe impl Sync for Subscription {}
 
 /// Calls `callback` on the dispatch thread soon after each event that overlaps `range`.
 ///
@@ -29,31 +34,56 @@ pub fn subscribe(
     callback: impl Fn(Event) + Send + Sync + 'static,
 ) -> io::Result<Subscription> {
     arm_fork_detection()?;
-    let listener = dispatch::add(range, Box::new(callback))?;
-    Ok(Subscription { id: add_item(range, None), listener: Some(listener) })
+    dispatch::start()?;
+    add(range, Kind::Ordinary(Listener::new(heap::boxed(callback)?)))
 }
 
-/// Calls `subscriber` on the event path for each event that overlaps `range`.
+/// Calls `subscriber` on the event path for each event that overlaps `range`. To keep a way to
+/// it, pass an `Arc` or a `&'static`.
 pub fn subscribe_inline(
     range: AddrRange,
-    subscriber: Arc<dyn InlineSubscriber>,
+    subscriber: impl InlineSubscriber,
 ) -> io::Result<Subscription> {
     arm_fork_detection()?;
-    Ok(Subscription { id: add_item(range, Some(subscriber)), listener: None })
+    add(range, Kind::Inline(heap::boxed(subscriber)?))
 }
 
-fn add_item(range: AddrRange, subscriber: Option<Arc<dyn InlineSubscriber>>) -> u64 {
-    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-    let id = NEXT_ID.fetch_add(1, Relaxed);
-    inline::edit(|items| items.push(Item { id, range, subscriber }));
-    id
+fn add(range: AddrRange, kind: Kind) -> io::Result<Subscription> {
+    static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
+    let room = heap::room()?;
+    Ok(as_only_writer(|| {
+        let subscriber = Subscriber { number: LAST_NUMBER.fetch_add(1, Relaxed) + 1, range, kind };
+        let node = NonNull::from(Box::leak(Box::write(room, Node::new(subscriber))));
+        // SAFETY: the node is new, and only the subscription's `drop` frees it.
+        unsafe { SUBSCRIBERS.link(node) };
+        Subscription(node)
+    }))
+}
+
+/// The lock holds its owner's generation, so it is free in a forked child.
+fn as_only_writer<T>(change: impl FnOnce() -> T) -> T {
+    static LOCK: AtomicU64 = AtomicU64::new(0);
+    let ours = generation();
+    wait_until(|| LOCK.swap(ours, Acquire) != ours);
+    let result = change();
+    LOCK.store(0, Release);
+    result
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        inline::edit(|items| items.retain(|item| item.id != self.id));
-        if let Some(listener) = &self.listener {
-            dispatch::remove(listener);
+        // SAFETY: `add` linked it.
+        as_only_writer(|| unsafe { SUBSCRIBERS.unlink(self.0) });
+        event_readers().wait();
+        // SAFETY: it is our box, which no reader can find now. Only the dispatch thread can still
+        // have it, and the listener says when it has not.
+        unsafe {
+            if let Kind::Ordinary(listener) = &self.0.as_ref().item.kind
+                && !listener.finish()
+            {
+                return;
+            }
+            drop(Box::from_raw(self.0.as_ptr()));
         }
     }
 }

@@ -14,11 +14,14 @@ pub fn fence_after_rmw() {
     }
 }
 
-/// Waits a little, longer as `attempt` grows. Never called on the event path.
-pub(crate) fn pause(attempt: u32) {
-    if attempt < 64 {
-        std::thread::yield_now();
-    } else {
-        crate::kernel::nap(std::time::Duration::from_micros(100));
+/// Asks until it is `done`: at first without a break, then every 0.1 ms. Not for the event path.
+#[inline]
+pub fn wait_until(mut done: impl FnMut() -> bool) {
+    let mut yields = 0..64;
+    while !done() {
+        match yields.next() {
+            Some(_) => std::thread::yield_now(),
+            None => crate::kernel::nap(std::time::Duration::from_micros(100)),
+        }
     }
 }

@@ -18,7 +18,7 @@ static GATE: PerProcess<Gate> = PerProcess::new();
 /// Closes the gate at exit, before the destructors of every driver that runs by now.
 pub(crate) fn close_gate_at_exit() -> bool {
     extern "C" fn close() {
-        let gate = GATE.get();
+        let Ok(gate) = GATE.get() else { return };
         gate.closed.store(true, SeqCst);
         // Bounded, for the exiting thread may hold the very lock that a sweep is waiting for.
         for _ in (0..2000).take_while(|_| gate.inside.load(SeqCst) != 0) {
@@ -32,7 +32,7 @@ pub(crate) fn close_gate_at_exit() -> bool {
 
 /// Makes one call to a driver, unless the process is exiting.
 pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
-    let gate = GATE.get();
+    let gate = GATE.get().ok()?;
     // Either `close` sees that we are inside, or we see that it has closed.
     gate.inside.fetch_add(1, SeqCst);
     let result = (!gate.closed.load(SeqCst)).then(call);

@@ -73,7 +73,8 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
     }
 
     fn watch_allocation(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
-        let watched = self.watched.get();
+        let watched =
+            self.watched.get().map_err(|_| Unwatchable::new("the process is out of memory"))?;
         if watched.contains(allocation) {
             return Ok(());
         }
@@ -102,8 +103,8 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
 
     fn is_current(&self, allocation: &Allocation) -> bool {
         let exists = self.exists(allocation);
-        if !exists {
-            self.watched.get().report_gone(allocation);
+        if !exists && let Ok(watched) = self.watched.get() {
+            watched.report_gone(allocation);
         }
         exists
     }

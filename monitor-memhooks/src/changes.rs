@@ -9,7 +9,7 @@
 use crate::call::Call;
 use crate::kernel::{self, Outcome};
 use crate::{arch, tripwire};
-use monitor_core::internal::before_munmap;
+use monitor_core::internal::{before_munmap, discards, read_file, segment_at};
 use monitor_core::{AddrRange, Cause, Event, notify, page_size};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -21,7 +21,8 @@ static DEFAULT_HUGE_PAGE: AtomicUsize = AtomicUsize::new(arch::LARGEST_HUGE_PAGE
 /// Looks up what the event path cannot. Not itself on that path.
 pub(crate) fn learn_page_sizes() {
     page_size();
-    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let mut buffer = [0; 8192];
+    let text = read_file(c"/proc/meminfo", &mut buffer).unwrap_or_default();
     let field = text.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
     if let Some(kib) = field.and_then(|field| field.trim_matches([' ', 'k', 'B']).parse().ok()) {
         DEFAULT_HUGE_PAGE.store(usize::saturating_mul(kib, 1024), Relaxed);
@@ -34,11 +35,11 @@ pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
     let &[a, b, c, d, _, _] = args;
     match call {
         Call::Munmap => munmap(a, b, proceed),
-        Call::Madvise if discards(c) => {
+        Call::Madvise if discards(c as i32) => {
             _ = proceed();
             report(pages(a, b), Cause::Discarded);
         }
-        Call::ProcessMadvise if discards(d) => process_madvise(b, c, proceed),
+        Call::ProcessMadvise if discards(d as i32) => process_madvise(b, c, proceed),
         Call::Madvise | Call::ProcessMadvise => _ = proceed(),
         Call::Mmap => mmap(args, proceed),
         Call::Mremap => mremap(args, proceed),
@@ -102,35 +103,6 @@ fn munmap(addr: usize, len: usize, proceed: Proceed<'_>) {
         }
         proceed()
     });
-}
-
-/// Advice discards unless it is known not to. The kernel neither reclaims, merges nor collapses
-/// a pinned page.
-#[inline]
-fn discards(advice: usize) -> bool {
-    const MADV_COLLAPSE: i32 = 25;
-    !matches!(
-        advice as i32,
-        libc::MADV_NORMAL
-            | libc::MADV_RANDOM
-            | libc::MADV_SEQUENTIAL
-            | libc::MADV_WILLNEED
-            | libc::MADV_DONTFORK
-            | libc::MADV_DOFORK
-            | libc::MADV_MERGEABLE
-            | libc::MADV_UNMERGEABLE
-            | libc::MADV_HUGEPAGE
-            | libc::MADV_NOHUGEPAGE
-            | libc::MADV_DONTDUMP
-            | libc::MADV_DODUMP
-            | libc::MADV_WIPEONFORK
-            | libc::MADV_KEEPONFORK
-            | libc::MADV_COLD
-            | libc::MADV_PAGEOUT
-            | libc::MADV_POPULATE_READ
-            | libc::MADV_POPULATE_WRITE
-            | MADV_COLLAPSE
-    )
 }
 
 #[inline(never)]
@@ -210,21 +182,6 @@ fn shmat(id: usize, addr: usize, flags: usize, proceed: Proceed<'_>) {
 #[inline(never)]
 fn shmdt(addr: usize, proceed: Proceed<'_>) {
     _ = around(segment_at(addr), Cause::Unmapped, proceed);
-}
-
-/// Spans what is left of the segment attached at `addr`. As for the kernel, that is each piece
-/// whose offset is its distance from `addr`.
-fn segment_at(addr: usize) -> AddrRange {
-    let mut span = pages(addr, 1);
-    let start = span.start();
-    let is_complete = kernel::visit_mappings(&mut |mapping| {
-        if mapping.name.starts_with(b"/SYSV")
-            && mapping.range.start().checked_sub(start) == Some(mapping.offset as usize)
-        {
-            span = span.hull(mapping.range);
-        }
-    });
-    if is_complete { span } else { between(start, usize::MAX) }
 }
 
 /// The descriptor is taken to name this process: no other may be told to discard.

@@ -3,10 +3,9 @@
 
 use crate::arch;
 use libc::c_long;
-use monitor_core::internal::{Mapping, for_each_mapping};
+use monitor_core::internal::keeping_errno;
 use monitor_core::page_size;
 use std::mem::MaybeUninit;
-use std::ops::ControlFlow;
 
 /// A system call's registers. The stubs, and other copies of this library, know the layout.
 #[repr(C)]
@@ -113,26 +112,4 @@ pub(crate) fn path_of(fd: u32, buffer: &mut [u8]) -> Option<&[u8]> {
     let len =
         unsafe { call(libc::SYS_readlinkat, [libc::AT_FDCWD as usize, link, into, buffer.len()]) };
     buffer.get(..len.ok().filter(|len| *len < buffer.len())?)
-}
-
-/// Visits every mapping, or returns `false`.
-#[inline(never)] // Its buffers stay out of the frames of the common calls.
-pub(crate) fn visit_mappings(visit: &mut dyn FnMut(&Mapping<'_>)) -> bool {
-    keeping_errno(|| {
-        for_each_mapping(|mapping| {
-            visit(mapping);
-            ControlFlow::Continue(())
-        })
-        .is_ok()
-    })
-}
-
-fn keeping_errno<T>(body: impl FnOnce() -> T) -> T {
-    // SAFETY: `errno` is in libc's static thread-local block, which every thread has throughout.
-    unsafe {
-        let errno = *libc::__errno_location();
-        let result = body();
-        *libc::__errno_location() = errno;
-        result
-    }
 }

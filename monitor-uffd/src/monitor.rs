@@ -58,7 +58,7 @@ impl Monitor for Uffd {
     fn start(&self) -> Result<(), Refusal> {
         keep_library_loaded();
         handle_forks().map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
-        let process = PROCESS.get();
+        let process = PROCESS.get()?;
         let _starting = process.starting.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(running) = process.running.get() {
             return running.check().map_err(|stopped| Refusal::new(stopped.reason()));

@@ -65,7 +65,7 @@ impl Subscriber for Forwarder {
 
     fn event(&self, event: &Event) {
         let level = level_of(event.metadata());
-        let _reading = READERS.get().enter();
+        let Ok(_reading) = READERS.get().map(Readers::enter) else { return };
         // SAFETY: it is not freed while we read.
         let sink = unsafe { SINK.load(Acquire).as_ref() };
         let Some(sink) = sink.filter(|sink| level <= sink.level && !IN_CALLBACK.get()) else {
@@ -126,7 +126,7 @@ pub unsafe extern "C" fn mrcache_set_log(
             sink = Box::into_raw(Box::new(Sink { level, callback, context: Opaque::new(context) }));
         }
         let old = SINK.swap(sink, AcqRel);
-        READERS.get().wait();
+        READERS.peek().inspect(|readers| readers.wait());
         if !old.is_null() {
             // SAFETY: we unlinked the box, and its readers have left.
             drop(unsafe { Box::from_raw(old) });

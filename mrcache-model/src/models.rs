@@ -1,10 +1,10 @@
 //! The protocols, each with the property that it must keep.
 
+use crate::chain::{Chain, Node};
 use crate::entry::{Check, Entry};
 use crate::hold::{Block, Hold};
 use crate::index::{Candidate, Index};
 use crate::readers::Readers;
-use crate::snapshot::Snapshot;
 use crate::sync::{AtomicPtr, AtomicU64};
 use crate::table::Writer;
 use crate::{Access, AddrRange, check};
@@ -73,12 +73,18 @@ impl Cache {
 fn a_subscriber_is_not_running_once_it_is_off_the_list() {
     let model = || {
         let readers: &Readers = leak();
-        let list: &Snapshot<&Entry> = Box::leak(Box::new(Snapshot::new(AtomicPtr::default())));
-        list.replace(readers, leak());
-        let event = spawn(|| list.read(readers, |subscriber| subscriber.details.key.get()));
-        let old = Box::leak(list.replace(readers, leak()).unwrap());
-        old.details.key.set(1);
-        assert_eq!(event.join().unwrap(), Some(0));
+        let chain: &Chain<&Entry> = Box::leak(Box::new(Chain(AtomicPtr::default())));
+        let [leaver, stayer]: [&Entry; 2] = [leak(), leak()];
+        stayer.details.key.set(2);
+        let nodes = [leaver, stayer].map(|it| Box::leak(Box::new(Node::new(it))).into());
+        // SAFETY: this is the only writer, and the nodes are never freed.
+        nodes.into_iter().for_each(|node| unsafe { chain.link(node) });
+        let event = spawn(|| chain.items(&readers.enter()).map(|it| it.details.key.get()).sum());
+        // SAFETY: as above.
+        unsafe { chain.unlink(nodes[0]) };
+        readers.wait();
+        leaver.details.key.set(1);
+        assert_eq!(event.join().ok(), Some(2_u64));
     };
     check(model, &["reader's fence", "writer's fence"]);
 }

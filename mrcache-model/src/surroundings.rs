@@ -14,8 +14,10 @@ pub(crate) mod sync {
         fence(std::sync::atomic::Ordering::SeqCst);
     }
 
-    pub(crate) fn pause(_attempt: u32) {
-        loom::thread::yield_now();
+    pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
+        while !done() {
+            loom::thread::yield_now();
+        }
     }
 }
 

@@ -51,8 +51,9 @@ impl Instance {
             bytes: config.max_bytes.unwrap_or_else(default_max_bytes),
             shared: config.max_bytes.is_none(),
         };
-        let store =
-            Process::get().take_store().map_err(failed("there is no memory for the cache"))?;
+        let store = Process::get()
+            .and_then(Process::take_store)
+            .map_err(failed("there is no memory for the cache"))?;
         store.open(Arc::clone(&backend), limits);
 
         let mut instance = Box::new(Self {
@@ -65,7 +66,7 @@ impl Instance {
             background: None,
         });
 
-        let subscription = subscribe_inline(AddrRange::ALL, Arc::new(Subscriber(store)));
+        let subscription = subscribe_inline(AddrRange::ALL, Subscriber(store));
         instance.subscription = Some(subscription.map_err(failed("cannot subscribe to events"))?);
         if config.background {
             let background = Background::start(store, instance.monitors.devices().collect());

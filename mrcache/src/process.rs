@@ -25,8 +25,8 @@ pub(crate) struct Process {
 static PROCESS: PerProcess<Process> = PerProcess::new();
 
 impl Process {
-    pub(crate) fn get() -> &'static Self {
-        PROCESS.get()
+    pub(crate) fn get() -> io::Result<&'static Self> {
+        Ok(PROCESS.get()?)
     }
 
     pub(crate) fn peek() -> Option<&'static Self> {

@@ -1,0 +1,72 @@
+//! A list that is read on the event path and changed off it. Readers never wait. Each change is
+//! one store, so a fork finds the list whole, and taking an item out allocates nothing.
+
+use crate::readers::Reading;
+use crate::sync::AtomicPtr;
+use std::iter;
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// Null, or the first node. All the readers of one chain enter the same `Readers`.
+pub(crate) struct Chain<T>(pub(crate) AtomicPtr<Node<T>>);
+
+pub(crate) struct Node<T> {
+    rest: Chain<T>,
+    pub(crate) item: T,
+}
+
+impl<T> Node<T> {
+    pub(crate) fn new(item: T) -> Self {
+        Self { rest: Chain(AtomicPtr::new(null_mut())), item }
+    }
+}
+
+impl<T: Sync> Chain<T> {
+    /// The nodes, oldest first.
+    #[inline(always)]
+    pub(crate) fn nodes(&self, _: &Reading<'_>) -> impl Iterator<Item = NonNull<Node<T>>> {
+        let first = NonNull::new(self.0.load(Acquire));
+        // SAFETY: a node is freed only after the readers that could find it have left.
+        iter::successors(first, |node| NonNull::new(unsafe { node.as_ref() }.rest.0.load(Acquire)))
+    }
+
+    /// The items, oldest first.
+    #[inline(always)]
+    pub(crate) fn items<'a>(&self, reading: &'a Reading<'_>) -> impl Iterator<Item = &'a T>
+    where
+        T: 'a,
+    {
+        // SAFETY: as in `nodes`.
+        self.nodes(reading).map(|node| &unsafe { node.as_ref() }.item)
+    }
+
+    /// Adds a node at the end.
+    ///
+    /// # Safety
+    /// The caller is the only writer. The node is new, and stays until it has been unlinked and
+    /// the readers of that moment have left.
+    pub(crate) unsafe fn link(&self, node: NonNull<Node<T>>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.leading_to(null_mut()) }.store(node.as_ptr(), Release);
+    }
+
+    /// Takes a node out. It goes on leading its readers to the rest.
+    ///
+    /// # Safety
+    /// The caller is the only writer, and the node is in the chain.
+    pub(crate) unsafe fn unlink(&self, node: NonNull<Node<T>>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.leading_to(node.as_ptr()).store(node.as_ref().rest.0.load(Acquire), Release) }
+    }
+
+    /// # Safety
+    /// The caller is the only writer, and `node` is null or in the chain.
+    unsafe fn leading_to(&self, node: *mut Node<T>) -> &AtomicPtr<Node<T>> {
+        let mut link = &self.0;
+        while link.load(Acquire) != node {
+            // SAFETY: `node` is still ahead, so this is a linked one, which only we could unlink.
+            link = unsafe { &(*link.load(Acquire)).rest.0 };
+        }
+        link
+    }
+}
