@@ -18,6 +18,7 @@ mod readers;
 mod registry;
 mod resident;
 mod ring;
+mod shared;
 mod subscription;
 mod sync;
 mod thread;
@@ -54,5 +55,6 @@ pub mod internal {
     /// Allocations that can fail.
     pub mod heap {
         pub use crate::heap::*;
+        pub use crate::shared::Shared;
     }
 }
