@@ -97,7 +97,7 @@ fn run(config: Config) -> Result<Report> {
             }
         }
     }
-    let (monitors, counters) = (cache.monitors(), cache.counters());
+    let (monitors, counters) = (cache.monitors().collect(), cache.counters());
     Ok(Report { monitors, counters, wrong_bytes, registering, sending })
 }
 

@@ -89,6 +89,17 @@ pub fn text(value: impl fmt::Display) -> Cow<'static, str> {
     string(value).map_or(Cow::Borrowed("(there is no memory to describe the failure)"), Cow::Owned)
 }
 
+/// Shows the items with `separator` between them, as `join` would.
+pub fn joined<I>(items: impl Fn() -> I, separator: &str) -> impl fmt::Display
+where
+    I: IntoIterator<Item: fmt::Display>,
+{
+    fmt::from_fn(move |f| {
+        let before = |at: usize| if at == 0 { "" } else { separator };
+        items().into_iter().enumerate().try_for_each(|(at, item)| write!(f, "{}{item}", before(at)))
+    })
+}
+
 /// Shows an `io::Error` as it would show itself, which it cannot do without allocating.
 pub fn shown(error: &io::Error) -> impl fmt::Display {
     fmt::from_fn(move |f| {

@@ -8,7 +8,7 @@ use uring_reg::Uring;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let cache = Cache::new(Uring::new()?, Config::from_env()?.with_monitors("blocks")?)?;
-    println!("monitors: {:?}", cache.monitors());
+    println!("monitors: {:?}", Vec::from_iter(cache.monitors()));
 
     let block = Block::new(64 << 10)?;
     drop(cache.acquire(block.bytes(), Access::LOCAL_WRITE)?);

@@ -21,10 +21,10 @@ mod cache {
     fn userfaultfd_keeps_it_fresh() {
         isolated(|| {
             let cache = open("monitors=auto,max_bytes=inf");
-            if cache.monitors().is_empty() {
+            if cache.monitors().count() == 0 {
                 return testkit::skip("userfaultfd is not available");
             }
-            assert_eq!(cache.monitors(), ["uffd"]);
+            assert_eq!(Vec::from_iter(cache.monitors()), ["uffd"]);
             let check = |range, change: Box<dyn FnOnce() + '_>| {
                 let first = key(&cache, range);
                 assert_eq!(key(&cache, range), first);

@@ -32,7 +32,7 @@ pub fn counting_cache(options: &str, max_entries: usize) -> Result<Cache<Countin
 enum Kind {
     /// No cache: what is left is the system calls, or the clock.
     Bare,
-    Rust(Cache<Counting>),
+    Rust(Box<Cache<Counting>>),
     Library {
         use_all: unsafe extern "C" fn(*const usize, usize, usize) -> usize,
         registrations: extern "C" fn() -> usize,
@@ -51,7 +51,7 @@ impl Contender {
         let start_up = time(1, || {
             match name {
                 "bare" => {}
-                "rust" => kind = Kind::Rust(counting_cache(options, max_entries)?),
+                "rust" => kind = Kind::Rust(counting_cache(options, max_entries)?.into()),
                 // SAFETY: the library is built from `contenders`, whose header gives these types,
                 // and is never unloaded.
                 path => unsafe {

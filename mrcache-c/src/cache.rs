@@ -156,7 +156,7 @@ pub unsafe extern "C" fn mrcache_monitors(
 ) -> c_int {
     // SAFETY: the header's rules.
     guard(|| unsafe {
-        let names = borrow(cache, "cache")?.monitors().join("+");
+        let names = Vec::from_iter(borrow(cache, "cache")?.monitors()).join("+");
         write_text(buffer, size, if names.is_empty() { "none" } else { &names })
     })
 }
@@ -172,9 +172,5 @@ pub unsafe extern "C" fn mrcache_options(
     size: usize,
 ) -> c_int {
     // SAFETY: the header's rules.
-    guard(|| unsafe {
-        let settings = borrow(cache, "cache")?.config().settings();
-        let pairs: Vec<_> = settings.iter().map(|s| format!("{}={}", s.key, s.value)).collect();
-        write_text(buffer, size, pairs.join(","))
-    })
+    guard(|| unsafe { write_text(buffer, size, borrow(cache, "cache")?.config()) })
 }

@@ -5,8 +5,8 @@ use mrcache_peers::Patcher;
 use serde_json::{Value, json};
 
 pub fn render(report: &Report) -> String {
-    let settings = report.settings.iter().map(|setting| {
-        json!({ "key": setting.key, "value": setting.value, "source": setting.source.to_string() })
+    let settings = report.config.settings().map(|setting| {
+        json!({ "key": setting.key(), "value": setting.value().to_string(), "source": setting.source().to_string() })
     });
     let opened = report.cache.as_ref().ok();
     let whole = json!({

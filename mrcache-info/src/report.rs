@@ -1,7 +1,7 @@
 //! Finding out, by trying each thing.
 
 use mrcache::monitor::{Monitor, Role, page_size};
-use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request, Setting};
+use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request};
 use mrcache_peers::Patcher;
 use uring_reg::Uring;
 use verbs_reg::{Domain, Verbs};
@@ -34,7 +34,7 @@ pub struct Report {
     pub registrars: Vec<Finding>,
     pub patchers: Result<Vec<Patcher>, String>,
     pub lock_limit: Option<usize>,
-    pub settings: Vec<Setting>,
+    pub config: Config,
     pub cache: Result<Opened, String>,
 }
 
@@ -44,7 +44,7 @@ impl Report {
         let page = (heap.as_ptr() as usize).next_multiple_of(page_size());
         let page = AddrRange::saturating(page, page_size());
         Self {
-            settings: config.settings(),
+            config: config.clone(),
             // These two come before the monitors, to find the process as a program would.
             patchers: mrcache_peers::patchers().map_err(|error| error.to_string()),
             cache: open(config, page).map_err(|error| error.to_string()),
@@ -73,7 +73,10 @@ impl Registrar for NoPins {
 fn open(config: Config, page: AddrRange) -> Result<Opened, mrcache::Error> {
     let cache = Cache::new(NoPins, config)?;
     let uncached = cache.acquire_addr(page.start(), page.len(), Access::LOCAL_WRITE)?.uncached();
-    Ok(Opened { monitors: cache.monitors(), uncached: uncached.map(|why| why.to_string()) })
+    Ok(Opened {
+        monitors: cache.monitors().collect(),
+        uncached: uncached.map(|why| why.to_string()),
+    })
 }
 
 fn try_monitor(monitor: &dyn Monitor, page: AddrRange) -> Finding {

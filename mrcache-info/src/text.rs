@@ -3,8 +3,8 @@
 use crate::report::{Finding, Report};
 
 pub fn render(report: &Report) -> String {
-    let settings = report.settings.iter().map(|setting| {
-        [setting.key.to_owned(), setting.value.clone(), format!("({})", setting.source)]
+    let settings = report.config.settings().map(|setting| {
+        [setting.key().to_owned(), setting.value().to_string(), format!("({})", setting.source())]
     });
     [
         format!("mrcache {}\n", env!("CARGO_PKG_VERSION")),

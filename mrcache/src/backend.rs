@@ -3,14 +3,15 @@
 use crate::details::KeyCell;
 use crate::entry::Entry;
 use crate::{Registrar, RegistrarError};
-use std::alloc::{self, Layout};
-use std::mem::MaybeUninit;
+use monitor_core::internal::heap;
+use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
 
 pub(crate) enum Failure {
     Error(RegistrarError),
     /// With the panic's message, if it had one.
-    Panic(String),
+    Panic(Cow<'static, str>),
 }
 
 /// Every entry passed in belongs to a store that is open on this backend.
@@ -30,6 +31,42 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn deregister(&self, entry: &Entry) -> Result<(), Failure>;
 }
 
+/// A store's hold on its registrar. It ends once the cache and its last entry have gone.
+pub(crate) struct Lease {
+    backend: NonNull<dyn Backend>,
+    is_owner: bool,
+}
+
+// SAFETY: it stands for a box of something that is `Send + Sync`.
+unsafe impl Send for Lease {}
+
+impl Lease {
+    /// One that drops the registrar when it ends.
+    pub(crate) fn owning<R: Registrar>(registrar: Box<R>) -> (Self, NonNull<R>) {
+        let registrar = NonNull::from(Box::leak(registrar));
+        (Self { backend: registrar, is_owner: true }, registrar)
+    }
+
+    /// For a forked child, where the lease that it inherited never ends.
+    pub(crate) fn inherited(backend: NonNull<dyn Backend>) -> Self {
+        Self { backend, is_owner: false }
+    }
+
+    /// Valid for as long as the lease.
+    pub(crate) fn backend(&self) -> NonNull<dyn Backend> {
+        self.backend
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.is_owner {
+            // SAFETY: `owning` leaked the box, and its users have ended with the lease.
+            drop(unsafe { Box::from_raw(self.backend.as_ptr()) });
+        }
+    }
+}
+
 const fn is_inline<K>() -> bool {
     size_of::<K>() <= size_of::<KeyCell>() && align_of::<K>() <= align_of::<KeyCell>()
 }
@@ -45,24 +82,10 @@ pub(crate) unsafe fn key<K>(entry: &Entry) -> &K {
     unsafe { if is_inline::<K>() { &*cell.cast::<K>() } else { &*cell.cast::<Box<K>>() } }
 }
 
-/// `Box::new_uninit`, except that it can fail.
-fn try_box<K>() -> Option<Box<MaybeUninit<K>>> {
-    if size_of::<K>() == 0 {
-        return Some(Box::new_uninit());
-    }
-    // SAFETY: the size is not zero, and the layout is the one with which the box will free it.
-    unsafe {
-        let memory = alloc::alloc(Layout::new::<K>());
-        (!memory.is_null()).then(|| Box::from_raw(memory.cast()))
-    }
-}
-
 fn guarded<T>(call: impl FnOnce() -> Result<T, RegistrarError>) -> Result<T, Failure> {
     let outcome = catch_unwind(AssertUnwindSafe(call)).map_err(|payload| {
-        let text = payload.downcast_ref::<&str>().map(ToString::to_string);
-        Failure::Panic(
-            text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default(),
-        )
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        Failure::Panic(heap::text(text.or(payload.downcast_ref().copied()).unwrap_or_default()))
     });
     outcome?.map_err(Failure::Error)
 }
@@ -77,8 +100,8 @@ impl<R: Registrar> Backend for R {
             unsafe { cell.cast::<R::Key>().write(key) };
         } else {
             let no_memory =
-                || Failure::Error(RegistrarError::new(libc::ENOBUFS, "no memory for the key"));
-            let key = Box::write(try_box().ok_or_else(no_memory)?, register()?);
+                |_| Failure::Error(RegistrarError::new(libc::ENOBUFS, "no memory for the key"));
+            let key = Box::write(heap::room().map_err(no_memory)?, register()?);
             // SAFETY: a box fits the cell, which is the caller's alone.
             unsafe { cell.cast::<Box<R::Key>>().write(key) };
         }

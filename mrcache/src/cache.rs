@@ -1,16 +1,16 @@
 //! The cache as its user sees it.
 
-use crate::backend::Backend;
+use crate::backend::Lease;
 use crate::hold::Hold;
 use crate::instance::Instance;
 use crate::list::address;
 use crate::reclaim::release;
 use crate::store::Store;
 use crate::{Access, Config, Counters, Error, ErrorKind, Handle, Registrar};
-use monitor_core::internal::{event_readers, let_reader_finish};
+use monitor_core::internal::{event_readers, heap, let_reader_finish};
 use monitor_core::{AddrRange, MemoryKind, page_size};
 use std::fmt;
-use std::sync::Arc;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
@@ -63,15 +63,21 @@ pub struct Cache<R: Registrar> {
     instance: AtomicPtr<Instance>,
     /// The instance's store, one load nearer.
     store: AtomicPtr<Store>,
-    registrar: Arc<R>,
+    /// The store has the lease until the cache is dropped.
+    registrar: NonNull<R>,
     config: Config,
 }
+
+// SAFETY: the pointers stand for boxes and references of things that are `Send + Sync`.
+unsafe impl<R: Registrar> Send for Cache<R> {}
+// SAFETY: as above.
+unsafe impl<R: Registrar> Sync for Cache<R> {}
 
 impl<R: Registrar> Cache<R> {
     /// Starts the monitors that `config` chooses, and opens an empty cache.
     pub fn new(registrar: R, config: Config) -> Result<Self, Error> {
-        let registrar = Arc::new(registrar);
-        let instance = Instance::open(Arc::clone(&registrar) as Arc<dyn Backend>, &config)?;
+        let (lease, registrar) = Lease::owning(heap::boxed(registrar).map_err(Error::no_memory)?);
+        let instance = Instance::open(lease, &config)?;
         let store = AtomicPtr::new(address(instance.store));
         Ok(Self { store, instance: AtomicPtr::new(Box::into_raw(instance)), registrar, config })
     }
@@ -176,8 +182,8 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// The names of the monitors that are in use now.
-    pub fn monitors(&self) -> Vec<&'static str> {
-        self.ours().map(|instance| instance.monitors.names()).unwrap_or_default()
+    pub fn monitors(&self) -> impl Iterator<Item = &'static str> {
+        self.ours().into_iter().flat_map(|instance| instance.monitors.names())
     }
 
     /// The options that the cache was opened with.
@@ -187,7 +193,8 @@ impl<R: Registrar> Cache<R> {
 
     /// The registrar.
     pub fn registrar(&self) -> &R {
-        &self.registrar
+        // SAFETY: the cache is open.
+        unsafe { self.registrar.as_ref() }
     }
 
     #[inline]
@@ -204,10 +211,7 @@ impl<R: Registrar> Cache<R> {
 
     #[cold]
     fn reopen(&self, inherited: &Instance) -> Result<&Instance, Error> {
-        let fresh = Box::into_raw(Instance::open(
-            Arc::clone(&self.registrar) as Arc<dyn Backend>,
-            &self.config,
-        )?);
+        let fresh = Box::into_raw(Instance::open(Lease::inherited(self.registrar), &self.config)?);
         if self.instance.compare_exchange(address(inherited), fresh, AcqRel, Acquire).is_err() {
             // SAFETY: another thread was first, so our box was never published.
             drop(unsafe { Box::from_raw(fresh) });
@@ -245,7 +249,7 @@ fn checked(addr: usize, len: usize) -> Result<AddrRange, Error> {
         )),
         None => Err(Error::new(
             ErrorKind::RangeWraps,
-            format!("{len} bytes at {addr:#x} wrap around the address space"),
+            heap::text(format_args!("{len} bytes at {addr:#x} wrap around the address space")),
         )),
         Some(range) if range.start() == 0 => {
             Err(Error::new(ErrorKind::NullAddress, "the address is null").on(range))

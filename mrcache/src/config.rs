@@ -1,13 +1,15 @@
 //! The options: one grammar for code, the C string and the environment.
 
+use crate::choice::Choice;
 use crate::limits::default_max_bytes;
-use crate::monitors::Choice;
 use crate::{Error, ErrorKind, quantity};
-use std::{env, fmt};
+use monitor_core::internal::heap::{self, joined};
+use std::ffi::{CStr, c_char};
+use std::fmt::{self, Display, Write};
 
 const ENV_PREFIX: &str = "MRCACHE_";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Key {
     Monitors,
     MaxEntries,
@@ -46,16 +48,37 @@ impl fmt::Display for Source {
     }
 }
 
-/// One option as it stands.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Setting {
+/// One option of a [`Config`] as it stands.
+#[derive(Clone, Copy, Debug)]
+pub struct Setting<'a> {
+    config: &'a Config,
+    key: Key,
+}
+
+impl Setting<'_> {
     /// Its name.
-    pub key: &'static str,
+    pub fn key(self) -> &'static str {
+        KEYS[self.key as usize].1
+    }
+
     /// Its value, in a form that [`Config::with_options`] reads.
-    pub value: String,
+    pub fn value(self) -> impl Display {
+        let config = self.config;
+        fmt::from_fn(move |f| match self.key {
+            Key::Monitors => config.monitors.fmt(f),
+            Key::MaxEntries => quantity::show_count(f, config.max_entries),
+            Key::MaxBytes => {
+                quantity::show_size(f, config.max_bytes.unwrap_or_else(default_max_bytes))
+            }
+            Key::Strict => quantity::show_switch(f, config.strict),
+            Key::Background => quantity::show_switch(f, config.background),
+        })
+    }
+
     /// What set it.
-    pub source: Source,
+    pub fn source(self) -> Source {
+        self.config.sources[self.key as usize]
+    }
 }
 
 /// The options of a cache.
@@ -101,30 +124,31 @@ impl Config {
     /// The defaults, overridden by the `MRCACHE_<KEY>` variables that are not empty.
     pub fn from_env() -> Result<Self, Error> {
         let mut config = Self::default();
-        for (name, value) in env::vars_os() {
-            let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-            if let Some(key) = name.strip_prefix(ENV_PREFIX)
-                && !value.trim().is_empty()
-            {
-                let result = config.set(key, &value, Source::Environment);
-                result.map_err(|why| {
-                    bad_option(format!("environment variable {}: {why}", quote(&name)))
-                })?;
+        for_each_variable(|variable| {
+            if variable.starts_with(ENV_PREFIX.as_bytes()) {
+                let variable = heap::string(lossy(variable)).map_err(Error::no_memory)?;
+                let (name, value) = variable.split_once('=').unwrap_or((&variable, ""));
+                if !value.trim().is_empty() {
+                    let place = format_args!("environment variable {}: ", quote(name));
+                    config.set(&name[ENV_PREFIX.len()..], value, Source::Environment, place)?;
+                }
             }
-        }
+            Ok(())
+        })?;
         Ok(config)
     }
 
     /// Applies `key=value,key=value`. Letter case and spaces do not matter; the last value wins.
     pub fn with_options(mut self, options: &str) -> Result<Self, Error> {
         for option in options.split(',').filter(|option| !option.trim().is_empty()) {
-            let result = match option.split_once('=') {
-                Some((key, value)) => self.set(key, value, Source::Code),
-                None => {
-                    Err(format!("{} is not of the form key=value; {}", quote(option), list_keys()))
-                }
-            };
-            result.map_err(bad_option)?;
+            let (key, value) = option.split_once('=').ok_or_else(|| {
+                bad_option(format_args!(
+                    "{} is not of the form key=value; {}",
+                    quote(option),
+                    list_keys()
+                ))
+            })?;
+            self.set(key, value, Source::Code, "")?;
         }
         Ok(self)
     }
@@ -134,7 +158,7 @@ impl Config {
     /// `auto` takes the first of `memhooks`, `ucx` and `uffd` that starts, and each GPU monitor
     /// once its driver is in use. A named monitor that cannot start is an error.
     pub fn with_monitors(mut self, monitors: &str) -> Result<Self, Error> {
-        self.set("monitors", monitors, Source::Code).map_err(bad_option)?;
+        self.set("monitors", monitors, Source::Code, "")?;
         Ok(self)
     }
 
@@ -163,21 +187,14 @@ impl Config {
         Self { background, ..self }.set_by_code(Key::Background)
     }
 
+    /// Whether `strict` is on.
+    pub fn is_strict(&self) -> bool {
+        self.strict
+    }
+
     /// Every option, with its value and its source.
-    pub fn settings(&self) -> Vec<Setting> {
-        let value = |key: Key| match key {
-            Key::Monitors => self.monitors.to_string(),
-            Key::MaxEntries => quantity::show_count(self.max_entries),
-            Key::MaxBytes => quantity::show_size(self.max_bytes.unwrap_or_else(default_max_bytes)),
-            Key::Strict => quantity::show_switch(self.strict),
-            Key::Background => quantity::show_switch(self.background),
-        };
-        KEYS.map(|(key, name)| Setting {
-            key: name,
-            value: value(key),
-            source: self.sources[key as usize],
-        })
-        .into()
+    pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
+        KEYS.into_iter().map(|(key, _)| Setting { config: self, key })
     }
 
     fn set_by_code(mut self, key: Key) -> Self {
@@ -185,31 +202,42 @@ impl Config {
         self
     }
 
-    fn set(&mut self, typed_key: &str, typed_value: &str, source: Source) -> Result<(), String> {
-        let letters = |key: &str| normalise(key).replace(['_', '-'], "");
-        let wanted = letters(typed_key);
-        let found = KEYS.into_iter().find(|(_, name)| letters(name) == wanted);
-        let (key, name) =
-            found.ok_or_else(|| format!("unknown option {}; {}", quote(typed_key), list_keys()))?;
-        let value = normalise(typed_value);
-        let bad = |allowed: &str| {
-            format!("bad value {} for `{name}`: expected {allowed}", quote(typed_value))
+    /// `place` goes before the text of an error.
+    fn set(
+        &mut self,
+        typed_key: &str,
+        typed_value: &str,
+        source: Source,
+        place: impl Display,
+    ) -> Result<(), Error> {
+        let letters = |key| normalise(key).filter(|c| !matches!(c, '_' | '-'));
+        let found = KEYS.into_iter().find(|(_, name)| letters(name).eq(letters(typed_key)));
+        let (key, name) = found.ok_or_else(|| {
+            bad_option(format_args!("{place}unknown option {}; {}", quote(typed_key), list_keys()))
+        })?;
+        let value = fmt::from_fn(|f| normalise(typed_value).try_for_each(|c| f.write_char(c)));
+        let value = heap::string(value).map_err(Error::no_memory)?;
+        let bad = |allowed: &dyn Display| {
+            bad_option(format_args!(
+                "{place}bad value {} for `{name}`: expected {allowed}",
+                quote(typed_value)
+            ))
         };
         match key {
             Key::Monitors => {
                 self.monitors = Choice::parse(&value).map_err(|allowed| bad(&allowed))?
             }
             Key::MaxEntries => {
-                self.max_entries = quantity::count(&value).ok_or_else(|| bad(quantity::COUNT))?
+                self.max_entries = quantity::count(&value).ok_or_else(|| bad(&quantity::COUNT))?
             }
             Key::MaxBytes => {
-                self.max_bytes = Some(quantity::size(&value).ok_or_else(|| bad(quantity::SIZE))?)
+                self.max_bytes = Some(quantity::size(&value).ok_or_else(|| bad(&quantity::SIZE))?)
             }
             Key::Strict => {
-                self.strict = quantity::switch(&value).ok_or_else(|| bad(quantity::SWITCH))?
+                self.strict = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
             }
             Key::Background => {
-                self.background = quantity::switch(&value).ok_or_else(|| bad(quantity::SWITCH))?
+                self.background = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
             }
         }
         self.sources[key as usize] = source;
@@ -217,21 +245,62 @@ impl Config {
     }
 }
 
-fn normalise(text: &str) -> String {
-    text.chars().filter(|c| !c.is_whitespace()).map(|c| c.to_ascii_lowercase()).collect()
+/// Every option, in the form that [`Config::with_options`] reads.
+impl Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pair = |it| fmt::from_fn(move |f| write!(f, "{}={}", Setting::key(it), it.value()));
+        joined(|| self.settings().map(pair), ",").fmt(f)
+    }
 }
 
-fn list_keys() -> String {
-    format!("the options are {}", KEYS.map(|(_, name)| name).join(", "))
+/// Visits each `NAME=value` of the environment, which `std` could only copy, or else abort.
+fn for_each_variable(mut visit: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // SAFETY: null, or C strings up to a null pointer. Whoever changes the environment, in C or
+    // in Rust, must see to it that no other thread reads it meanwhile.
+    unsafe {
+        let mut next = environ;
+        while let Some(variable) = next.as_ref().filter(|variable| !variable.is_null()) {
+            visit(CStr::from_ptr(*variable).to_bytes())?;
+            next = next.add(1);
+        }
+    }
+    Ok(())
+}
+
+fn lossy(bytes: &[u8]) -> impl Display {
+    fmt::from_fn(move |f| {
+        bytes.utf8_chunks().try_for_each(|chunk| {
+            write!(
+                f,
+                "{}{}",
+                chunk.valid(),
+                if chunk.invalid().is_empty() { "" } else { "\u{fffd}" }
+            )
+        })
+    })
+}
+
+fn normalise(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|c| !c.is_whitespace()).map(|c| c.to_ascii_lowercase())
+}
+
+fn list_keys() -> impl Display {
+    fmt::from_fn(|f| write!(f, "the options are {}", joined(|| KEYS.map(|(_, name)| name), ", ")))
 }
 
 /// The user's text for a message, cut short and with anything invisible spelled out.
-fn quote(text: &str) -> String {
-    let mut chars = text.trim().chars();
-    let shown: String = chars.by_ref().take(64).flat_map(char::escape_debug).collect();
-    format!("`{shown}{}`", if chars.next().is_some() { "..." } else { "" })
+fn quote(text: &str) -> impl Display {
+    fmt::from_fn(move |f| {
+        let mut chars = text.trim().chars();
+        f.write_char('`')?;
+        chars.by_ref().take(64).try_for_each(|c| c.escape_debug().fmt(f))?;
+        f.write_str(if chars.next().is_some() { "...`" } else { "`" })
+    })
 }
 
-fn bad_option(message: String) -> Error {
-    Error::new(ErrorKind::BadOption, message)
+fn bad_option(message: fmt::Arguments<'_>) -> Error {
+    Error::new(ErrorKind::BadOption, heap::text(message))
 }

@@ -58,9 +58,7 @@ impl Failure {
     pub(crate) fn into_error(self, kind: ErrorKind, message: &'static str) -> Error {
         let errno = self.errno();
         let (kind, message, detail) = match self {
-            Self::Panic(text) => {
-                (ErrorKind::RegistrarPanicked, "the registrar panicked", text.into())
-            }
+            Self::Panic(text) => (ErrorKind::RegistrarPanicked, "the registrar panicked", text),
             Self::Error(error) if errno.is_some() => (kind, message, error.message),
             Self::Error(error) => {
                 (ErrorKind::Forked, "the registrar cannot be used in a forked child", error.message)

@@ -1,6 +1,7 @@
 //! What can go wrong. Making an error from a fixed text allocates nothing.
 
 use monitor_core::AddrRange;
+use monitor_core::internal::heap::{NoMemory, shown};
 use std::borrow::Cow;
 use std::{error, fmt, io};
 
@@ -70,6 +71,10 @@ impl Error {
         Self { errno: cause.raw_os_error(), ..Self::new(ErrorKind::System, message) }
     }
 
+    pub(crate) fn no_memory(cause: NoMemory) -> Self {
+        Self::system("the heap is exhausted", &cause.into())
+    }
+
     pub(crate) fn on(self, range: AddrRange) -> Self {
         Self { range: Some(range), ..self }
     }
@@ -102,7 +107,8 @@ impl fmt::Display for Error {
         if !self.detail.is_empty() {
             write!(f, ": {}", self.detail)?;
         }
-        self.errno.map_or(Ok(()), |errno| write!(f, ": {}", io::Error::from_raw_os_error(errno)))
+        self.errno
+            .map_or(Ok(()), |errno| write!(f, ": {}", shown(&io::Error::from_raw_os_error(errno))))
     }
 }
 

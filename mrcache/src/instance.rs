@@ -1,6 +1,6 @@
 //! A cache as it exists in one process, and the hits that need more than a look.
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Lease};
 use crate::background::Background;
 use crate::entry::{Check, Entry};
 use crate::hold::Hold;
@@ -12,10 +12,10 @@ use crate::reclaim::release;
 use crate::seats::ExitHook;
 use crate::store::{Store, Subscriber};
 use crate::{Access, AcquireOptions, Config, Error, Uncached, UncachedReason, barrier};
-use monitor_core::internal::{arm_fork_detection, keep_library_loaded};
+use monitor_core::internal::{arm_fork_detection, heap, keep_library_loaded};
 use monitor_core::{AddrRange, Subscription, subscribe_inline};
 use std::io;
-use std::sync::Arc;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 const REQUESTED: Uncached =
@@ -31,13 +31,14 @@ pub(crate) struct Instance {
     pub(crate) store: &'static Store,
     pub(crate) monitors: Monitors,
     pub(crate) limits: Limits,
-    pub(crate) backend: Arc<dyn Backend>,
+    /// The store has the lease until we close it.
+    pub(crate) backend: NonNull<dyn Backend>,
     subscription: Option<Subscription>,
     background: Option<Background>,
 }
 
 impl Instance {
-    pub(crate) fn open(backend: Arc<dyn Backend>, config: &Config) -> Result<Box<Self>, Error> {
+    pub(crate) fn open(lease: Lease, config: &Config) -> Result<Box<Self>, Error> {
         let failed = |message: &'static str| move |cause: io::Error| Error::system(message, &cause);
         keep_library_loaded();
         arm_fork_detection()
@@ -51,25 +52,21 @@ impl Instance {
             bytes: config.max_bytes.unwrap_or_else(default_max_bytes),
             shared: config.max_bytes.is_none(),
         };
+        let (room, backend) = (heap::room().map_err(Error::no_memory)?, lease.backend());
         let store = Process::get()
             .and_then(Process::take_store)
             .map_err(failed("there is no memory for the cache"))?;
-        store.open(Arc::clone(&backend), limits);
+        store.open(lease, limits);
 
-        let mut instance = Box::new(Self {
-            exit,
-            store,
-            monitors,
-            limits,
-            backend,
-            subscription: None,
-            background: None,
-        });
+        let mut instance = Box::write(
+            room,
+            Self { exit, store, monitors, limits, backend, subscription: None, background: None },
+        );
 
         let subscription = subscribe_inline(AddrRange::ALL, Subscriber(store));
         instance.subscription = Some(subscription.map_err(failed("cannot subscribe to events"))?);
         if config.background {
-            let background = Background::start(store, instance.monitors.devices().collect());
+            let background = Background::start(store);
             let advice = "cannot start the background thread; `background=off` does without it";
             instance.background = Some(background.map_err(failed(advice))?);
         }

@@ -1,6 +1,6 @@
 //! The half of a cache that is under its lock: pools, lists and accounts.
 
-use crate::backend::Backend;
+use crate::backend::Lease;
 use crate::details::Rest;
 use crate::entry::{Check, Entry};
 use crate::hold::Block;
@@ -11,7 +11,7 @@ use crate::table::Writer;
 use crate::{Counters, Request};
 use monitor_core::internal::event_readers;
 use std::io;
-use std::sync::Arc;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Clone, Copy, Default)]
@@ -38,7 +38,7 @@ pub(crate) struct Kept {
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    pub(crate) backend: Option<Arc<dyn Backend>>,
+    pub(crate) backend: Option<Lease>,
     pub(crate) limits: Limits,
     /// Other caches must no longer call the registrar.
     pub(crate) closing: bool,

@@ -1,8 +1,9 @@
 //! How much the process may pin.
 
-use std::fs;
+use monitor_core::internal::read_file;
+use std::ffi::CStr;
+use std::io::Write;
 use std::mem::MaybeUninit;
-use std::path::Path;
 
 /// The process's `RLIMIT_MEMLOCK` in bytes, or `None` if it is unlimited or the process is exempt.
 pub fn lock_limit() -> Option<usize> {
@@ -37,27 +38,32 @@ pub(crate) fn default_max_bytes() -> usize {
     // SAFETY: no preconditions.
     let pages =
         usize::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).unwrap_or(usize::MAX);
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let in_group = group_limit(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX);
+    let mut buffer = [0; 8192];
+    let groups = read_file(c"/proc/self/cgroup", &mut buffer).unwrap_or_default();
+    let in_group = group_limit("/sys/fs/cgroup", groups).unwrap_or(usize::MAX);
     let memory = pages.saturating_mul(monitor_core::page_size()).min(in_group);
     (memory / 4).min(lock_limit().map_or(usize::MAX, |limit| limit / 2))
 }
 
 /// The lowest memory limit of the listed control groups and their ancestors, in either version.
-fn group_limit(mount: &Path, groups: &str) -> Option<usize> {
+fn group_limit(mount: &str, groups: &str) -> Option<usize> {
     let limit_of = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (base, file) = match controllers {
-            "" => (mount.to_owned(), "memory.max"),
+            "" => ("", "memory.max"),
             _ if controllers.split(',').any(|name| name == "memory") => {
-                (mount.join("memory"), "memory.limit_in_bytes")
+                ("memory", "memory.limit_in_bytes")
             }
             _ => return None,
         };
-        let read = |group: &Path| {
-            fs::read_to_string(base.join(group).join(file)).ok()?.trim().parse().ok()
+        let read = |group: &str| {
+            let mut path = [0; libc::PATH_MAX as usize];
+            write!(&mut path[..], "{mount}/{base}{group}/{file}").ok()?;
+            let path = CStr::from_bytes_until_nul(&path).ok()?;
+            read_file(path, &mut [0; 32]).ok()?.trim().parse().ok()
         };
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
+        let ancestors = group.match_indices('/').map(|(end, _)| &group[..end]);
+        ancestors.chain([group]).filter_map(read).min()
     };
     groups.lines().filter_map(limit_of).min()
 }
@@ -65,6 +71,7 @@ fn group_limit(mount: &Path, groups: &str) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::fs;
 
     #[test]
     fn the_lowest_limit_of_any_ancestor_binds() {
@@ -77,8 +84,9 @@ mod tests {
             fs::create_dir_all(mount.join(file).parent().unwrap()).unwrap();
             fs::write(mount.join(file), text).unwrap();
         }
-        assert_eq!(group_limit(&mount, "0::/job/step\n"), Some(5000));
-        assert_eq!(group_limit(&mount, "4:cpu,memory:/old\n3:pids:/job\n0::/job\n"), Some(3000));
-        assert_eq!(group_limit(&mount, "0::/\nnonsense\n"), None);
+        let mount = mount.to_str().unwrap();
+        assert_eq!(group_limit(mount, "0::/job/step\n"), Some(5000));
+        assert_eq!(group_limit(mount, "4:cpu,memory:/old\n3:pids:/job\n0::/job\n"), Some(3000));
+        assert_eq!(group_limit(mount, "0::/\nnonsense\n"), None);
     }
 }

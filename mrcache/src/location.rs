@@ -1,7 +1,10 @@
 //! Telling host memory from device memory.
 
-use crate::{Error, ErrorKind, available_monitors};
-use monitor_core::{AddrRange, Allocation, DeviceMonitor, MemoryKind, Monitor, Refusal};
+use crate::monitors::device_monitors;
+use crate::{Error, ErrorKind};
+use monitor_core::internal::heap;
+use monitor_core::{AddrRange, Allocation, DeviceMonitor, MemoryKind, Refusal};
+use std::fmt;
 
 /// Where some memory is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,13 +19,12 @@ pub struct Location {
 /// Says what `addr` points to. It asks the GPU drivers that are compiled in and that the process
 /// is using, and starts none. An address that none of them knows is host memory.
 pub fn classify(addr: usize) -> Result<Location, Error> {
-    let devices = available_monitors().filter_map(Monitor::as_device);
-    let origin = Origin::ask(devices, AddrRange::saturating(addr, 0).start());
+    let origin = Origin::ask(device_monitors(), AddrRange::saturating(addr, 0).start());
     Ok(origin.map_err(device_error)?.location())
 }
 
 fn device_error(refusal: Refusal) -> Error {
-    Error::new(ErrorKind::Device, refusal.to_string())
+    Error::new(ErrorKind::Device, heap::text(refusal))
 }
 
 /// The driver that knows some memory, and what it said. The default is plain host memory.
@@ -53,13 +55,15 @@ impl Origin {
         kind: MemoryKind,
         addr: usize,
     ) -> Result<Self, Error> {
-        let fail = |message: String| Error::new(ErrorKind::Device, message);
+        let fail = |message: fmt::Arguments<'_>| Error::new(ErrorKind::Device, heap::text(message));
         let monitor = devices.find(|monitor| monitor.kind() == kind).ok_or_else(|| {
-            fail(format!("this build has no monitor for {kind} memory; turn on its cargo feature"))
+            fail(format_args!(
+                "this build has no monitor for {kind} memory; turn on its cargo feature"
+            ))
         })?;
         match monitor.classify(addr).map_err(device_error)? {
             Some(allocation) if !allocation.kind.is_host() => Ok(Self(Some((monitor, allocation)))),
-            _ => Err(fail(format!("the {kind} driver does not know this as device memory"))),
+            _ => Err(fail(format_args!("the {kind} driver does not know this as device memory"))),
         }
     }
 

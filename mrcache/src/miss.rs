@@ -234,8 +234,10 @@ impl Instance {
         let mut round = 0;
         loop {
             let unpins = process.unpins.load(SeqCst);
-            // SAFETY: the entry is a placeholder of this thread's, and has no key yet.
-            let Err(failure) = (unsafe { self.backend.register(entry) }) else { return Ok(()) };
+            // SAFETY: the cache is open. The entry is this thread's placeholder, with no key yet.
+            let Err(failure) = (unsafe { self.backend.as_ref().register(entry) }) else {
+                return Ok(());
+            };
             if !insist
                 || round == ROUNDS_OF_RELIEF
                 || !failure.wants_room(&entry.request())

@@ -1,10 +1,11 @@
 //! Which monitors a cache runs, and what it asks of them.
 
+use crate::choice::Choice;
 use crate::entry::Check;
 use crate::location::Origin;
 use crate::{Error, ErrorKind, Uncached, UncachedReason};
-use monitor_core::{AddrRange, DeviceMonitor, Monitor, Role, manual, registered_monitors};
-use std::fmt;
+use monitor_core::internal::heap;
+use monitor_core::{AddrRange, DeviceMonitor, Monitor, Refusal, Role, manual, registered_monitors};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -13,7 +14,6 @@ const UFFD: &str = "uffd";
 /// What `auto` tries for host memory, in order.
 const AUTO: [&str; 3] = [HOOKS, "ucx", UFFD];
 const STRICT: [&str; 2] = [HOOKS, UFFD];
-const FEATURES: [&str; 5] = [HOOKS, "ucx", UFFD, "cuda", "hip"];
 
 /// The monitors that the `monitors` option can name: those compiled in, then third parties'.
 pub fn available_monitors() -> impl Iterator<Item = &'static dyn Monitor> {
@@ -33,55 +33,12 @@ pub fn available_monitors() -> impl Iterator<Item = &'static dyn Monitor> {
     built_in.into_iter().chain(registered_monitors())
 }
 
-fn by_name(name: &str) -> Option<&'static dyn Monitor> {
+pub(crate) fn device_monitors() -> impl Iterator<Item = &'static dyn DeviceMonitor> {
+    available_monitors().filter_map(Monitor::as_device)
+}
+
+pub(crate) fn by_name(name: &str) -> Option<&'static dyn Monitor> {
     available_monitors().find(|monitor| monitor.name() == name)
-}
-
-/// The value of the `monitors` option.
-#[derive(Clone, Debug)]
-pub(crate) enum Choice {
-    Auto,
-    /// Empty for `none`.
-    Named(Vec<&'static str>),
-}
-
-impl Choice {
-    /// The error says what is allowed.
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let mut names = Vec::new();
-        match text {
-            "auto" => return Ok(Self::Auto),
-            "none" => {}
-            _ => {
-                for name in text.split('+') {
-                    let name = by_name(name).ok_or_else(|| Self::allowed(name))?.name();
-                    if !names.contains(&name) {
-                        names.push(name);
-                    }
-                }
-            }
-        }
-        Ok(Self::Named(names))
-    }
-
-    fn allowed(unknown: &str) -> String {
-        let names = available_monitors().map(Monitor::name).collect::<Vec<_>>().join(", ");
-        let mut text = format!("`auto`, `none`, or names joined by `+` out of {names}");
-        if FEATURES.contains(&unknown) {
-            text += &format!("; this build lacks the cargo feature `{unknown}`");
-        }
-        text
-    }
-}
-
-impl fmt::Display for Choice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Named(names) if names.is_empty() => f.write_str("none"),
-            Self::Named(names) => f.write_str(&names.join("+")),
-        }
-    }
 }
 
 struct Host {
@@ -112,29 +69,25 @@ pub(crate) struct Monitors {
 impl Monitors {
     pub(crate) fn start(choice: &Choice, strict: bool) -> Result<Self, Error> {
         let is_auto = matches!(choice, Choice::Auto);
-        let mut names = match choice {
-            Choice::Named(names) => names.clone(),
-            Choice::Auto => Vec::new(),
+        let is_strict = strict && (is_auto || choice.names().next().is_some());
+        let names = || {
+            let chosen = choice.names().filter(|name| !(is_strict && STRICT.contains(name)));
+            let all = chosen.chain(STRICT.into_iter().filter(|_| is_strict));
+            all.clone().filter(|name| *name == HOOKS).chain(all.filter(|name| *name != HOOKS))
         };
-        if strict && (is_auto || !names.is_empty()) {
-            names.retain(|name| !STRICT.contains(name));
-            names.extend(STRICT);
-        }
-        names.sort_by_key(|name| *name != HOOKS);
-        names.iter().try_for_each(|name| start_named(name, strict))?;
+        names().try_for_each(|name| start_named(name, strict))?;
 
         let one_of_many = is_auto && !strict;
-        let wanted = if one_of_many { &AUTO[..] } else { &names };
-        let hosts = wanted
-            .iter()
-            .filter_map(|name| by_name(name))
+        let hosts = names()
+            .chain(AUTO.into_iter().filter(|_| one_of_many))
+            .filter_map(by_name)
             .filter(|monitor| monitor.as_device().is_none());
         let devices = available_monitors().filter_map(|monitor| {
             let name = monitor.name();
             Some(Device {
                 name,
                 monitor: monitor.as_device()?,
-                chosen: is_auto || names.contains(&name),
+                chosen: is_auto || names().any(|chosen| chosen == name),
             })
         });
         let host = |monitor: &'static dyn Monitor| Host {
@@ -145,10 +98,10 @@ impl Monitors {
         let monitors = Self {
             may_back_up: !strict
                 && hosts.clone().all(|monitor| !monitor.is_deferred() || monitor.name() == UFFD),
-            hosts: hosts.map(host).collect(),
+            hosts: heap::collect(hosts.map(host)).map_err(Error::no_memory)?,
             current: one_of_many.then(AtomicUsize::default),
 
-            devices: devices.collect(),
+            devices: heap::collect(devices).map_err(Error::no_memory)?,
             strict,
         };
         monitors.start_first_from(0);
@@ -177,11 +130,11 @@ impl Monitors {
         }
     }
 
-    pub(crate) fn names(&self) -> Vec<&'static str> {
+    pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> {
         let hosts = self.running().1.iter().map(|host| host.monitor.name());
         let devices =
             self.devices.iter().filter(|device| device.chosen && device.monitor.is_in_use());
-        hosts.chain(devices.map(|device| device.name)).collect()
+        hosts.chain(devices.map(|device| device.name))
     }
 
     pub(crate) fn devices(&self) -> impl Iterator<Item = &'static dyn DeviceMonitor> {
@@ -262,7 +215,7 @@ impl Monitors {
     }
 }
 
-fn start(monitor: &dyn Monitor) -> Result<(), monitor_core::Refusal> {
+fn start(monitor: &dyn Monitor) -> Result<(), Refusal> {
     let name = monitor.name();
     let result =
         monitor.start().inspect(|()| tracing::info!(monitor = name, "the monitor is running"));
@@ -271,14 +224,14 @@ fn start(monitor: &dyn Monitor) -> Result<(), monitor_core::Refusal> {
 
 fn start_named(name: &str, strict: bool) -> Result<(), Error> {
     let result = match by_name(name) {
-        Some(monitor) => start(monitor).map_err(|why| why.to_string()),
-        None => Err("this build lacks its cargo feature".into()),
+        Some(monitor) => start(monitor),
+        None => Err(Refusal::new("this build lacks its cargo feature")),
     };
     let role = if strict && STRICT.contains(&name) { ", which `strict` needs," } else { "" };
     result.map_err(|why| {
         Error::new(
             ErrorKind::MonitorUnavailable,
-            format!("monitor `{name}`{role} cannot start: {why}"),
+            heap::text(format_args!("monitor `{name}`{role} cannot start: {why}")),
         )
     })
 }

@@ -1,6 +1,7 @@
 //! What the caches of one process share. A forked child starts with none of it.
 
 use crate::list::address;
+use crate::nesting::Nesting;
 use crate::store::Store;
 use monitor_core::internal::{Grace, PerProcess, Readers, kernel_version, nap};
 use monitor_core::{Event, notify};
@@ -19,6 +20,7 @@ pub(crate) struct Process {
     pub(crate) unpins: AtomicU64,
     /// The background threads that may be inside a registrar or a driver.
     working: Readers,
+    pub(crate) nesting: Nesting,
     exiting: AtomicBool,
 }
 

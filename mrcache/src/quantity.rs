@@ -1,17 +1,21 @@
 //! The values of options. The text is in lower case and has no spaces.
 
+use std::fmt;
+
 pub(crate) const COUNT: &str = "a whole number or `inf`";
 pub(crate) const SIZE: &str = "a byte count, a size such as `512M`, `4GiB` or `1.5g`, or `inf`";
 pub(crate) const SWITCH: &str = "`on` or `off`";
 
-fn digits(text: &str) -> Option<u128> {
-    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+fn digits(bytes: impl Iterator<Item = u8>) -> Option<u128> {
+    let mut values = bytes.map(|byte| char::from(byte).to_digit(10).map(u128::from));
+    let first = values.next()??;
+    values.try_fold(first, |number, digit| number.checked_mul(10)?.checked_add(digit?))
 }
 
 pub(crate) fn count(text: &str) -> Option<usize> {
     match text {
         "inf" | "infinity" | "unlimited" => Some(usize::MAX),
-        _ => digits(text)?.try_into().ok(),
+        _ => digits(text.bytes())?.try_into().ok(),
     }
 }
 
@@ -26,7 +30,7 @@ pub(crate) fn size(text: &str) -> Option<usize> {
     let shift =
         10 * ("kmgtp".find(prefix).filter(|_| matches!(suffix, "" | "b" | "i" | "ib"))? + 1);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scaled = digits(&[whole, fraction].concat())?.checked_mul(1 << shift)?;
+    let scaled = digits(whole.bytes().chain(fraction.bytes()))?.checked_mul(1 << shift)?;
     (scaled / 10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
 }
 
@@ -38,18 +42,18 @@ pub(crate) fn switch(text: &str) -> Option<bool> {
     }
 }
 
-pub(crate) fn show_count(count: usize) -> String {
-    if count == usize::MAX { "inf".into() } else { count.to_string() }
+pub(crate) fn show_count(f: &mut fmt::Formatter<'_>, count: usize) -> fmt::Result {
+    if count == usize::MAX { f.write_str("inf") } else { write!(f, "{count}") }
 }
 
-pub(crate) fn show_size(bytes: usize) -> String {
+pub(crate) fn show_size(f: &mut fmt::Formatter<'_>, bytes: usize) -> fmt::Result {
     let mut units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
     match units.find(|(shift, _)| bytes != 0 && bytes.trailing_zeros() >= *shift) {
-        Some((shift, unit)) => format!("{}{unit}", bytes >> shift),
-        None => show_count(bytes),
+        Some((shift, unit)) => write!(f, "{}{unit}", bytes >> shift),
+        None => show_count(f, bytes),
     }
 }
 
-pub(crate) fn show_switch(on: bool) -> String {
-    if on { "on" } else { "off" }.into()
+pub(crate) fn show_switch(f: &mut fmt::Formatter<'_>, on: bool) -> fmt::Result {
+    f.write_str(if on { "on" } else { "off" })
 }

@@ -1,6 +1,6 @@
 //! Deregistering: retired entries that nobody holds, and uncached ones at their last release.
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Lease};
 use crate::entry::{Duty, Entry};
 use crate::hold::{Hold, Unfinished};
 use crate::index::Candidate;
@@ -9,18 +9,12 @@ use crate::store::Store;
 use crate::{Error, ErrorKind};
 use monitor_core::AddrRange;
 use monitor_core::internal::{event_readers, let_reader_finish};
-use std::cell::Cell;
+
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 /// How many entries share one heavy barrier.
 pub(crate) const BATCH: usize = 64;
-
-thread_local! {
-    /// How many passes this thread is inside. A registrar may call back, and must not then wait
-    /// for the pass that called it.
-    static DEPTH: Cell<u32> = const { Cell::new(0) };
-}
 
 /// Lets go of a hold, and does what that leaves to do.
 #[inline]
@@ -47,8 +41,10 @@ pub(crate) fn discharge(entry: &'static Entry, duty: Duty) -> Result<(), Error> 
     match duty {
         Duty::Enqueue => store.hand_over(entry),
         Duty::Deregister => {
-            let backend = store.lock().backend.clone();
-            let result = backend.map_or(Ok(()), |backend| deregister(&*backend, entry));
+            let backend = store.lock().backend.as_ref().map(Lease::backend);
+            // SAFETY: the lease lasts until the store's last entry is freed.
+            let result =
+                backend.map_or(Ok(()), |backend| deregister(unsafe { backend.as_ref() }, entry));
             store.free([entry].into_iter(), result.is_err().into());
             result
         }
@@ -88,10 +84,11 @@ impl Store {
         ledger.collect(self);
         let batches = ledger.doomed.len().div_ceil(BATCH);
         drop(ledger);
-        DEPTH.set(DEPTH.get() + 1);
-        let result = (0..batches).map(|_| self.reclaim_batch()).fold(Ok(()), Result::and);
-        DEPTH.set(DEPTH.get() - 1);
-        result
+        if batches == 0 {
+            return Ok(());
+        }
+        let pass = || (0..batches).map(|_| self.reclaim_batch()).fold(Ok(()), Result::and);
+        self.process.nesting.inside(pass)
     }
 
     fn reclaim_batch(&'static self) -> Result<(), Error> {
@@ -106,12 +103,15 @@ impl Store {
             next = if len < BATCH { ledger.doomed.pop_front() } else { None };
         }
         let batch = &mut batch[..len];
-        let Some(backend) = ledger.backend.clone() else { return Ok(()) };
+        let Some(backend) = ledger.backend.as_ref().map(Lease::backend) else { return Ok(()) };
         drop(ledger);
+        // SAFETY: the lease lasts until the store's last entry is freed, and each use below is
+        // for an entry that no other thread can free.
+        let backend = || unsafe { backend.as_ref() };
 
         for (candidate, _) in batch.iter().zip(is_news).filter(|(_, is_news)| *is_news) {
             // SAFETY: it was live, and until we park it no other reclaimer can have it.
-            unsafe { backend.retired(candidate.entry) };
+            unsafe { backend().retired(candidate.entry) };
         }
         self.index.claim(batch);
         let claimed = batch
@@ -120,11 +120,10 @@ impl Store {
             .map(|candidate| candidate.entry);
         let (mut result, mut failures) = (Ok(()), 0);
         for entry in claimed.clone() {
-            if let Err(error) = deregister(&*backend, entry) {
+            if let Err(error) = deregister(backend(), entry) {
                 (result, failures) = (result.and(Err(error)), failures + 1);
             }
         }
-        drop(backend);
         self.free(claimed, failures);
         result
     }
@@ -141,7 +140,7 @@ impl Store {
 
     /// Waits for the deregistrations that other threads have begun.
     pub(crate) fn wait_for_passes(&self) {
-        if DEPTH.get() == 0 {
+        if !self.process.nesting.is_inside() {
             self.passes.wait();
         }
     }

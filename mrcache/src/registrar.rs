@@ -2,6 +2,7 @@
 
 use crate::location::Origin;
 use crate::{Access, Location};
+use monitor_core::internal::heap;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
 use std::borrow::Cow;
 use std::{error, fmt, io};
@@ -113,9 +114,9 @@ impl From<io::Error> for RegistrarError {
         match error.raw_os_error() {
             Some(errno) => Self::new(errno, ""),
             None if error.kind() == io::ErrorKind::OutOfMemory => {
-                Self::new(libc::ENOMEM, error.to_string())
+                Self::new(libc::ENOMEM, heap::text(error))
             }
-            None => Self::new(libc::EIO, error.to_string()),
+            None => Self::new(libc::EIO, heap::text(error)),
         }
     }
 }
@@ -125,7 +126,8 @@ impl fmt::Display for RegistrarError {
         let separator = if self.message.is_empty() { "" } else { ": " };
         match self.errno {
             Some(errno) => {
-                write!(f, "{}{separator}{}", self.message, io::Error::from_raw_os_error(errno))
+                let cause = io::Error::from_raw_os_error(errno);
+                write!(f, "{}{separator}{}", self.message, heap::shown(&cause))
             }
             None => write!(f, "{}{separator}the process has forked", self.message),
         }

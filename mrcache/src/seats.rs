@@ -83,7 +83,7 @@ impl Seats {
 
 /// Not 0, and no other live thread has the same.
 #[inline]
-fn thread_pointer() -> usize {
+pub(crate) fn thread_pointer() -> usize {
     let pointer: usize;
     // SAFETY: each only reads what the platform's ABI sets up for every thread.
     unsafe {

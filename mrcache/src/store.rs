@@ -3,7 +3,7 @@
 //!
 //! [`Store::invalidate`] and the subscriber are on the event path: they only record.
 
-use crate::backend::Backend;
+use crate::backend::Lease;
 use crate::hold::{Block, Hold};
 use crate::index::Index;
 use crate::ledger::{Ledger, Limits};
@@ -18,7 +18,7 @@ use std::hint::cold_path;
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[repr(C)]
 pub(crate) struct Store {
@@ -32,8 +32,12 @@ pub(crate) struct Store {
     pub(crate) taken: AtomicBool,
     /// Without a background thread, whoever releases a retired entry reclaims it.
     pub(crate) has_background: AtomicBool,
-    /// Wakes the background thread.
+    /// Wakes the background thread for work.
     pub(crate) bell: Bell,
+    /// Wakes it from a rest.
+    pub(crate) stop_bell: Bell,
+    /// How many background threads have been told to stop.
+    pub(crate) stops: AtomicU64,
     /// The threads that are reclaiming.
     pub(crate) passes: Readers,
     /// Hits by threads that have no block.
@@ -70,7 +74,7 @@ impl Store {
     }
 
     /// Starts a cache's use of a store that the caller has taken.
-    pub(crate) fn open(&self, backend: Arc<dyn Backend>, limits: Limits) {
+    pub(crate) fn open(&self, backend: Lease, limits: Limits) {
         self.invalidations.store(0, Relaxed);
         self.stray_hits.store(self.index.blocks.hits().wrapping_neg(), Relaxed);
         let mut ledger = self.lock();

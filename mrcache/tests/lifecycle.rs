@@ -236,7 +236,7 @@ fn monitors_none_caches_nothing() {
     let handle = cache.acquire_addr(memory.addr, page_size(), Access::LOCAL_READ).unwrap();
     assert_eq!(handle.uncached().unwrap().reason(), UncachedReason::NoMonitor);
     drop(handle);
-    assert_eq!((probe.live(), cache.monitors().len()), (0, 0));
+    assert_eq!((probe.live(), cache.monitors().count()), (0, 0));
 }
 
 #[test]

@@ -4,8 +4,8 @@ use mrcache::{Config, ErrorKind, Source};
 use testkit::isolated_with;
 
 fn value(config: &Config, key: &str) -> (String, Source) {
-    let setting = config.settings().into_iter().find(|setting| setting.key == key).unwrap();
-    (setting.value, setting.source)
+    let setting = config.settings().find(|setting| setting.key() == key).unwrap();
+    (setting.value().to_string(), setting.source())
 }
 
 const GOOD: &[(&str, &str, &str)] = &[
@@ -104,17 +104,8 @@ fn mutated_options_are_refused_or_survive_being_written_out() {
         }
         let text = String::from_iter(text);
         if let Ok(config) = base.clone().with_options(&text) {
-            let written = |config: &Config| {
-                let settings = config.settings().into_iter();
-                settings
-                    .map(|setting| format!("{}={},", setting.key, setting.value))
-                    .collect::<String>()
-            };
-            assert_eq!(
-                written(&base.clone().with_options(&written(&config)).unwrap()),
-                written(&config),
-                "{text}"
-            );
+            let written = config.to_string();
+            assert_eq!(base.clone().with_options(&written).unwrap().to_string(), written, "{text}");
             accepted += 1;
         }
     }

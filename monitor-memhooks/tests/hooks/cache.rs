@@ -41,7 +41,7 @@ fn the_cache_stays_right_when_the_hooks_are_bypassed() {
         crate::patchers::silence_madvise();
         let second = key(&cache, crate::range_of(&pages));
         assert_ne!(second, first);
-        assert!(!cache.monitors().contains(&"memhooks"));
+        assert!(cache.monitors().all(|name| name != "memhooks"));
         pages.replace(0, 1);
         assert_ne!(key(&cache, crate::range_of(&pages)), second);
     });

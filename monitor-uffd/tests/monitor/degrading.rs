@@ -19,7 +19,7 @@ fn auto_runs(expected: &[&str], denied: &[&str], deny: fn()) {
     let body = || {
         deny();
         let (cache, range) = (open(Uring::new().unwrap(), ""), anonymous(2));
-        assert_eq!(cache.monitors(), expected);
+        assert_eq!(Vec::from_iter(cache.monitors()), expected);
         let check = if expected.is_empty() { assert_fresh } else { assert_cached };
         check(&cache, range);
         discard(range);

@@ -51,10 +51,10 @@ pub fn says_what_is_missing(vendor: Vendor) -> Result<()> {
 pub fn late_driver(vendor: Vendor) -> Result<()> {
     let rig = Rig::without_driver(vendor, "monitors=auto")?;
     rig.expect_host_caching()?;
-    ensure!(!rig.cache.monitors().contains(&vendor.name()), "the monitor runs too early");
+    ensure!(!rig.cache.monitors().any(|name| name == vendor.name()), "the monitor runs too early");
     let rig = rig.with(Gpu::open(vendor)?);
     let (addr, serial) = rig.alloc_cached(LARGE)?;
-    ensure!(rig.cache.monitors().contains(&vendor.name()), "the monitor is not listed");
+    ensure!(rig.cache.monitors().any(|name| name == vendor.name()), "the monitor is not listed");
     rig.gpu().free(addr)?;
     rig.await_unpin(serial)
 }

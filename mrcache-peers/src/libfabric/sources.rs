@@ -11,16 +11,17 @@ pub(super) struct Sources {
 
 impl Sources {
     pub(super) fn start(config: &Config) -> Result<Self, Refusal> {
-        let names = Cache::new(Nothing, config.clone().with_background(false))
-            .map_err(|error| Refusal::new(error.to_string()))?
-            .monitors();
+        let cache = Cache::new(Nothing, config.clone().with_background(false))
+            .map_err(|error| Refusal::new(error.to_string()))?;
         let hosts: Vec<_> = available_monitors()
-            .filter(|monitor| monitor.as_device().is_none() && names.contains(&monitor.name()))
+            .filter(|monitor| {
+                monitor.as_device().is_none() && cache.monitors().any(|name| name == monitor.name())
+            })
             .collect();
         if hosts.is_empty() {
             return Err(Refusal::new("no monitor for host memory runs with these options"));
         }
-        let is_strict = config.settings().iter().any(|it| it.key == "strict" && it.value == "on");
+        let is_strict = config.is_strict();
         Ok(Self { hosts, role: if is_strict { Role::Strict } else { Role::Sole } })
     }
 

@@ -66,7 +66,7 @@ impl<J: Judge> Ours<J> {
     }
 
     pub fn monitors(&self) -> Vec<&'static str> {
-        self.cache.monitors()
+        self.cache.monitors().collect()
     }
 }
 

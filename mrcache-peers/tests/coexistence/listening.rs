@@ -89,9 +89,9 @@ fn auto_takes_it_second_and_moves_on_when_it_stops() {
         let _ucx = Peer::OldUcx.open();
         testkit::deny(libc::SYS_mremap, libc::EPERM); // `memhooks` patches with it.
         let cache = ours("auto");
-        assert_eq!(cache.monitors(), ["ucx"]);
+        assert_eq!(Vec::from_iter(cache.monitors()), ["ucx"]);
         let _mpi = stays_fresh_across(&cache, || Peer::OpenMpi.open());
-        assert_eq!(cache.monitors(), ["uffd"]);
+        assert_eq!(Vec::from_iter(cache.monitors()), ["uffd"]);
         stays_fresh_across(&cache, || ());
     });
 }
