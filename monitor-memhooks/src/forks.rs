@@ -1,12 +1,14 @@
 //! Keeping `fork` out of the middle of an installation.
 //!
-//! A child would inherit the loader's lock, half of a `dlopen`, or the decoder's half-built
-//! tables, and hang or crash at its own start. Each side announces itself and then looks for the
-//! other. Both waits are bounded, so this cannot close a cycle with anyone's locks.
+//! A child would inherit the loader's lock or half of a `dlopen`, and hang or crash at its own
+//! start. Each side announces itself and then looks for the other. Both waits are bounded, so
+//! this cannot close a cycle with anyone's locks.
 
+use monitor_core::Refusal;
+use monitor_core::internal::heap::NoMemory;
 use monitor_core::internal::nap;
-use std::time::Duration;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 static INSTALLING: AtomicUsize = AtomicUsize::new(0);
 static FORKING: AtomicUsize = AtomicUsize::new(0);
@@ -14,12 +16,14 @@ static FORKING: AtomicUsize = AtomicUsize::new(0);
 const PATIENCE_MS: u32 = 5000;
 
 /// Runs `body` while no other thread forks.
-pub(crate) fn held_off<T>(body: impl FnOnce() -> T) -> T {
+pub(crate) fn held_off<T>(body: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
     static ARMED: AtomicBool = AtomicBool::new(false);
     if !ARMED.load(SeqCst) {
         // SAFETY: the handlers only count and sleep. Racing callers add them twice, harmlessly.
-        let errno = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        ARMED.store(errno == 0, SeqCst);
+        if unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } != 0 {
+            return Err(NoMemory.into());
+        }
+        ARMED.store(true, SeqCst);
     }
     INSTALLING.fetch_add(1, SeqCst);
     for _ in (0..PATIENCE_MS).take_while(|_| FORKING.load(SeqCst) != 0) {

@@ -3,33 +3,47 @@
 use crate::text::Text;
 use crate::wrappers::Wrappers;
 use crate::{arch, tripwire};
+use monitor_core::internal::heap::{self, NoMemory};
 
 const WORD: usize = size_of::<u64>();
 
+/// Words that hold a patch or a wrapper's entry, as address and value. A cache line of them.
+#[repr(align(64))]
+struct Line([(usize, u64); 4]);
+
 pub(crate) struct Guard {
-    /// The words that hold a patch or a wrapper's entry: address and value.
-    words: Vec<(usize, u64)>,
-    loads: u64,
+    lines: Vec<Line>,
+    trips: u64,
 }
 
 impl Guard {
-    /// `loads` is the tripwire's count from before the libraries were listed.
-    pub(crate) fn new(resident: &[Text], wrappers: &Wrappers, loads: u64) -> Self {
+    /// `trips` is the tripwire's count from before the patching. So what another patcher has done
+    /// since then is not taken for ours.
+    pub(crate) fn new(
+        resident: &[Text],
+        wrappers: &Wrappers,
+        trips: u64,
+    ) -> Result<Self, NoMemory> {
         let patches = resident.iter().flat_map(|text| {
             let last = text.range.end() - WORD;
             text.sites.iter().map(move |(site, _)| last.min(text.range.start() + site.at))
         });
         let entries = wrappers.entries().flat_map(|at| (at..at + arch::ENTRY_LEN).step_by(WORD));
-        let mut addresses: Vec<usize> = patches.chain(entries).collect();
+        let mut addresses = heap::collect(patches.chain(entries))?;
         addresses.sort_unstable();
         addresses.dedup();
-        Self { words: addresses.into_iter().map(|addr| (addr, read(addr))).collect(), loads }
+        // The last line is filled with repeats.
+        let line = |addresses: &[usize]| {
+            let addresses = std::array::from_fn(|index| addresses[index % addresses.len()]);
+            Line(addresses.map(|addr| (addr, read(addr))))
+        };
+        Ok(Self { lines: heap::collect(addresses.chunks(4).map(line))?, trips })
     }
 
     #[inline]
     pub(crate) fn holds(&self) -> bool {
-        let difference = self.words.iter().fold(0, |sum, &(addr, was)| sum | read(addr) ^ was);
-        difference == 0 && tripwire::loads() == self.loads
+        let holds = |line: &Line| line.0.iter().all(|&(addr, was)| read(addr) == was);
+        self.lines.iter().all(holds) && tripwire::trips() == self.trips
     }
 }
 

@@ -1,8 +1,10 @@
 //! Tools that keep their own picture of memory and code, and must not be patched under.
 
-use crate::text::mappings;
+use crate::maps::with_mappings;
+use crate::refusal::because;
 use crate::wrappers::symbol;
 use monitor_core::Refusal;
+use monitor_core::internal::Mapping;
 use std::ffi::CStr;
 
 const SANITIZERS: [(&CStr, &str); 5] = [
@@ -14,15 +16,14 @@ const SANITIZERS: [(&CStr, &str); 5] = [
 ];
 
 pub(crate) fn refuse_if_present() -> Result<(), Refusal> {
-    if let Some((_, tool)) =
-        SANITIZERS.iter().find(|(name, _)| symbol(libc::RTLD_DEFAULT, name).is_some())
-    {
-        return Err(Refusal::new(format!(
-            "{tool} is running, and changes pages without going through libc"
-        )));
-    }
-    if mappings()?.iter().any(|mapping| mapping.path.to_string_lossy().contains("/vgpreload_")) {
-        return Err(Refusal::new("Valgrind is running, and changes pages without going through libc"));
-    }
-    Ok(())
+    let is_valgrinds = |mapping: &Mapping<'_>| {
+        mapping.name.split(|&byte| byte == b'/').any(|name| name.starts_with(b"vgpreload_"))
+    };
+    let sanitizer = SANITIZERS.iter().find(|(name, _)| symbol(libc::RTLD_DEFAULT, name).is_some());
+    let tool = match sanitizer {
+        Some(&(_, tool)) => tool,
+        None if with_mappings(|mappings| Ok(mappings.iter().any(is_valgrinds)))? => "Valgrind",
+        None => return Ok(()),
+    };
+    Err(because(format_args!("{tool} is running, and changes pages without going through libc")))
 }

@@ -5,6 +5,7 @@ use crate::arch;
 use libc::c_long;
 use monitor_core::internal::keeping_errno;
 use monitor_core::page_size;
+use std::io;
 use std::mem::MaybeUninit;
 
 /// A system call's registers. The stubs, and other copies of this library, know the layout.
@@ -30,6 +31,19 @@ pub(crate) unsafe fn call<const N: usize>(number: c_long, given: [usize; N]) -> 
     let args = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller's promise.
     outcome(unsafe { arch::enter_kernel(&Request { args, number: number as usize }) })
+}
+
+/// As [`call`], for the code that reports its errors.
+///
+/// # Safety
+///
+/// That of the system call.
+pub(crate) unsafe fn try_call<const N: usize>(
+    number: c_long,
+    args: [usize; N],
+) -> io::Result<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { call(number, args) }.map_err(io::Error::from_raw_os_error)
 }
 
 /// The end of the heap.

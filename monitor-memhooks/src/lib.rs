@@ -17,13 +17,17 @@ cfg_select! {
         mod arch;
         mod call;
         mod changes;
+        mod file;
         mod forks;
         mod guard;
         mod instrumentation;
         mod intercept;
         mod kernel;
+        mod loader;
+        mod maps;
         mod monitor;
         mod patch;
+        mod refusal;
         mod scratch;
         mod selftest;
         mod text;

@@ -1,39 +1,33 @@
 //! Installing the hooks, and installing them again when libc's code changes.
 //!
-//! There is no lock here. Every step may be repeated, by several threads at once.
+//! Every step may be repeated, by several threads at once. Only listing and patching take a lock.
 
 use crate::guard::Guard;
+use crate::loader::with_code_at_rest;
+use crate::maps::with_mappings;
 use crate::text::{self, Text};
 use crate::wrappers::Wrappers;
 use crate::{changes, forks, instrumentation, patch, selftest, tripwire};
-use monitor_core::internal::{keep_library_loaded, nap};
-use std::time::Duration;
+use monitor_core::internal::{Mapping, heap, keep_library_loaded, nap};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
+use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::time::Duration;
 
-const STOPPED: &str = "the hooks on libc are not installed, or another patcher has disabled them";
+const STOPPED: &str = "the hooks on libc are not installed, or could not be renewed after a change";
 
 pub(crate) struct Memhooks;
 
-/// Hooks that passed the self-test. Never freed: there is one for each change to libc's code.
-struct Installation {
-    /// The code that stays loaded, so that its files are read only once.
-    resident: Vec<Text>,
-    guard: Guard,
-}
+/// The guard of hooks that passed the self-test, or null while the monitor is stopped. None is
+/// ever freed: there is one for each change to libc's code.
+static GUARD: AtomicPtr<Guard> = AtomicPtr::new(null_mut());
 
-static LATEST: AtomicPtr<Installation> = AtomicPtr::new(null_mut());
-static RUNNING: AtomicBool = AtomicBool::new(false);
-
-fn latest() -> Option<&'static Installation> {
+#[inline]
+fn current() -> Option<&'static Guard> {
     // SAFETY: null, or a box that is never freed.
-    unsafe { LATEST.load(Acquire).as_ref() }
-}
-
-fn is_intact() -> bool {
-    latest().is_some_and(|installation| installation.guard.holds())
+    unsafe { GUARD.load(Acquire).as_ref() }
 }
 
 impl Monitor for Memhooks {
@@ -42,79 +36,125 @@ impl Monitor for Memhooks {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        if RUNNING.load(Acquire) && is_intact() { Ok(()) } else { renew() }
+        match current() {
+            Some(guard) if guard.holds() => Ok(()),
+            broken => renew(broken),
+        }
     }
 
     fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        if RUNNING.load(Acquire) && (is_intact() || renew().is_ok()) {
-            Ok(())
-        } else {
-            Err(Unwatchable::stopped(STOPPED))
+        match current() {
+            Some(guard) if guard.holds() || mend(guard) => Ok(()),
+            _ => Err(Unwatchable::stopped(STOPPED)),
         }
     }
 }
 
+/// Keeps the refusal, and its destructor, out of `watch`.
 #[cold]
-fn renew() -> Result<(), Refusal> {
-    let outcome = install();
-    if outcome.is_err() {
-        RUNNING.store(false, Release);
-    }
-    // Calls may have gone unheard until now. No miss gets past `watch` before this is out.
-    if latest().is_some_and(|previous| outcome.is_err() || !previous.guard.holds())
-    {
+#[inline(never)]
+fn mend(broken: &'static Guard) -> bool {
+    renew(Some(broken)).is_ok()
+}
+
+/// `broken` is the guard that was found not to hold, if the monitor was running.
+#[cold]
+fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
+    let outcome = uncancellable(install).and_then(|guard| Ok(heap::boxed(guard)?));
+    // Calls may have gone unheard until now, even if the code is as it was by now. This is out
+    // before any miss gets past the new guard, or is told that the monitor has stopped.
+    if broken.is_some() || current().is_some_and(|guard| !guard.holds()) {
         notify(Event::ANYTHING);
         match &outcome {
             Ok(_) => tracing::info!("libc's code has changed; the hooks still work"),
             Err(reason) => tracing::warn!(%reason, "the hooks on libc no longer work"),
         }
     }
-    LATEST.store(Box::into_raw(Box::new(outcome?)), Release);
-    RUNNING.store(true, Release);
+    match outcome {
+        Ok(guard) => GUARD.store(Box::into_raw(guard), Release),
+        Err(reason) => {
+            // If another thread has succeeded meanwhile, the monitor runs on under its guard.
+            let broken = broken.map_or(null_mut(), |guard| std::ptr::from_ref(guard).cast_mut());
+            _ = GUARD.compare_exchange(broken, null_mut(), AcqRel, Acquire);
+            return Err(reason);
+        }
+    }
     Ok(())
 }
 
-fn install() -> Result<Installation, Refusal> {
+/// Cancelling a thread unwinds it, which Rust does not allow for, and which would leave forks
+/// held off.
+fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+    }
+    let mut old = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old);
+    let result = body();
+    pthread_setcancelstate(old, &mut 0);
+    result
+}
+
+fn install() -> Result<Guard, Refusal> {
     instrumentation::refuse_if_present()?;
     let wrappers = forks::held_off(|| {
         keep_library_loaded();
         Wrappers::find()
-    });
+    })?;
     changes::learn_page_sizes();
-    let resident = match latest() {
-        Some(installation) => installation.resident.clone(),
-        None => forks::held_off(|| text::resident(&wrappers.anchors()))?,
-    };
+    let resident = resident(&wrappers)?;
     resident.iter().for_each(|text| tripwire::cover(text.range));
-    wait_for_other_patchers(&resident)?;
+    let trips = wait_for_other_patchers(resident)?;
 
-    // Once the loader is hooked, the tripwire counts each library that the list below may miss.
-    forks::held_off(|| patch::apply(&resident, &wrappers))?;
-    let loads = tripwire::loads();
-    forks::held_off(|| patch::apply(&text::others(&resident)?, &wrappers))?;
+    // SAFETY: these stay loaded, and we have the lock.
+    with_code_at_rest(|mappings| unsafe { patch::apply(resident, &wrappers, mappings) })?;
+    // Now that the loader is hooked, a library that this list misses trips the wire.
+    with_code_at_rest(|mappings| {
+        let others = text::others(mappings, resident)?;
+        // SAFETY: these were listed under the lock, which we still have.
+        unsafe { patch::apply(&others, &wrappers, mappings) }
+    })?;
 
     // The self-test vouches only for the bytes that were there before it began.
-    let guard = Guard::new(&resident, &wrappers, loads);
+    let guard = Guard::new(resident, &wrappers, trips)?;
     selftest::run(&wrappers)?;
-    Ok(Installation { resident, guard })
+    Ok(guard)
+}
+
+/// The code that stays loaded. Its files are read only once, as they may be replaced later.
+fn resident(wrappers: &Wrappers) -> Result<&'static [Text], Refusal> {
+    static TEXTS: AtomicPtr<Vec<Text>> = AtomicPtr::new(null_mut());
+    if TEXTS.load(Acquire).is_null() {
+        with_code_at_rest(|mappings| {
+            if TEXTS.load(Acquire).is_null() {
+                let texts = heap::boxed(text::resident(mappings, wrappers.anchors())?)?;
+                TEXTS.store(Box::into_raw(texts), Release);
+            }
+            Ok(())
+        })?;
+    }
+    // SAFETY: it is set by now, to a box that is never freed.
+    Ok(unsafe { &*TEXTS.load(Acquire) })
 }
 
 /// Another patcher changes one wrapper after another, and the first change sends every thread
 /// that misses here. Swapping a page under it, or calling a wrapper that it is half way through,
 /// would crash. So this waits until it has gone quiet, or has plainly left the code writable.
-fn wait_for_other_patchers(resident: &[Text]) -> Result<(), Refusal> {
+/// Returns the tripwire's count at that time.
+fn wait_for_other_patchers(resident: &[Text]) -> Result<u64, Refusal> {
     const QUIET: Duration = Duration::from_millis(20);
-    let is_open = |mapping: &text::Mapping| {
-        mapping.is_writable && resident.iter().any(|text| text.range.overlaps(mapping.range))
+    let is_open = |mapping: &Mapping<'_>| {
+        mapping.writable && resident.iter().any(|text| text.range.overlaps(mapping.range))
     };
     let mut seen = 0;
     for _ in 0..100 {
-        let is_writable = text::mappings()?.iter().any(is_open);
-        let changes = tripwire::protection_changes();
-        if std::mem::replace(&mut seen, changes) == changes && !is_writable {
+        let is_writable = with_mappings(|mappings| Ok(mappings.iter().any(is_open)))?;
+        let before = std::mem::replace(&mut seen, tripwire::trips());
+        if before == seen && !is_writable {
             break;
         }
         nap(QUIET);
     }
-    Ok(())
+    Ok(seen)
 }

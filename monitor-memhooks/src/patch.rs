@@ -6,18 +6,21 @@
 //! executable. A jump replaces one whole instruction, so a thread may be anywhere at that moment.
 
 use crate::arch::{self, Site};
+use crate::file::File;
 use crate::intercept::Link;
 use crate::kernel;
+use crate::refusal::{because, named};
 use crate::scratch::{Code, Scratch};
-use crate::text::{self, Mapping, Text};
+use crate::text::{Text, is_shortage};
 use crate::wrappers::Wrappers;
+use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal, page_size};
-use std::ffi::{c_int, c_void};
-use std::fs::File;
+use std::fmt::Display;
 use std::io;
 
 /// Room for a link and its trampoline.
-pub(crate) const SLOT: usize = 256;
+const SLOT: usize = size_of::<Link>() + arch::LONGEST_TRAMPOLINE;
+const _: () = assert!(SLOT.is_multiple_of(align_of::<Link>()));
 
 /// A site that is not hooked yet, and the other copy of this library that has it, if any.
 struct Pending<'a> {
@@ -34,68 +37,86 @@ struct Swap {
 }
 
 /// Hooks whichever sites are not hooked yet.
-pub(crate) fn apply(texts: &[Text], wrappers: &Wrappers) -> Result<(), Refusal> {
-    if texts.iter().all(|text| text.sites.is_empty()) {
-        return Ok(());
+///
+/// # Safety
+///
+/// The caller has the loader's lock, and the texts are among the `mappings` read under it.
+pub(crate) unsafe fn apply(
+    texts: &[Text],
+    wrappers: &Wrappers,
+    mappings: &[Mapping<'_>],
+) -> Result<(), Refusal> {
+    let (mut trampolines, mut swaps) = (Vec::new(), Vec::new());
+    for text in texts {
+        let pending = pending_sites(text, wrappers)?;
+        if !pending.is_empty() {
+            let code = prepare(text, &pending, mappings, &mut swaps)
+                .map_err(|error| denied(named(&text.path), &error))?;
+            heap::push(&mut trampolines, code)?;
+        }
     }
-    with_loader_lock(|| {
-        let mappings = text::mappings()?;
-        let segments = text::segments(&mappings);
-        let (mut trampolines, mut swaps) = (Vec::new(), Vec::new());
-        for text in texts {
-            let is_ours = |segment: &Mapping| {
-                segment.range.contains(text.range) && segment.path == text.path
-            };
-            if !text.is_resident && !segments.iter().any(is_ours) {
-                continue; // It has been unloaded since it was listed.
+    let mut done = Vec::new();
+    done.try_reserve_exact(swaps.len()).map_err(heap::NoMemory::from)?;
+    for Swap { addr, patched, unpatched } in swaps {
+        // SAFETY: the pages differ only in whole instructions, and a jump does what it replaces.
+        if let Err(error) = unsafe { patched.replace(addr) } {
+            for (addr, unpatched) in done {
+                // SAFETY: likewise. Should this fail too, the hooks that stay are harmless.
+                _ = unsafe { Code::replace(unpatched, addr) };
             }
-            let pending = pending_sites(text, wrappers)?;
-            if !pending.is_empty() {
-                let code = prepare(text, &pending, &mappings, &mut swaps);
-                trampolines.push(code.map_err(|error| denied(&text.path.display(), &error))?);
-            }
+            return Err(denied("libc", &error));
         }
         // Once a jump has been live, a thread may be in its trampoline at any later time.
-        std::mem::forget(trampolines);
-        commit(swaps).map_err(|error| denied(&"libc", &error))
-    })
+        trampolines.drain(..).for_each(std::mem::forget);
+        done.push((addr, unpatched));
+    }
+    Ok(())
 }
 
-fn denied(what: &dyn std::fmt::Display, error: &io::Error) -> Refusal {
+fn denied(what: impl Display, error: &io::Error) -> Refusal {
     let hint = match error.kind() {
         io::ErrorKind::PermissionDenied => "; a security policy forbids changing code",
+        io::ErrorKind::AddrNotAvailable => "; no address within a jump's reach is free",
         _ => "",
     };
-    Refusal::new(format!("cannot patch {what}: {error}{hint}"))
+    because(format_args!("cannot patch {what}: {}{hint}", heap::shown(error)))
 }
 
-fn pending_sites<'a>(
-    text: &'a Text,
-    wrappers: &Wrappers,
-) -> Result<Vec<Pending<'a>>, Refusal> {
+fn pending_sites<'a>(text: &'a Text, wrappers: &Wrappers) -> Result<Vec<Pending<'a>>, Refusal> {
     let mut pending = Vec::new();
     for &(site, ref original) in &text.sites {
         let addr = text.range.start() + site.at;
-        let loaded = loaded(AddrRange::saturating(addr, original.len()));
-        if loaded == *original {
-            pending.push(Pending { site, original, next: None });
-        } else if let Some(link) = link_behind(&loaded, addr) {
-            pending.extend((!link.reaches_us()).then_some(Pending {
-                site,
-                original,
-                next: Some(link),
-            }));
-        } else if !wrappers.entries().any(|entry| addr.wrapping_sub(entry) < arch::DIVERSION_LEN) {
-            // A wrapper that is diverted at its entry is for the self-test to judge. Nothing
-            // could tell where this call goes.
-            return Err(Refusal::new(format!(
-                "a debugger or another patcher has changed {} at offset {:#x}",
-                text.path.display(),
-                text.offset + site.at as u64,
-            )));
-        }
+        let original = &original[..site.end - site.at];
+        let mut loaded = [0; arch::LONGEST_TRAMPOLINE];
+        let loaded = &mut loaded[..original.len()];
+        read_loaded(addr, loaded);
+        let is_at_entry = |entry| addr.wrapping_sub(entry) < arch::DIVERSION_LEN;
+        let next = match link_behind(loaded, addr) {
+            None if loaded == original => None,
+            Some(link) if link.reaches_us() => continue,
+            Some(link) => Some(link),
+            // A wrapper that is diverted at its entry is for the self-test to judge. A breakpoint
+            // diverts nothing, and the self-test would overlook one on `brk`.
+            None if wrappers.entries().any(is_at_entry) && !has_breakpoint(loaded, original) => {
+                continue;
+            }
+            None => {
+                return Err(because(format_args!(
+                    "a debugger or another patcher has changed {} at offset {:#x}",
+                    named(&text.path),
+                    text.offset + site.at as u64,
+                )));
+            }
+        };
+        heap::push(&mut pending, Pending { site, original, next })?;
     }
     Ok(pending)
+}
+
+/// Whether the two differ in nothing but breakpoints.
+fn has_breakpoint(loaded: &[u8], original: &[u8]) -> bool {
+    let mut pairs = loaded.chunks(arch::BREAKPOINT_LEN).zip(original.chunks(arch::BREAKPOINT_LEN));
+    pairs.all(|(now, was)| now == was || arch::is_breakpoint(now))
 }
 
 /// The link of the trampoline that the instruction at `addr` jumps to.
@@ -111,7 +132,7 @@ fn link_behind(instruction: &[u8], addr: usize) -> Option<&'static Link> {
 fn prepare(
     text: &Text,
     pending: &[Pending<'_>],
-    mappings: &[Mapping],
+    mappings: &[Mapping<'_>],
     swaps: &mut Vec<Swap>,
 ) -> io::Result<Code> {
     let base = text.range.start();
@@ -124,68 +145,43 @@ fn prepare(
         // SAFETY: an aligned place in our own writable mapping.
         unsafe { (link as *mut Link).write(Link::new(base + site.end, next)) };
         let trampoline = arch::trampoline(original, base + site.at, entry);
-        slots.write(index * SLOT + size_of::<Link>(), &trampoline);
-        jumps.push((base + site.at, arch::jump(base + site.at, entry)));
+        slots.write(index * SLOT + size_of::<Link>(), trampoline.bytes());
+        heap::push(&mut jumps, (base + site.at, arch::jump(base + site.at, entry)))?;
     }
 
+    let file = match File::open(&text.path) {
+        Err(error) if is_shortage(&error) => return Err(error),
+        other => other.ok(),
+    };
+    let hardening = arch::hardening_of(base)?;
     let pages_of = |addr: usize| AddrRange::saturating(addr, arch::JUMP_LEN).to_pages();
     for run in jumps.chunk_by(|a, b| pages_of(a.0).overlaps(pages_of(b.0))) {
         let pages = run.iter().fold(pages_of(run[0].0), |all, jump| all.hull(pages_of(jump.0)));
-        let (mut patched, unpatched) = (copy_of(text, pages)?, copy_of(text, pages)?);
+        let copy = || copy_of(text, file.as_ref(), pages);
+        let (mut patched, unpatched) = (copy()?, copy()?);
         run.iter().for_each(|(addr, jump)| patched.write(addr - pages.start(), jump));
         // Whoever left the pages writable may count on that.
-        let is_open = |mapping: &Mapping| mapping.is_writable && mapping.range.overlaps(pages);
-        let write = if mappings.iter().any(is_open) { libc::PROT_WRITE } else { 0 };
-        let extra = write | arch::hardening_of(pages.start());
+        let is_open = |mapping: &Mapping<'_>| mapping.writable && mapping.range.overlaps(pages);
+        let extra = hardening | if mappings.iter().any(is_open) { libc::PROT_WRITE } else { 0 };
         let (patched, unpatched) = (patched.into_code(extra)?, unpatched.into_code(extra)?);
-        swaps.push(Swap { addr: pages.start(), patched, unpatched });
+        heap::push(swaps, Swap { addr: pages.start(), patched, unpatched })?;
     }
     slots.into_code(0)
 }
 
-/// Where it can, the copy is a mapping of the same file, so that profilers still know the code.
-fn copy_of(text: &Text, pages: AddrRange) -> io::Result<Scratch> {
+/// Where it can, the copy is a mapping of the same file, so that profilers and other copies of
+/// this library still know the code.
+fn copy_of(text: &Text, file: Option<&File>, pages: AddrRange) -> io::Result<Scratch> {
     let offset = text.offset + (pages.start() - text.range.start()) as u64;
-    let last_page = offset + (pages.len() - page_size()) as u64;
-    let named = File::open(&text.path)
-        .ok()
-        .filter(|file| file.metadata().is_ok_and(|status| status.len() > last_page))
-        .and_then(|file| Scratch::of_file(&file, offset, pages.len()).ok());
+    let named = file.and_then(|file| Scratch::of_file(file, offset, pages.len()).ok());
     let mut copy = named.map_or_else(|| Scratch::anonymous(pages.len()), Ok)?;
-    copy.write(0, &loaded(pages));
+    read_loaded(pages.start(), copy.bytes());
     Ok(copy)
 }
 
-fn loaded(code: AddrRange) -> Vec<u8> {
-    // SAFETY: the code is mapped, and cannot be unloaded while we have the loader's lock.
-    unsafe { std::slice::from_raw_parts(code.start() as *const u8, code.len()) }.to_vec()
-}
-
-fn commit(swaps: Vec<Swap>) -> io::Result<()> {
-    let mut done: Vec<(usize, Code)> = Vec::with_capacity(swaps.len());
-    for Swap { addr, patched, unpatched } in swaps {
-        // SAFETY: the pages differ only in whole instructions, and a jump does what it replaces.
-        if let Err(error) = unsafe { patched.replace(addr) } {
-            // SAFETY: likewise. Should this fail too, the hooks that stay are harmless.
-            done.into_iter().for_each(|(addr, unpatched)| _ = unsafe { unpatched.replace(addr) });
-            return Err(error);
-        }
-        done.push((addr, unpatched));
-    }
-    Ok(())
-}
-
-/// glibc holds a lock while `dl_iterate_phdr` calls back. It keeps out `dlclose`, and is the one
-/// lock that every copy of this library shares. Constructors do not run under it.
-fn with_loader_lock(mut body: impl FnMut() -> Result<(), Refusal>) -> Result<(), Refusal> {
-    unsafe extern "C" fn once(_: *mut libc::dl_phdr_info, _: usize, run: *mut c_void) -> c_int {
-        // SAFETY: the pointer is the one passed below.
-        unsafe { (*run.cast::<&mut dyn FnMut()>())() };
-        1
-    }
-    let mut result = Err(Refusal::new("the dynamic loader lists no object"));
-    let mut run: &mut dyn FnMut() = &mut || result = body();
-    // SAFETY: the callback is used only during the call.
-    unsafe { libc::dl_iterate_phdr(Some(once), (&raw mut run).cast()) };
-    result
+/// Copies from a text that was passed to `apply`. No reference is made to the code, as another
+/// patcher may be writing to it.
+fn read_loaded(addr: usize, into: &mut [u8]) {
+    // SAFETY: the caller of `apply` has promised that the code is mapped and stays so.
+    unsafe { into.as_mut_ptr().copy_from_nonoverlapping(addr as *const u8, into.len()) };
 }

@@ -1,27 +1,30 @@
 //! Mappings made without libc, in which code is prepared.
 
-use crate::text::Mapping;
-use crate::{arch, kernel};
-use monitor_core::AddrRange;
-use std::fs::File;
+use crate::arch;
+use crate::file::File;
+use crate::kernel::{self, try_call};
+use monitor_core::internal::{Mapping, heap};
+use monitor_core::{AddrRange, page_size};
 use std::io;
-use std::os::fd::AsRawFd;
 
 /// A private mapping, writable at first, that is unmapped when dropped.
 pub(crate) struct Scratch(AddrRange);
 
 impl Scratch {
     pub(crate) fn anonymous(len: usize) -> io::Result<Self> {
-        Self::map(0, len, libc::MAP_ANONYMOUS, -1, 0)
+        Self::map(0, len, libc::MAP_ANONYMOUS, usize::MAX, 0)
     }
 
-    /// The file must reach into the last page.
     pub(crate) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
-        Self::map(0, len, 0, file.as_raw_fd(), offset)
+        // A page that the file does not reach into cannot be touched.
+        if file.read_at(offset + (len - page_size()) as u64, &mut [0])? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Self::map(0, len, 0, file.descriptor(), offset)
     }
 
     /// Maps `len` bytes within a jump's reach of all of `code`.
-    pub(crate) fn near(code: AddrRange, len: usize, mappings: &[Mapping]) -> io::Result<Self> {
+    pub(crate) fn near(code: AddrRange, len: usize, mappings: &[Mapping<'_>]) -> io::Result<Self> {
         let distance = |addr: usize| code.hull(AddrRange::saturating(addr, len)).len();
         let heap_end = kernel::program_break().unwrap_or(0);
         let mut places = Vec::new();
@@ -30,29 +33,30 @@ impl Scratch {
             let end = above.range.start();
             // The heap and the stack need room to grow. The heap may not be mapped yet.
             if end.saturating_sub(start) >= len {
-                places.extend((!(start - 1..end).contains(&heap_end)).then_some(start));
-                places.extend((above.path.as_os_str() != "[stack]").then_some(end - len));
+                let bottom = (!(start - 1..end).contains(&heap_end)).then_some(start);
+                let top = (above.name != b"[stack]").then_some(end - len);
+                let is_near = |&addr: &usize| distance(addr) < arch::JUMP_REACH;
+                heap::extend(&mut places, bottom.into_iter().chain(top).filter(is_near))?;
             }
             start = start.max(above.range.end());
         }
-        places.retain(|&addr| distance(addr) < arch::JUMP_REACH);
-        places.sort_by_key(|&addr| distance(addr));
+        places.sort_unstable_by_key(|&addr| distance(addr));
         for addr in places {
             // The address is a hint, so nothing is replaced if another thread got there first.
-            let scratch = Self::map(addr, len, libc::MAP_ANONYMOUS, -1, 0)?;
+            let scratch = Self::map(addr, len, libc::MAP_ANONYMOUS, usize::MAX, 0)?;
             if distance(scratch.0.start()) < arch::JUMP_REACH {
                 return Ok(scratch);
             }
         }
-        Err(io::Error::other("no address within a jump's reach is free"))
+        Err(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
     }
 
-    fn map(hint: usize, len: usize, flags: i32, fd: i32, offset: u64) -> io::Result<Self> {
+    fn map(hint: usize, len: usize, flags: i32, fd: usize, offset: u64) -> io::Result<Self> {
         let protection = (libc::PROT_READ | libc::PROT_WRITE) as usize;
         let flags = (flags | libc::MAP_PRIVATE) as usize;
-        let args = [hint, len, protection, flags, fd as usize, offset as usize];
+        let args = [hint, len, protection, flags, fd, offset as usize];
         // SAFETY: without `MAP_FIXED` nothing is replaced.
-        let addr = unsafe { call(libc::SYS_mmap, args) }?;
+        let addr = unsafe { try_call(libc::SYS_mmap, args) }?;
         Ok(Self(AddrRange::saturating(addr, len)))
     }
 
@@ -75,7 +79,7 @@ impl Scratch {
         arch::make_fetchable(self.0);
         let protection = (libc::PROT_READ | libc::PROT_EXEC | extra) as usize;
         // SAFETY: the mapping is ours.
-        unsafe { call(libc::SYS_mprotect, [self.0.start(), self.0.len(), protection]) }?;
+        unsafe { try_call(libc::SYS_mprotect, [self.0.start(), self.0.len(), protection]) }?;
         Ok(Code(self))
     }
 }
@@ -83,7 +87,7 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing points into it.
-        _ = unsafe { call(libc::SYS_munmap, [self.0.start(), self.0.len()]) };
+        _ = unsafe { try_call(libc::SYS_munmap, [self.0.start(), self.0.len()]) };
     }
 }
 
@@ -100,13 +104,8 @@ impl Code {
         let (from, len) = (self.0.0.start(), self.0.0.len());
         let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
         // SAFETY: the caller's promise.
-        unsafe { call(libc::SYS_mremap, [from, len, len, flags, addr]) }?;
+        unsafe { try_call(libc::SYS_mremap, [from, len, len, flags, addr]) }?;
         std::mem::forget(self);
         Ok(())
     }
-}
-
-unsafe fn call<const N: usize>(number: libc::c_long, args: [usize; N]) -> io::Result<usize> {
-    // SAFETY: the caller's promise.
-    unsafe { kernel::call(number, args) }.map_err(io::Error::from_raw_os_error)
 }

@@ -3,12 +3,12 @@
 //! `brk` is not called: it stores the break in a variable of libc's, which would race with
 //! `malloc` on other threads. Nor are the calls that sandboxes tend to kill for.
 
+use crate::refusal::{because, failed};
 use crate::scratch::Scratch;
 use crate::wrappers::{Functions, Wrappers};
 use libc::{c_int, c_long, c_void};
 use monitor_core::{AddrRange, Event, InlineSubscriber, Refusal, page_size, subscribe_inline};
 use std::mem::transmute;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 type Addr = *mut c_void;
@@ -23,7 +23,7 @@ type Syscall = unsafe extern "C" fn(c_long, ...) -> c_long;
 /// Hears the events that the testing thread causes on one page.
 struct Ear {
     thread: usize,
-    heard: AtomicBool,
+    heard: &'static AtomicBool,
 }
 
 fn this_thread() -> usize {
@@ -41,25 +41,28 @@ unsafe impl InlineSubscriber for Ear {
 }
 
 pub(crate) fn run(wrappers: &Wrappers) -> Result<(), Refusal> {
-    let cannot = |error| Refusal::new(format!("cannot test the hooks: {error}"));
+    let cannot = |error| failed("cannot test the hooks", &error);
     // The middle page, so that a late notice about a neighbour cannot pass for ours.
     let scratch = Scratch::anonymous(3 * page_size()).map_err(cannot)?;
     let page = AddrRange::saturating(scratch.range().start() + page_size(), page_size());
-    let ear = Arc::new(Ear { thread: this_thread(), heard: AtomicBool::new(false) });
-    let _subscription = subscribe_inline(page, ear.clone()).map_err(cannot)?;
-    probe(&wrappers.in_libc, page, &ear)?;
+    // SAFETY: the first page holds zeroes, and is unmapped only after the subscription has ended.
+    // In a forked child that is never, whereas this thread's stack would be reused there.
+    let heard = unsafe { AtomicBool::from_ptr(scratch.range().start() as *mut bool) };
+    let ear = Ear { thread: this_thread(), heard };
+    let _subscription = subscribe_inline(page, ear).map_err(cannot)?;
+    probe(&wrappers.in_libc, page, heard)?;
     if wrappers.linked != wrappers.in_libc {
-        probe(&wrappers.linked, page, &ear)?;
+        probe(&wrappers.linked, page, heard)?;
     }
     Ok(())
 }
 
-fn probe(functions: &Functions, page: AddrRange, ear: &Ear) -> Result<(), Refusal> {
+fn probe(functions: &Functions, page: AddrRange, heard: &AtomicBool) -> Result<(), Refusal> {
     let expect = |name: &str, call: &dyn Fn()| {
-        ear.heard.store(false, Relaxed);
+        heard.store(false, Relaxed);
         call();
-        ear.heard.load(Relaxed).then_some(()).ok_or_else(|| {
-            Refusal::new(format!(
+        heard.load(Relaxed).then_some(()).ok_or_else(|| {
+            because(format_args!(
                 "a call to {name} was not heard: another library has replaced it, \
                  or this libc's code is unknown"
             ))

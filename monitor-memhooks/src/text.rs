@@ -2,37 +2,23 @@
 //!
 //! Sites are looked for in the file, where no other patcher or debugger has been.
 
-use crate::arch::{self, Site};
+use crate::arch::{self, SearchError, Site};
+use crate::file::File;
+use crate::maps::segments;
+use crate::refusal::{because, failed, named};
 use crate::scratch::Scratch;
-use monitor_core::{AddrRange, Refusal, internal};
-use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
-use std::ops::ControlFlow;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-
-/// A line of the process's list of mappings.
-#[derive(Clone)]
-pub(crate) struct Mapping {
-    pub(crate) range: AddrRange,
-    pub(crate) is_code: bool,
-    pub(crate) is_writable: bool,
-    pub(crate) offset: u64,
-    pub(crate) path: PathBuf,
-}
+use monitor_core::internal::{Mapping, heap};
+use monitor_core::{AddrRange, Refusal};
+use std::io;
 
 /// The executable segment of one object.
-#[derive(Clone)]
 pub(crate) struct Text {
     pub(crate) range: AddrRange,
-    pub(crate) path: PathBuf,
+    pub(crate) path: Vec<u8>,
     /// Where the segment starts in the file.
     pub(crate) offset: u64,
-    /// Whether it stays loaded for good.
-    pub(crate) is_resident: bool,
-    /// Each site, with its original bytes.
-    pub(crate) sites: Vec<(Site, Vec<u8>)>,
+    /// Each site, with its original bytes and then zeroes.
+    pub(crate) sites: Vec<(Site, [u8; arch::LONGEST_TRAMPOLINE])>,
 }
 
 /// Whether the library at `path` makes memory calls on libc's behalf. Safe on the event path.
@@ -45,108 +31,80 @@ pub(crate) fn needs_hooks(path: &[u8]) -> bool {
         .any(|prefix| name.starts_with(prefix.as_bytes()))
 }
 
-pub(crate) fn mappings() -> Result<Vec<Mapping>, Refusal> {
-    // The first is empty once the main thread has exited. Under an emulator the second is the
-    // emulator's own, in which none of our code is executable.
-    fs::read("/proc/self/maps")
-        .and_then(|all| if all.is_empty() { fs::read("/proc/thread-self/maps") } else { Ok(all) })
-        .and_then(|all| all.split_inclusive(|&byte| byte == b'\n').map(parse_line).collect())
-        .map_err(|error| Refusal::new(format!("cannot read /proc/self/maps: {error}")))
-}
-
-fn parse_line(line: &[u8]) -> io::Result<Mapping> {
-    // Core's parser cuts a long path short, and package managers for clusters make long ones.
-    let path = line.iter().position(|&byte| byte == b'/').map(|at| line[at..].trim_ascii_end());
-    let (mut rest, mut parsed) = (line, None);
-    let keep = |mapping: &internal::Mapping<'_>| {
-        parsed = Some(Mapping {
-            range: mapping.range,
-            is_code: mapping.readable && mapping.executable,
-            is_writable: mapping.writable,
-            offset: mapping.offset,
-            path: OsStr::from_bytes(path.unwrap_or(mapping.name)).into(),
-        });
-        ControlFlow::Break(())
-    };
-    internal::parse_mappings(|buffer| rest.read(buffer), keep)?;
-    parsed.ok_or(io::ErrorKind::InvalidData.into())
-}
-
-/// The executable mappings. Patching splits a segment, so the pieces are joined again.
-pub(crate) fn segments(mappings: &[Mapping]) -> Vec<Mapping> {
-    let mut segments: Vec<Mapping> = Vec::new();
-    for next in mappings.iter().filter(|mapping| mapping.is_code) {
-        // The list may repeat a piece if it changes while it is read.
-        let bias = |mapping: &Mapping| (mapping.range.start() as u64).wrapping_sub(mapping.offset);
-        match segments.last_mut() {
-            Some(last)
-                if next.range.start() <= last.range.end()
-                    && (&last.path, bias(last)) == (&next.path, bias(next)) =>
-            {
-                last.range = last.range.hull(next.range);
-            }
-            _ => segments.push(next.clone()),
+/// The segments that contain the `anchors`, which are in objects that stay loaded.
+pub(crate) fn resident(
+    mappings: &[Mapping<'_>],
+    anchors: impl IntoIterator<Item = usize>,
+) -> Result<Vec<Text>, Refusal> {
+    let mut texts: Vec<Text> = Vec::new();
+    for anchor in anchors.into_iter().map(|addr| AddrRange::saturating(addr, 1)) {
+        if texts.iter().any(|text| text.range.contains(anchor)) {
+            continue;
         }
-    }
-    segments
-}
-
-/// The segments that contain the `anchors`, which stay loaded.
-pub(crate) fn resident(anchors: &[usize]) -> Result<Vec<Text>, Refusal> {
-    let mut segments = segments(&mappings()?);
-    let holds = |segment: &Mapping, addr| segment.range.contains(AddrRange::saturating(addr, 1));
-    segments.retain(|segment| anchors.iter().any(|&anchor| holds(segment, anchor)));
-    if !anchors.iter().all(|&anchor| segments.iter().any(|segment| holds(segment, anchor))) {
-        return Err(Refusal::new("libc's code cannot be read"));
-    }
-    let scan = |segment: &Mapping| {
+        let segment = segments(mappings)
+            .find(|segment| segment.range.contains(anchor))
+            .ok_or(Refusal::new("libc's code cannot be read"))?;
         let (start, len) = (segment.range.start() as *const u8, segment.range.len());
         // SAFETY: the segment is readable, and stays loaded.
         let loaded = unsafe { std::slice::from_raw_parts(start, len) };
-        // After an upgrade or a `chroot` the path leads nowhere, or to another build.
-        let mut file = read_file(segment).ok();
+        // After an upgrade or a `chroot` the path leads nowhere, or to another build. A shortage
+        // is no reason to settle for the loaded code, as what is found here is kept for good.
+        let mut file = match read_file(&segment) {
+            Err(error) if is_shortage(&error) => return Err(unreadable(&segment, &error)),
+            other => other.ok(),
+        };
         let code = file.as_mut().map(|file| &*file.bytes());
-        Text::new(segment, code.filter(|code| code.get(..256) == loaded.get(..256)).unwrap_or(loaded), true)
-    };
-    segments.iter().map(scan).collect()
+        let code = code.filter(|code| code.get(..256) == loaded.get(..256)).unwrap_or(loaded);
+        heap::push(&mut texts, Text::new(&segment, code)?)?;
+    }
+    Ok(texts)
 }
 
-/// The other segments that need hooks. They may be unloaded at any time.
-pub(crate) fn others(resident: &[Text]) -> Result<Vec<Text>, Refusal> {
-    let scan = |segment: &Mapping| {
-        let mut file = read_file(segment).map_err(|error| {
-            Refusal::new(format!("cannot read {}: {error}", segment.path.display()))
-        })?;
-        Text::new(segment, file.bytes(), false)
-    };
-    segments(&mappings()?)
-        .iter()
-        .filter(|segment| needs_hooks(segment.path.as_os_str().as_bytes()))
-        .filter(|segment| !resident.iter().any(|text| text.range.overlaps(segment.range)))
-        .map(scan)
-        .collect()
+/// The other segments that need hooks. Only the loader's lock keeps them loaded.
+pub(crate) fn others(mappings: &[Mapping<'_>], resident: &[Text]) -> Result<Vec<Text>, Refusal> {
+    let mut texts = Vec::new();
+    for segment in segments(mappings).filter(|segment| needs_hooks(segment.name)) {
+        if !resident.iter().any(|text| text.range.overlaps(segment.range)) {
+            let mut file = read_file(&segment).map_err(|error| unreadable(&segment, &error))?;
+            heap::push(&mut texts, Text::new(&segment, file.bytes())?)?;
+        }
+    }
+    Ok(texts)
 }
 
 /// Not on the heap: freeing a block this large would raise glibc's thresholds for the program.
-fn read_file(segment: &Mapping) -> io::Result<Scratch> {
-    let mut file = File::open(&segment.path)?;
-    file.seek(SeekFrom::Start(segment.offset))?;
-    let in_file = file.metadata()?.len().saturating_sub(segment.offset) as usize;
+fn read_file(segment: &Mapping<'_>) -> io::Result<Scratch> {
+    let file = File::open(segment.name)?;
     let mut code = Scratch::anonymous(segment.range.len())?;
-    file.read_exact(&mut code.bytes()[..in_file.min(segment.range.len())])?;
+    file.read_at(segment.offset, code.bytes())?;
     Ok(code)
 }
 
+/// Whether the process has run out of memory or descriptors, which may pass.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE))
+}
+
+fn unreadable(segment: &Mapping<'_>, error: &io::Error) -> Refusal {
+    failed(format_args!("cannot read {}", named(segment.name)), error)
+}
+
 impl Text {
-    fn new(segment: &Mapping, code: &[u8], is_resident: bool) -> Result<Self, Refusal> {
-        let sites = arch::find_sites(code).map_err(|unknown| {
-            Refusal::new(format!(
+    fn new(segment: &Mapping<'_>, code: &[u8]) -> Result<Self, Refusal> {
+        let found = arch::find_sites(code).map_err(|error| match error {
+            SearchError::NoMemory => heap::NoMemory.into(),
+            SearchError::UnknownCode { offset } => because(format_args!(
                 "{} makes a memory call at offset {:#x} in a way that cannot be patched",
-                segment.path.display(),
-                segment.offset + unknown.offset as u64,
-            ))
+                named(segment.name),
+                segment.offset + offset as u64,
+            )),
         })?;
-        let sites = sites.into_iter().map(|site| (site, code[site.at..site.end].to_vec())).collect();
-        Ok(Self { range: segment.range, path: segment.path.clone(), offset: segment.offset, is_resident, sites })
+        let sites = heap::collect(found.into_iter().map(|site| {
+            let mut original = [0; _];
+            original[..site.end - site.at].copy_from_slice(&code[site.at..site.end]);
+            (site, original)
+        }))?;
+        let path = heap::collect(segment.name.iter().copied())?;
+        Ok(Self { range: segment.range, path, offset: segment.offset, sites })
     }
 }

@@ -11,11 +11,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 /// The bounds of libc, the loader, and libpthread where that is separate. Unused ones are zero.
 static COVERED: [[AtomicUsize; 2]; 8] = [const { [const { AtomicUsize::new(0) }; 2] }; 8];
 
-/// How often a library that needs hooks has been mapped.
-static LOADS: AtomicU64 = AtomicU64::new(0);
-
-/// Rises whenever the protection of covered code is about to change, and when it has.
-static PROTECTION_CHANGES: AtomicU64 = AtomicU64::new(0);
+/// Rises when a library that needs hooks has been mapped, when the protection of covered code is
+/// about to change, and when it has. The guard holds only while it stands still.
+static TRIPS: AtomicU64 = AtomicU64::new(0);
 
 /// Makes a change to the protection of `code` trip the wire.
 pub(crate) fn cover(code: AddrRange) {
@@ -35,8 +33,7 @@ pub(crate) fn on_protection_change(range: AddrRange) {
         range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end()
     };
     if COVERED.iter().any(overlaps) {
-        PROTECTION_CHANGES.fetch_add(1, Release);
-        notify(Event::ANYTHING);
+        trip();
     }
 }
 
@@ -44,16 +41,16 @@ pub(crate) fn on_protection_change(range: AddrRange) {
 #[inline(never)]
 pub(crate) fn on_code_mapped(fd: u32) {
     if kernel::path_of(fd, &mut [0; 512]).is_none_or(text::needs_hooks) {
-        LOADS.fetch_add(1, Release);
-        notify(Event::ANYTHING);
+        trip();
     }
 }
 
-#[inline]
-pub(crate) fn loads() -> u64 {
-    LOADS.load(Acquire)
+fn trip() {
+    TRIPS.fetch_add(1, Release);
+    notify(Event::ANYTHING);
 }
 
-pub(crate) fn protection_changes() -> u64 {
-    PROTECTION_CHANGES.load(Acquire)
+#[inline]
+pub(crate) fn trips() -> u64 {
+    TRIPS.load(Acquire)
 }

@@ -1,5 +1,6 @@
 //! The addresses of libc's memory functions: those that other patchers divert.
 
+use monitor_core::Refusal;
 use std::ffi::{CStr, c_void};
 
 /// One address for each function.
@@ -27,13 +28,15 @@ pub(crate) struct Wrappers {
 
 impl Wrappers {
     /// Takes the dynamic loader's lock.
-    pub(crate) fn find() -> Self {
+    pub(crate) fn find() -> Result<Self, Refusal> {
         let loader = symbol(libc::RTLD_DEFAULT, c"_dl_allocate_tls");
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
         // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. libc is never closed.
         let libc = loader.map(|_| unsafe { libc::dlopen(c"libc.so.6".as_ptr(), flags) });
-        let libc = libc.filter(|handle| !handle.is_null());
-        Self { in_libc: Functions::of(libc), linked: Functions::of(None), loader }
+        if libc.is_some_and(|handle| handle.is_null()) {
+            return Err(Refusal::new("the dynamic loader cannot open libc.so.6"));
+        }
+        Ok(Self { in_libc: Functions::of(libc), linked: Functions::of(None), loader })
     }
 
     /// The first byte of each of libc's functions.
@@ -44,8 +47,8 @@ impl Wrappers {
     }
 
     /// An address in each object that must be hooked and stays loaded: libc and the loader.
-    pub(crate) fn anchors(&self) -> Vec<usize> {
-        self.entries().chain(self.loader).collect()
+    pub(crate) fn anchors(&self) -> impl Iterator<Item = usize> {
+        self.entries().chain(self.loader)
     }
 }
 

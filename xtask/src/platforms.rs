@@ -22,6 +22,7 @@ const GROUPS: &[&str] = &[
     "patchers",
     "libraries",
     "refusals",
+    "no_memory",
     "cache",
 ];
 

@@ -1,6 +1,7 @@
 //! All that depends on the processor. Each module provides the names that are imported below.
 
 use crate::call::Call;
+use monitor_core::internal::heap::NoMemory;
 
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
@@ -27,6 +28,8 @@ pub(crate) use native::make_fetchable;
 pub(crate) use native::stub;
 /// The code that a site jumps to, given its original bytes, their address, and the code's own.
 pub(crate) use native::trampoline;
+/// The length of a debugger's breakpoint, and whether some bytes of that length are one.
+pub(crate) use native::{BREAKPOINT_LEN, is_breakpoint};
 /// The length and reach of the jump at a site, its encoding, and the inverse of that.
 pub(crate) use native::{JUMP_LEN, JUMP_REACH, jump, jump_target};
 /// Bounds on the sizes of hugetlb pages.
@@ -43,10 +46,49 @@ pub(crate) struct Site {
     pub(crate) call: Option<Call>,
 }
 
-/// A hooked call that is made in a way that cannot be patched.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct UnknownCode {
-    pub(crate) offset: usize,
+pub(crate) enum SearchError {
+    /// A hooked call is made in a way that cannot be patched.
+    UnknownCode {
+        offset: usize,
+    },
+    NoMemory,
+}
+
+impl From<NoMemory> for SearchError {
+    fn from(_: NoMemory) -> Self {
+        Self::NoMemory
+    }
+}
+
+/// No site is longer either.
+pub(crate) const LONGEST_TRAMPOLINE: usize = 128;
+
+/// Instructions that are put together for a given address.
+pub(crate) struct Trampoline {
+    start: usize,
+    bytes: [u8; LONGEST_TRAMPOLINE],
+    len: usize,
+}
+
+impl Trampoline {
+    fn at(start: usize) -> Self {
+        Self { start, bytes: [0; LONGEST_TRAMPOLINE], len: 0 }
+    }
+
+    /// The address of the next instruction.
+    fn here(&self) -> usize {
+        self.start + self.len
+    }
+
+    fn add(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
 }
 
 /// The offsets at which `needle` occurs. libc's search is fast in a debug build too.

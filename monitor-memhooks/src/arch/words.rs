@@ -1,8 +1,9 @@
 //! What aarch64 and ppc64le share: every instruction is one aligned little-endian word, so the
 //! system call itself gives way to the jump.
 
-use super::{Site, UnknownCode, occurrences};
+use super::{SearchError, Site, Trampoline, occurrences};
 use crate::call::Call;
+use monitor_core::internal::heap::{self, NoMemory};
 
 pub(super) const WORD: usize = 4;
 /// How far from a system call its number may be loaded.
@@ -16,7 +17,10 @@ pub(super) enum Meaning {
     Number(usize),
     /// Copies the first argument into that register: the start of `syscall()`.
     NumberFromArgument,
-    Branch { distance: isize, is_conditional: bool },
+    Branch {
+        distance: isize,
+        is_conditional: bool,
+    },
     /// A call, a return or an indirect jump, after which the number is gone.
     Leave,
     Other,
@@ -35,8 +39,10 @@ pub(super) fn word_at(code: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_le_bytes(*code.get(offset..)?.first_chunk()?))
 }
 
-pub(super) fn bytes(words: &[u32]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+impl Trampoline {
+    pub(super) fn add_words(&mut self, words: &[u32]) {
+        words.iter().for_each(|word| self.add(&word.to_le_bytes()));
+    }
 }
 
 /// The `bits` bits from bit `low` up, as a signed number of words, in bytes.
@@ -52,63 +58,69 @@ pub(super) fn distance_field(from: usize, to: usize, low: u32, bits: u32) -> u32
 impl Isa {
     /// Follows every path from each load of a hooked number. That may find a call too many, which
     /// does no harm, as the hook looks at the real number.
-    pub(super) fn find_sites(&self, code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
+    pub(super) fn find_sites(&self, code: &[u8]) -> Result<Vec<Site>, SearchError> {
         let mut sites = Vec::new();
-        for offset in self.near_system_calls(code) {
+        for offset in self.near_system_calls(code)? {
             match word_at(code, offset).map(self.decode) {
                 Some(Meaning::Number(number)) if Call::from_number(number).is_some() => {
                     let call = Call::from_number(number);
-                    let reached = self.calls_reached(code, offset);
-                    sites.extend(reached.into_iter().map(|at| Site { at, end: at + WORD, call }));
+                    let reached = self.calls_reached(code, offset)?;
+                    let site = |at| Site { at, end: at + WORD, call };
+                    heap::extend(&mut sites, reached.into_iter().map(site))?;
                 }
-                Some(Meaning::NumberFromArgument) => sites.extend((self.filter_site)(code, offset)),
+                Some(Meaning::NumberFromArgument) => {
+                    heap::extend(&mut sites, (self.filter_site)(code, offset))?
+                }
                 _ => {}
             }
         }
-        sites.sort_by_key(|site| site.at);
+        // Of two that start together, the one of `syscall()` is longer, and stays.
+        sites.sort_unstable_by_key(|site| (site.at, usize::MAX - site.end));
         sites.dedup_by_key(|site| site.at);
         match sites.array_windows().find(|[first, second]| second.at < first.end) {
-            Some([_, second]) => Err(UnknownCode { offset: second.at }),
+            Some([_, second]) => Err(SearchError::UnknownCode { offset: second.at }),
             None => Ok(sites),
         }
     }
 
     /// Each offset, once, that lies in the neighbourhood of a system call.
-    fn near_system_calls(&self, code: &[u8]) -> impl Iterator<Item = usize> {
+    fn near_system_calls(&self, code: &[u8]) -> Result<impl Iterator<Item = usize>, NoMemory> {
         let mut calls = Vec::new();
         for encoding in self.system_calls {
-            calls.extend(occurrences(code, &encoding.to_le_bytes()).filter(|at| at % WORD == 0));
+            let needle = encoding.to_le_bytes();
+            heap::extend(&mut calls, occurrences(code, &needle).filter(|at| at % WORD == 0))?;
         }
         calls.sort_unstable();
         let mut done = 0;
-        calls.into_iter().flat_map(move |call| {
+        Ok(calls.into_iter().flat_map(move |call| {
             let start = call.saturating_sub(NEIGHBOURHOOD).max(done);
             done = call + NEIGHBOURHOOD;
             (start..done).step_by(WORD)
-        })
+        }))
     }
 
-    fn calls_reached(&self, code: &[u8], load: usize) -> Vec<usize> {
-        let (mut calls, mut seen, mut pending) = (Vec::new(), Vec::new(), vec![load + WORD]);
-        while let Some(offset) = pending.pop() {
-            if offset.abs_diff(load) > NEIGHBOURHOOD || seen.contains(&offset) {
-                continue;
-            }
-            seen.push(offset);
-            match word_at(code, offset).map(self.decode) {
+    fn calls_reached(&self, code: &[u8], load: usize) -> Result<Vec<usize>, NoMemory> {
+        let (mut calls, mut reached) = (Vec::new(), heap::collect([load + WORD])?);
+        let mut done = 0;
+        while let Some(&offset) = reached.get(done) {
+            done += 1;
+            let (jumps_to, goes_on) = match word_at(code, offset).map(self.decode) {
                 Some(Meaning::SystemCall) => {
-                    calls.push(offset);
+                    heap::push(&mut calls, offset)?;
                     // aarch64 keeps the number across a call, and a retry may rely on it.
-                    pending.extend(cfg!(target_arch = "aarch64").then_some(offset + WORD));
+                    (None, cfg!(target_arch = "aarch64"))
                 }
                 Some(Meaning::Branch { distance, is_conditional }) => {
-                    pending.extend(offset.checked_add_signed(distance));
-                    pending.extend(is_conditional.then_some(offset + WORD));
+                    (offset.checked_add_signed(distance), is_conditional)
                 }
-                Some(Meaning::Other) => pending.push(offset + WORD),
-                _ => {}
+                meaning => (None, meaning == Some(Meaning::Other)),
+            };
+            for next in jumps_to.into_iter().chain(goes_on.then_some(offset + WORD)) {
+                if next.abs_diff(load) <= NEIGHBOURHOOD && !reached.contains(&next) {
+                    heap::push(&mut reached, next)?;
+                }
             }
         }
-        calls
+        Ok(calls)
     }
 }

@@ -75,6 +75,23 @@ fn a_child_forked_during_the_installation_can_start() {
 }
 
 #[test]
+fn starting_is_no_cancellation_point() {
+    const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
+    }
+    isolated(|| {
+        let start = || unsafe {
+            assert_eq!(libc::pthread_cancel(libc::pthread_self()), 0);
+            let started = MONITOR.start();
+            pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut 0);
+            started
+        };
+        thread::spawn(start).join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn no_code_is_left_writable_or_loses_its_file() {
     crate::hooked(|| {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();

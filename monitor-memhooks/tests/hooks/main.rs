@@ -10,6 +10,7 @@ mod events;
 mod harmless;
 mod install;
 mod libraries;
+mod no_memory;
 mod patchers;
 mod recorder;
 mod refusals;

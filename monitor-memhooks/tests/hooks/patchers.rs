@@ -3,9 +3,10 @@
 use crate::recorder::{assert_discard_is_heard, events_of};
 use crate::{hooked, miss};
 use libc::{c_int, c_void};
-use monitor_core::{AddrRange, Event};
+use monitor_core::{AddrRange, Event, InlineSubscriber, subscribe_inline};
 use monitor_memhooks::MONITOR;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use testkit::isolated;
 
 type Madvise = extern "C" fn(*mut c_void, usize, c_int) -> c_int;
@@ -42,7 +43,7 @@ fn protect(extra: c_int) {
 }
 
 /// Overwrites the start of `madvise`, and returns what was there.
-fn overwrite(code: &[u8]) -> Vec<u8> {
+pub fn overwrite(code: &[u8]) -> Vec<u8> {
     let mut old = code.to_vec();
     protect(libc::PROT_WRITE);
     unsafe { std::ptr::swap_nonoverlapping(ENTRY, old.as_mut_ptr(), code.len()) };
@@ -62,6 +63,11 @@ pub fn silence_madvise() -> Vec<u8> {
     })
 }
 
+/// Makes `madvise` go through `syscall()`, and returns what was there.
+pub fn divert_madvise() -> Vec<u8> {
+    overwrite(&jump_to(through_syscall))
+}
+
 fn assert_both_hear() {
     let before = DIVERTED.load(SeqCst);
     assert_discard_is_heard();
@@ -71,7 +77,7 @@ fn assert_both_hear() {
 #[test]
 fn an_earlier_patcher_keeps_its_hook() {
     isolated(|| {
-        overwrite(&jump_to(through_syscall));
+        divert_madvise();
         MONITOR.start().unwrap();
         assert_both_hear();
     });
@@ -81,7 +87,7 @@ fn an_earlier_patcher_keeps_its_hook() {
 fn a_later_patcher_causes_a_flush_at_once_and_another_on_the_next_miss() {
     hooked(|| {
         assert_eq!(events_of(|| miss().unwrap()), []);
-        assert!(events_of(|| _ = overwrite(&jump_to(through_syscall))).contains(&Event::ANYTHING));
+        assert!(events_of(|| _ = divert_madvise()).contains(&Event::ANYTHING));
         assert!(events_of(|| miss().unwrap()).contains(&Event::ANYTHING));
         assert_eq!(events_of(|| miss().unwrap()), []);
         assert_both_hear();
@@ -91,7 +97,7 @@ fn a_later_patcher_causes_a_flush_at_once_and_another_on_the_next_miss() {
 #[test]
 fn a_site_is_hooked_when_an_earlier_patcher_puts_it_back() {
     isolated(|| {
-        let original = overwrite(&jump_to(through_syscall));
+        let original = divert_madvise();
         MONITOR.start().unwrap();
         assert!(events_of(|| _ = overwrite(&original)).contains(&Event::ANYTHING));
         miss().unwrap();
@@ -130,5 +136,77 @@ fn code_that_a_patcher_has_open_stays_writable() {
         MONITOR.start().unwrap();
         unsafe { ENTRY.write_volatile(ENTRY.read_volatile()) };
         assert_discard_is_heard();
+    });
+}
+
+/// The miss may fall between the patcher's `mprotect` and its writing, and be the last one.
+#[test]
+fn a_miss_waits_for_a_patcher_that_has_not_written_yet() {
+    hooked(|| {
+        protect(libc::PROT_WRITE);
+        assert!(events_of(|| miss().unwrap()).contains(&Event::ANYTHING));
+        assert_eq!(events_of(|| miss().unwrap()), []);
+    });
+}
+
+/// Writes as a debugger does, without `mprotect`. Returns what was there.
+pub fn poke(addr: usize, code: &[u8]) -> Vec<u8> {
+    use std::os::unix::fs::FileExt;
+    let old = unsafe { std::slice::from_raw_parts(addr as *const u8, code.len()) }.to_vec();
+    let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
+    memory.write_all_at(code, addr as u64).unwrap();
+    old
+}
+
+#[test]
+fn poked_code_is_noticed_at_the_next_miss() {
+    hooked(|| {
+        assert_eq!(events_of(|| _ = poke(ENTRY as usize, &jump_to(through_syscall))), []);
+        assert!(events_of(|| miss().unwrap()).contains(&Event::ANYTHING));
+        assert_both_hear();
+    });
+}
+
+/// The code is put back while the hooks are being renewed, so that nothing differs afterwards.
+#[test]
+fn poked_code_that_is_put_back_still_causes_a_flush() {
+    static OURS: std::sync::OnceLock<Vec<u8>> = std::sync::OnceLock::new();
+    extern "C" fn leave(at: *mut c_void, len: usize, advice: c_int) -> c_int {
+        poke(ENTRY as usize, OURS.get().unwrap());
+        through_syscall(at, len, advice)
+    }
+    hooked(|| {
+        OURS.set(poke(ENTRY as usize, &jump_to(leave))).unwrap();
+        assert!(events_of(|| miss().unwrap()).contains(&Event::ANYTHING));
+        assert_eq!(DIVERTED.load(SeqCst), 1);
+    });
+}
+
+/// A second miss comes while the first, which has found the hooks bypassed, is about to flush.
+#[test]
+fn nobody_is_told_of_a_stop_before_the_flush() {
+    static FLUSHES: AtomicUsize = AtomicUsize::new(0);
+    struct Slow;
+    unsafe impl InlineSubscriber for Slow {
+        fn on_event(&self, event: Event) {
+            static IS_FIRST: AtomicBool = AtomicBool::new(true);
+            if event == Event::ANYTHING {
+                if IS_FIRST.swap(false, SeqCst) {
+                    FLUSHING.wait();
+                    std::thread::sleep(std::time::Duration::from_millis(300));
+                }
+                FLUSHES.fetch_add(1, SeqCst);
+            }
+        }
+    }
+    static FLUSHING: Barrier = Barrier::new(2);
+    hooked(|| {
+        silence_madvise();
+        let _subscription = subscribe_inline(AddrRange::ALL, Slow).unwrap();
+        let first = std::thread::spawn(miss);
+        FLUSHING.wait();
+        assert!(miss().unwrap_err().is_stopped());
+        assert_ne!(FLUSHES.load(SeqCst), 0);
+        assert!(first.join().unwrap().is_err());
     });
 }

@@ -52,6 +52,24 @@ fn a_sealed_page_undoes_the_pages_before_it() {
     });
 }
 
+/// The self-test cannot call `brk`, so nothing else would notice that it is not hooked.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_breakpoint_at_the_start_of_brk() {
+    isolated(|| {
+        let brk = libc::brk as *const () as usize;
+        let code = unsafe { &*(brk as *const [u8; 24]) };
+        let call = code.windows(2).position(|pair| pair == [0x0f, 0x05]).unwrap();
+        // In a thread of its own `malloc` does not call `brk`.
+        let test = move || {
+            let original = crate::patchers::poke(brk + call, &[0xcc]);
+            assert_refuses("a debugger or another patcher has changed");
+            crate::patchers::poke(brk + call, &original);
+        };
+        std::thread::spawn(test).join().unwrap();
+    });
+}
+
 #[test]
 fn address_sanitizer() {
     let output = testkit::cc().arg("-print-file-name=libasan.so").output().unwrap();

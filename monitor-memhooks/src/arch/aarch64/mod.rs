@@ -6,15 +6,19 @@ mod sites;
 
 pub(crate) use sites::find_sites;
 
-use super::words::{WORD, bytes, distance, distance_field, word_at};
+use super::Trampoline;
+use super::words::{WORD, distance, distance_field, word_at};
 use crate::call::NUMBER_LIMIT;
+use crate::file::File;
 use crate::intercept::Link;
 use crate::kernel::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
+use std::io;
 use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = WORD;
+pub(crate) const BREAKPOINT_LEN: usize = WORD;
 pub(crate) const JUMP_REACH: usize = 128 << 20;
 pub(crate) const ENTRY_LEN: usize = 8;
 pub(crate) const DIVERSION_LEN: usize = 32;
@@ -24,8 +28,8 @@ pub(crate) const LARGEST_HUGE_PAGE: usize = 16 << 30;
 pub(super) const PROT_BTI: i32 = 0x10;
 const B: u32 = 0x1400_0000;
 
-pub(crate) fn jump(from: usize, to: usize) -> Vec<u8> {
-    bytes(&[B | distance_field(from, to, 0, 26)])
+pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
+    (B | distance_field(from, to, 0, 26)).to_le_bytes()
 }
 
 pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
@@ -33,49 +37,56 @@ pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
     addr.checked_add_signed(distance(word, 0, 26))
 }
 
-pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Vec<u8> {
+/// `brk`, with any number.
+pub(crate) fn is_breakpoint(code: &[u8]) -> bool {
+    word_at(code, 0).is_some_and(|word| word & 0xffe0_001f == 0xd420_0000)
+}
+
+pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampoline {
     let link = addr - size_of::<Link>();
-    let to_link = |code: &[u8], field| distance_field(addr + code.len(), link + field, 5, 19);
-    let mut code = Vec::new();
+    let to_link = |code: &Trampoline, field| distance_field(code.here(), link + field, 5, 19);
+    let mut code = Trampoline::at(addr);
     if original.len() > WORD {
         // This is `syscall()`, a function, so the flags and `x16` are free.
-        code.extend(&original[..WORD]);
-        code.extend(bytes(&[
+        code.add(&original[..WORD]);
+        code.add_words(&[
             0x5800_0010 | to_link(&code, offset_of!(Link, is_hooked)), // ldr x16, is_hooked
             0x7100_011f | (NUMBER_LIMIT as u32) << 10,                 // cmp w8, #NUMBER_LIMIT
             0x5400_0062,                                               // b.hs .+12
             0x3868_4a10,                                               // ldrb w16, [x16, w8, uxtw]
             0x3500_0050,                                               // cbnz w16, .+8
-        ]));
-        code.extend(jump(addr + code.len(), site + WORD));
+        ]);
+        code.add(&jump(code.here(), site + WORD));
     }
-    code.extend(bytes(&[0xa9bf_7bf0])); // stp x16, x30, [sp, #-16]!
-    code.extend(bytes(&[0x1000_0010 | to_link(&code, 0)])); // adr x16, link
-    code.extend(bytes(&[
+    code.add_words(&[0xa9bf_7bf0]); // stp x16, x30, [sp, #-16]!
+    code.add_words(&[0x1000_0010 | to_link(&code, 0)]); // adr x16, link
+    code.add_words(&[
         0x5800_001e | to_link(&code, offset_of!(Link, stub)), // ldr x30, stub
         0xd63f_03c0,                                          // blr x30
         0xa8c1_7bf0,                                          // ldp x16, x30, [sp], #16
-    ]));
-    code.extend(jump(addr + code.len(), site + original.len()));
+    ]);
+    code.add(&jump(code.here(), site + original.len()));
     code
 }
 
-pub(crate) fn hardening_of(addr: usize) -> i32 {
+pub(crate) fn hardening_of(addr: usize) -> io::Result<i32> {
     const HWCAP2_BTI: libc::c_ulong = 1 << 17;
     // SAFETY: no preconditions.
     let has_bti = unsafe { libc::getauxval(libc::AT_HWCAP2) } & HWCAP2_BTI != 0;
-    let details = has_bti.then(|| std::fs::read("/proc/self/smaps").ok()).flatten();
-    let is_guarded = details.is_some_and(|text| is_guarded(&String::from_utf8_lossy(&text), addr));
-    if is_guarded { PROT_BTI } else { 0 }
+    let is_guarded = has_bti && is_guarded(&File::open(b"/proc/self/smaps")?.read_all()?, addr);
+    Ok(if is_guarded { PROT_BTI } else { 0 })
 }
 
 /// Whether `smaps` says that branch targets are enforced at `addr`.
-pub(super) fn is_guarded(smaps: &str, addr: usize) -> bool {
+pub(super) fn is_guarded(smaps: &[u8], addr: usize) -> bool {
     let starts_entry = |line: &str| {
         let mut bounds = line.split(['-', ' ']).map(|text| usize::from_str_radix(text, 16).ok());
         Some((bounds.next()??..bounds.next()??).contains(&addr))
     };
-    let mut entry = smaps.lines().skip_while(|line| starts_entry(line) != Some(true));
+    // A path need not be UTF-8, and comes last in its line.
+    let lines = smaps.split(|&byte| byte == b'\n').filter_map(|line| line.utf8_chunks().next());
+    let mut entry =
+        lines.map(|line| line.valid()).skip_while(|line| starts_entry(line) != Some(true));
     let flags = entry.find_map(|line| line.strip_prefix("VmFlags:"));
     flags.is_some_and(|flags| flags.split_whitespace().any(|flag| flag == "bt"))
 }
@@ -86,7 +97,8 @@ pub(crate) fn make_fetchable(range: AddrRange) {
         let cache_type: usize;
         asm!("mrs {}, ctr_el0", out(reg) cache_type, options(nomem, nostack));
         let lines = |log_words: usize| (range.start()..range.end()).step_by(4 << (log_words & 0xf));
-        lines(cache_type >> 16).for_each(|line| asm!("dc cvau, {}", in(reg) line, options(nostack)));
+        lines(cache_type >> 16)
+            .for_each(|line| asm!("dc cvau, {}", in(reg) line, options(nostack)));
         asm!("dsb ish", options(nostack));
         lines(cache_type).for_each(|line| asm!("ic ivau, {}", in(reg) line, options(nostack)));
         asm!("dsb ish", "isb", options(nostack));

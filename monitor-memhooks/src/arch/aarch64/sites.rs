@@ -1,11 +1,11 @@
 //! Finding the sites in aarch64 code.
 
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
-use crate::arch::{Site, UnknownCode};
+use crate::arch::{SearchError, Site};
 
 const SVC: u32 = 0xd400_0001;
 
-pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
+pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
     Isa { system_calls: &[SVC], decode, filter_site }.find_sites(code)
 }
 

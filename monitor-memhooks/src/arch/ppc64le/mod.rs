@@ -8,15 +8,18 @@ mod sites;
 
 pub(crate) use sites::find_sites;
 
-use super::words::{WORD, bytes, distance, distance_field, word_at};
+use super::Trampoline;
+use super::words::{WORD, distance, distance_field, word_at};
 use crate::call::NUMBER_LIMIT;
 use crate::intercept::Link;
 use crate::kernel::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
+use std::io;
 use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = WORD;
+pub(crate) const BREAKPOINT_LEN: usize = WORD;
 pub(crate) const JUMP_REACH: usize = 32 << 20;
 /// Reaches past the two instructions that set up the TOC pointer, to the local entry.
 pub(crate) const ENTRY_LEN: usize = 16;
@@ -26,8 +29,8 @@ pub(crate) const LARGEST_HUGE_PAGE: usize = 16 << 30;
 
 const B: u32 = 0x4800_0000;
 
-pub(crate) fn jump(from: usize, to: usize) -> Vec<u8> {
-    bytes(&[B | distance_field(from, to, 2, 24)])
+pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
+    (B | distance_field(from, to, 2, 24)).to_le_bytes()
 }
 
 pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
@@ -35,10 +38,16 @@ pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
     addr.checked_add_signed(distance(word, 2, 24))
 }
 
-pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Vec<u8> {
+/// `tw`, on any condition.
+pub(crate) fn is_breakpoint(code: &[u8]) -> bool {
+    word_at(code, 0).is_some_and(|word| word & 0xfc00_07fe == 0x7c00_0008)
+}
+
+pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampoline {
     let link = addr - size_of::<Link>();
     let part = |index: u32| (link >> (16 * index)) as u32 & 0xffff;
-    let mut code = bytes(&[
+    let mut code = Trampoline::at(addr);
+    code.add_words(&[
         0x3d60_0000 | part(3), // lis r11, ...
         0x616b_0000 | part(2), // ori r11, r11, ...
         0x796b_07c6,           // sldi r11, r11, 32
@@ -47,39 +56,39 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Vec<u8> {
     ]);
     if original.len() > WORD {
         // This is `syscall()`.
-        code.extend(&original[..WORD]);
-        code.extend(bytes(&[
-            0x2820_0000 | NUMBER_LIMIT as u32,                // cmpldi r0, NUMBER_LIMIT
-            0x4080_0014,                                      // bge .+20
+        code.add(&original[..WORD]);
+        code.add_words(&[
+            0x2820_0000 | NUMBER_LIMIT as u32, // cmpldi r0, NUMBER_LIMIT
+            0x4080_0014,                       // bge .+20
             0xe98b_0000 | offset_of!(Link, is_hooked) as u32, // ld r12, is_hooked(r11)
-            0x7d8c_00ae,                                      // lbzx r12, r12, r0
-            0x2c0c_0000,                                      // cmpwi r12, 0
-            0x4082_0008,                                      // bne .+8
-        ]));
-        code.extend(jump(addr + code.len(), site + WORD));
+            0x7d8c_00ae,                       // lbzx r12, r12, r0
+            0x2c0c_0000,                       // cmpwi r12, 0
+            0x4082_0008,                       // bne .+8
+        ]);
+        code.add(&jump(code.here(), site + WORD));
     }
-    code.extend(bytes(&[
+    code.add_words(&[
         0xe98b_0000 | offset_of!(Link, stub) as u32, // ld r12, stub(r11)
         0x7d89_03a6,                                 // mtctr r12
         0x7d48_02a6,                                 // mflr r10
         0x4e80_0421,                                 // bctrl
         0x7d48_03a6,                                 // mtlr r10
-    ]));
+    ]);
     if original.ends_with(&sites::SC.to_le_bytes()) {
-        code.extend(bytes(&[
+        code.add_words(&[
             0x3920_f000, // li r9, -4096
             0x7c23_4840, // cmpld r3, r9
             0x4c61_0b82, // crmove so, gt
             0x4081_0008, // ble .+8
             0x7c63_00d0, // neg r3, r3
-        ]));
+        ]);
     }
-    code.extend(jump(addr + code.len(), site + original.len()));
+    code.add(&jump(code.here(), site + original.len()));
     code
 }
 
-pub(crate) fn hardening_of(_: usize) -> i32 {
-    0
+pub(crate) fn hardening_of(_: usize) -> io::Result<i32> {
+    Ok(0)
 }
 
 pub(crate) fn make_fetchable(range: AddrRange) {

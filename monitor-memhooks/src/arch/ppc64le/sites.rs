@@ -1,12 +1,12 @@
 //! Finding the sites in ppc64le code. A wrapper has both `scv` and `sc`, and picks at run time.
 
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
-use crate::arch::{Site, UnknownCode};
+use crate::arch::{SearchError, Site};
 
 pub(super) const SC: u32 = 0x4400_0002;
 const SCV: u32 = 0x4400_0001;
 
-pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
+pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
     Isa { system_calls: &[SC, SCV], decode, filter_site }.find_sites(code)
 }
 
@@ -20,7 +20,9 @@ fn decode(word: u32) -> Meaning {
         _ if word >> 16 == 0x3800 => Meaning::Number((word & 0xffff) as usize),
         _ if word == mr(0, 3) => Meaning::NumberFromArgument,
         // b
-        18 if is_plain => Meaning::Branch { distance: distance(word, 2, 24), is_conditional: false },
+        18 if is_plain => {
+            Meaning::Branch { distance: distance(word, 2, 24), is_conditional: false }
+        }
         // bc
         16 if is_plain => Meaning::Branch { distance: distance(word, 2, 14), is_conditional },
         16 | 18 => Meaning::Leave,

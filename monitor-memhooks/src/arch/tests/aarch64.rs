@@ -1,10 +1,10 @@
 //! Test data and probes for aarch64.
 
 use super::registers::State;
-use super::sites::Case;
-use crate::call::Call::{Mremap, Munmap};
+use super::sites::{Case, assemble};
+use crate::arch;
 use crate::arch::native::{PROT_BTI, is_guarded};
-use crate::arch::{self, words::bytes};
+use crate::call::Call::{Mremap, Munmap};
 use crate::intercept::Link;
 use crate::scratch::Scratch;
 use std::arch::naked_asm;
@@ -34,9 +34,8 @@ pub(super) fn is_system_call(instruction: &str) -> bool {
 
 /// `lead` runs backwards from the call.
 pub(super) fn loaded_number<'a>(mut lead: impl Iterator<Item = &'a str>) -> Option<usize> {
-    let source = lead.find_map(|line| {
-        line.strip_prefix("mov x8, ").or_else(|| line.strip_prefix("mov w8, "))
-    })?;
+    let source = lead
+        .find_map(|line| line.strip_prefix("mov x8, ").or_else(|| line.strip_prefix("mov w8, ")))?;
     usize::from_str_radix(source.strip_prefix("#0x")?, 16).ok()
 }
 
@@ -110,7 +109,7 @@ pub(super) unsafe extern "C" fn trash() {
 fn the_guard_flag_is_read_from_the_right_entry() {
     let smaps = "1000-2000 r-xp 0 0:0 0\nSize: 4 kB\nVmFlags: rd ex bt\n\
                  2000-3000 r-xp 0 0:0 0\nSize: 4 kB\nVmFlags: rd ex\n";
-    let answers = [0xfff, 0x1000, 0x1fff, 0x2000].map(|addr| is_guarded(smaps, addr));
+    let answers = [0xfff, 0x1000, 0x1fff, 0x2000].map(|addr| is_guarded(smaps.as_bytes(), addr));
     assert_eq!(answers, [false, true, true, false]);
 }
 
@@ -126,13 +125,14 @@ fn a_hooked_call_needs_no_missing_landing_pad() {
         let base = page.range().start();
         let entry = LINK + size_of::<Link>();
         // bti c; mov x8, #233; svc #0; ret
-        let wrapper = bytes(&[0xd503_245f, 0xd280_1d28, 0xd400_0001, 0xd65f_03c0]);
+        let wrapper = assemble("d503245f d2801d28 d4000001 d65f03c0");
         let mut link = Link::new(base + SITE + 4, None);
         link.stub = base + STUB;
         ((base + LINK) as *mut Link).write(link);
         page.write(PAD, &wrapper);
         page.write(SITE, &arch::jump(base + SITE, base + entry));
-        page.write(entry, &arch::trampoline(&wrapper[SITE..SITE + 4], base + SITE, base + entry));
+        let trampoline = arch::trampoline(&wrapper[SITE..SITE + 4], base + SITE, base + entry);
+        page.write(entry, trampoline.bytes());
         page.write(STUB, std::slice::from_raw_parts(arch::stub as *const u8, 512));
         let Ok(_code) = page.into_code(PROT_BTI) else {
             return testkit::skip("this processor has no BTI");

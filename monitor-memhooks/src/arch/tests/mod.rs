@@ -9,3 +9,17 @@ mod native;
 mod objdump;
 mod registers;
 mod sites;
+
+use crate::maps::with_mappings;
+use crate::text::{self, Text};
+use crate::wrappers::Wrappers;
+
+/// All of this process's code that needs hooks.
+fn texts() -> Vec<Text> {
+    let all = with_mappings(|mappings| {
+        let mut texts = text::resident(mappings, Wrappers::find()?.anchors())?;
+        texts.extend(text::others(mappings, &texts)?);
+        Ok(texts)
+    });
+    all.unwrap()
+}

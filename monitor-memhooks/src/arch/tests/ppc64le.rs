@@ -16,7 +16,11 @@ pub(super) const CASES: &[Case] = &[
         "3800005a 4182000c 44000001 4e800020 44000002 4e800020",
         Some(&[(8, 12, Some(Mmap)), (16, 20, Some(Mmap))]),
     ),
-    ("past a conditional return", "38000075 4d820020 44000002 4e800020", Some(&[(8, 12, Some(Ipc))])),
+    (
+        "past a conditional return",
+        "38000075 4d820020 44000002 4e800020",
+        Some(&[(8, 12, Some(Ipc))]),
+    ),
     (
         "syscall() with scv",
         "7c601b78 7c832378 7ca42b78 7cc53378 7ce63b78 7d074378 7d284b78 e92d8f98 75290010 \

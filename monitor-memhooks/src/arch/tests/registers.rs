@@ -1,6 +1,7 @@
 //! A hooked call leaves every register as the bare instruction does.
 
 use super::native;
+use crate::loader::with_code_at_rest;
 use crate::wrappers::Wrappers;
 use crate::{patch, text};
 use monitor_core::{AddrRange, Event, InlineSubscriber, subscribe_inline};
@@ -21,8 +22,12 @@ unsafe impl InlineSubscriber for Vandal {
 }
 
 pub(super) fn hook_this_program() {
-        let ours = text::resident(&[native::probe as *const () as usize]).unwrap();
-        patch::apply(&ours, &Wrappers::find()).unwrap();
+    let wrappers = Wrappers::find().unwrap();
+    let patched = with_code_at_rest(|mappings| {
+        let ours = text::resident(mappings, [native::probe as *const () as usize])?;
+        unsafe { patch::apply(&ours, &wrappers, mappings) }
+    });
+    patched.unwrap();
 }
 
 #[test]

@@ -1,18 +1,16 @@
 //! Site finding, on code that is put together or damaged at random.
 
 use super::native::{CASES, FILLER, SYSTEM_CALLS};
-use crate::arch::{self, Site, UnknownCode, find_sites};
+use crate::arch::{self, SearchError, Site, find_sites};
 use crate::call::Call;
-use crate::intercept::Link;
-use crate::wrappers::Wrappers;
-use crate::{patch, text};
 
 /// Hexadecimal instructions, and the `at`, `end` and `call` of their sites, or `None` if they
 /// are to be refused.
-pub(super) type Case = (&'static str, &'static str, Option<&'static [(usize, usize, Option<Call>)]>);
+pub(super) type Case =
+    (&'static str, &'static str, Option<&'static [(usize, usize, Option<Call>)]>);
 
 /// Words are written as numbers, and x86 instructions in memory order, as objdump prints them.
-fn assemble(text: &str) -> Vec<u8> {
+pub(super) fn assemble(text: &str) -> Vec<u8> {
     let instruction = |digits: &str| {
         let byte = |index| u8::from_str_radix(&digits[index..index + 2], 16).unwrap();
         let mut bytes: Vec<u8> = (0..digits.len()).step_by(2).map(byte).collect();
@@ -56,29 +54,36 @@ fn shapes_are_found_among_any_other_instructions() {
 }
 
 /// `HOOKS_FUZZ_ROUNDS` asks for a longer run.
+pub(super) fn rounds() -> u64 {
+    std::env::var("HOOKS_FUZZ_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap())
+}
+
 #[test]
 fn damaged_code_gives_sound_sites_or_a_refusal() {
     let mut corpus: Vec<Vec<u8>> = CASES.iter().map(|case| assemble(case.1)).collect();
-    for text in text::resident(&Wrappers::find().anchors()).unwrap() {
+    for text in super::texts() {
         let all = unsafe { std::slice::from_raw_parts(text.range.start() as _, text.range.len()) };
         let around = |site: &Site| site.at.saturating_sub(600)..all.len().min(site.end + 64);
         corpus.extend(text.sites.iter().map(|(site, _)| all[around(site)].to_vec()));
     }
-    let rounds = std::env::var("HOOKS_FUZZ_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap());
     let mut found = 0;
-    for seed in 0..rounds {
+    for seed in 0..rounds() {
         let code = mutate(&corpus, &mut fastrand::Rng::with_seed(seed));
         let outcome = std::panic::catch_unwind(|| check(&code));
         found += outcome.unwrap_or_else(|_| panic!("seed {seed}: {code:02x?}"));
     }
-    assert!(found as u64 > rounds / 4, "the damage is too heavy to test anything");
+    assert!(found as u64 > rounds() / 4, "the damage is too heavy to test anything");
 }
 
 fn mutate(corpus: &[Vec<u8>], random: &mut fastrand::Rng) -> Vec<u8> {
     let mut code = random.choice(corpus).unwrap().clone();
     for _ in 0..random.usize(1..5) {
         // Most damage goes near the end, where the site is.
-        let at = code.len().saturating_sub(if random.bool() { random.usize(..96) } else { random.usize(..700) });
+        let at = code.len().saturating_sub(if random.bool() {
+            random.usize(..96)
+        } else {
+            random.usize(..700)
+        });
         let aligned = at / 4 * 4;
         match (random.u8(..6), code.get_mut(at)) {
             (0, Some(byte)) => *byte ^= 1 << random.u8(..8),
@@ -96,8 +101,8 @@ fn mutate(corpus: &[Vec<u8>], random: &mut fastrand::Rng) -> Vec<u8> {
 fn check(code: &[u8]) -> usize {
     let sites = match find_sites(code) {
         Ok(sites) => sites,
-        Err(UnknownCode { offset }) => {
-            assert!(offset < code.len());
+        Err(error) => {
+            assert!(matches!(error, SearchError::UnknownCode { offset } if offset < code.len()));
             return 0;
         }
     };
@@ -107,7 +112,7 @@ fn check(code: &[u8]) -> usize {
         assert!(original.len() >= arch::JUMP_LEN);
         assert!(SYSTEM_CALLS.split_whitespace().any(|call| original.ends_with(&assemble(call))));
         let trampoline = arch::trampoline(original, 1 << 40, (1 << 40) + 4096);
-        assert!(size_of::<Link>() + trampoline.len() <= patch::SLOT);
+        assert!(original.len().max(trampoline.bytes().len()) <= arch::LONGEST_TRAMPOLINE);
     }
     sites.len()
 }

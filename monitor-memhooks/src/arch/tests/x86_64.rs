@@ -2,14 +2,17 @@
 
 use super::registers::State;
 use super::sites::Case;
+use crate::arch::native::instruction::Instruction;
 use crate::call::Call::{Brk, Mmap, Munmap};
 use std::arch::naked_asm;
+use yaxpeax_x86::long_mode::RegSpec;
 
 pub(super) const SYSTEM_CALLS: &str = "0f05";
 
 /// Includes constants that look like a site.
 pub(super) const FILLER: &str = "90 c3 55 4889e5 31c0 0f1f440000 662e0f1f840000000000 f30f1efa \
-    488b0500010000 c5fdefc0 62f17d48efc0 48bab80b0000000f0500 b90f050000 4881ec0f050000";
+    488b0500010000 c5fdefc0 62f17d48efc0 c4e1fb92cb c5fb93c0 c4e3f930c10f \
+    48bab80b0000000f0500 b90f050000 4881ec0f050000";
 
 pub(super) const CASES: &[Case] = &[
     ("a plain wrapper", "f30f1efa b80b000000 0f05 c3", Some(&[(4, 11, Some(Munmap))])),
@@ -22,6 +25,8 @@ pub(super) const CASES: &[Case] = &[
         "be0c000000 31ff 89f0 0f05 4889c2 488d3c18 89f0 0f05 c3",
         Some(&[(0, 11, Some(Brk))]),
     ),
+    ("a mask between", "b80b000000 c5fb92cb 0f05 c3", Some(&[(0, 11, Some(Munmap))])),
+    ("a relative mask between", "b80b000000 c5f8900d00000000 0f05 c3", None),
     ("another call", "be09000000 b83e000000 0f05 c3", Some(&[])),
     ("an overwritten number", "b80b000000 31c0 0f05 c3", Some(&[])),
     ("a number before a return", "b80b000000 c3 0f05 c3", Some(&[])),
@@ -110,6 +115,22 @@ pub(super) unsafe extern "C" fn probe(input: &State, output: &mut State) {
         "ret",
         madvise = const libc::SYS_madvise,
     )
+}
+
+/// The search decodes from the middle of instructions, so the decoder sees any bytes at all.
+#[test]
+fn no_bytes_upset_the_decoder() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let leads: [&[u8]; _] =
+        [&[], &[0x0f], &[0x66, 0x0f, 0x38], &[0xf3, 0x48, 0x0f], &[0x62], &[0xc4], &[0xc5]];
+    for _ in 0..super::sites::rounds() * 100 {
+        let (lead, mut code) = (*random.choice(&leads).unwrap(), random.u128(..).to_le_bytes());
+        code[..lead.len()].copy_from_slice(lead);
+        let instruction = Instruction::at(&code, 0);
+        assert!((1..=15).contains(&instruction.len), "{code:02x?}");
+        assert!(!instruction.is_movable() || instruction.target().is_none(), "{code:02x?}");
+        instruction.writes(RegSpec::rax());
+    }
 }
 
 #[unsafe(naked)]

@@ -4,19 +4,23 @@
 //! in one and the link in the other. The stub therefore returns straight to libc, and unwinders
 //! see it as called from there.
 
+pub(super) mod instruction;
 mod sites;
 
 pub(crate) use sites::find_sites;
 
+use super::Trampoline;
 use crate::call::NUMBER_LIMIT;
 use crate::intercept::Link;
 use crate::kernel::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
+use std::io;
 use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = 5;
 pub(crate) const JUMP_REACH: usize = 1 << 31;
+pub(crate) const BREAKPOINT_LEN: usize = 1;
 pub(crate) const ENTRY_LEN: usize = 8;
 pub(crate) const DIVERSION_LEN: usize = 24;
 pub(crate) const SMALLEST_HUGE_PAGE: usize = 2 << 20;
@@ -25,8 +29,9 @@ pub(crate) const LARGEST_HUGE_PAGE: usize = 1 << 30;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const JMP: u8 = 0xe9;
 
-pub(crate) fn jump(from: usize, to: usize) -> Vec<u8> {
-    relative(&[JMP], from, to)
+pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
+    let [a, b, c, d] = distance(from + JUMP_LEN, to);
+    [JMP, a, b, c, d]
 }
 
 pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
@@ -34,26 +39,34 @@ pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
     (addr + JUMP_LEN).checked_add_signed(i32::from_le_bytes([a, b, c, d]) as isize)
 }
 
-/// An instruction at `addr` that ends in the distance to `target`.
-fn relative(opcode: &[u8], addr: usize, target: usize) -> Vec<u8> {
-    let distance = target.wrapping_sub(addr + opcode.len() + 4) as u32;
-    [opcode, &distance.to_le_bytes()].concat()
+/// The operand with which an instruction that ends at `end` names `target`.
+fn distance(end: usize, target: usize) -> [u8; 4] {
+    (target.wrapping_sub(end) as u32).to_le_bytes()
 }
 
-pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Vec<u8> {
+pub(crate) fn is_breakpoint(code: &[u8]) -> bool {
+    code == [0xcc]
+}
+
+pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampoline {
     const LEA_RCX: [u8; 3] = [0x48, 0x8d, 0x0d];
     const LEA_R11: [u8; 3] = [0x4c, 0x8d, 0x1d];
     const JMP_INDIRECT: [u8; 2] = [0xff, 0x25];
     let link = addr - size_of::<Link>();
-    let mut code = original[..original.len() - SYSCALL.len()].to_vec();
-    code.extend(relative(&LEA_RCX, addr + code.len(), site + original.len()));
-    code.extend(relative(&LEA_R11, addr + code.len(), link));
-    code.extend(relative(&JMP_INDIRECT, addr + code.len(), link + offset_of!(Link, stub)));
+    let mut code = Trampoline::at(addr);
+    code.add(&original[..original.len() - SYSCALL.len()]);
+    let mut add_relative = |opcode: &[u8], target| {
+        code.add(opcode);
+        code.add(&distance(code.here() + 4, target));
+    };
+    add_relative(&LEA_RCX, site + original.len());
+    add_relative(&LEA_R11, link);
+    add_relative(&JMP_INDIRECT, link + offset_of!(Link, stub));
     code
 }
 
-pub(crate) fn hardening_of(_: usize) -> i32 {
-    0
+pub(crate) fn hardening_of(_: usize) -> io::Result<i32> {
+    Ok(0)
 }
 
 /// Instruction fetch is coherent with stores.

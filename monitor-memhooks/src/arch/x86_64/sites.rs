@@ -3,13 +3,12 @@
 //! Only the neighbourhood of each `0f 05` is decoded, which keeps start-up short and needs no
 //! symbols or unwind tables.
 
+use super::instruction::{Flow, Instruction, whole};
 use super::{JUMP_LEN, SYSCALL};
-use crate::arch::{Site, UnknownCode, occurrences};
+use crate::arch::{SearchError, Site, occurrences};
 use crate::call::Call;
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, OpKind, Register,
-};
+use monitor_core::internal::heap;
+use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
 
 /// How far before a call its number may be loaded.
 const LOOK_BACK: usize = 256;
@@ -19,20 +18,21 @@ const NEIGHBOURHOOD: usize = 512;
 const LONGEST_RUN: usize = 64;
 const LONGEST_INSTRUCTION: usize = 15;
 
-pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
-    let mut sites = Vec::new();
+pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
+    let (mut sites, mut lead) = (Vec::new(), Vec::new());
     for offset in occurrences(code, &SYSCALL) {
         if !may_load_hooked_number(&code[offset.saturating_sub(LOOK_BACK)..offset]) {
             continue;
         }
         let start = boundary(code, offset.saturating_sub(NEIGHBOURHOOD), offset);
-        let lead = decode(code, start, offset + 1);
+        lead.clear();
+        heap::extend(&mut lead, decode(code, start, offset + 1))?;
         let Some((last, lead)) = lead.split_last() else { continue };
-        if last.code() != Code::Syscall || last.ip() != offset as u64 {
+        if last.opcode() != Opcode::SYSCALL || last.offset != offset {
             continue;
         }
         let call = match number(lead) {
-            Some(Number::Constant(number)) => match Call::from_number(number as usize) {
+            Some(Number::Constant(number)) => match Call::from_number(number) {
                 None => continue,
                 call => call,
             },
@@ -44,8 +44,8 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, UnknownCode> {
         }
         let end = offset + SYSCALL.len();
         let rest = decode(code, end, end + NEIGHBOURHOOD);
-        let at = patch_point(lead, &rest, offset).ok_or(UnknownCode { offset })?;
-        sites.push(Site { at, end, call });
+        let at = patch_point(lead, rest, offset).ok_or(SearchError::UnknownCode { offset })?;
+        heap::push(&mut sites, Site { at, end, call })?;
     }
     Ok(sites)
 }
@@ -66,13 +66,10 @@ fn may_load_hooked_number(mut bytes: &[u8]) -> bool {
     false
 }
 
-fn decoder(code: &[u8], offset: usize) -> Decoder<'_> {
-    Decoder::with_ip(64, &code[offset.min(code.len())..], offset as u64, DecoderOptions::NONE)
-}
-
-/// The instructions that start in `start..end`. Their addresses are offsets.
-fn decode(code: &[u8], start: usize, end: usize) -> Vec<Instruction> {
-    decoder(code, start).into_iter().take_while(|next| next.ip() < end as u64).collect()
+/// The instructions that start in `start..end`.
+fn decode(code: &[u8], start: usize, end: usize) -> impl Iterator<Item = Instruction> {
+    let at = move |offset| (offset < end.min(code.len())).then(|| Instruction::at(code, offset));
+    std::iter::successors(at(start), move |last| at(last.offset + last.len))
 }
 
 /// The start of an instruction, soon after `from`. One of any 15 offsets in a row is such a
@@ -85,7 +82,7 @@ fn boundary(code: &[u8], from: usize, limit: usize) -> usize {
     let (mut offset, mut reached) = (from, (1_u32 << LONGEST_INSTRUCTION) - 1);
     while reached != 1 && offset < limit {
         if reached & 1 != 0 {
-            reached |= 1 << decoder(code, offset).decode().len().max(1);
+            reached |= 1 << Instruction::at(code, offset).len;
         }
         reached >>= 1;
         offset += 1;
@@ -95,42 +92,36 @@ fn boundary(code: &[u8], from: usize, limit: usize) -> usize {
 }
 
 enum Number {
-    Constant(u64),
+    Constant(usize),
     FirstArgument,
 }
 
 /// What `rax` holds after `lead`. A wrong guess of a hooked call does no harm, as the stub looks
 /// at the real number.
 fn number(lead: &[Instruction]) -> Option<Number> {
-    let mut factory = InstructionInfoFactory::new();
-    let mut holder = Register::RAX;
+    let mut holder = RegSpec::rax();
     for instruction in lead.iter().rev() {
-        let falls_through =
-            matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
-        if !falls_through {
+        let is_in_rax = holder == RegSpec::rax();
+        if instruction.flow() == Flow::Away {
             // A number that is kept in another register may have been loaded blocks earlier.
-            if holder == Register::RAX {
+            if is_in_rax {
                 return None;
             }
             continue;
         }
-        let writes = factory.info(instruction).used_registers().iter().any(|used| {
-            used.register().full_register() == holder
-                && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-        });
         // A `pop` belongs to the exit of another path.
-        if !writes || instruction.mnemonic() == Mnemonic::Pop && holder != Register::RAX {
+        if !instruction.writes(holder) || instruction.opcode() == Opcode::POP && !is_in_rax {
             continue;
         }
-        if instruction.mnemonic() != Mnemonic::Mov || instruction.op0_register().size() < 4 {
+        if instruction.opcode() != Opcode::MOV || instruction.operand(0).width() < Some(4) {
             return None;
         }
-        match (instruction.op1_kind(), instruction.op1_register()) {
-            (OpKind::Register, Register::RDI) if holder == Register::RAX => {
+        match instruction.operand(1) {
+            Operand::Register { reg } if reg == RegSpec::rdi() && is_in_rax => {
                 return Some(Number::FirstArgument);
             }
-            (OpKind::Register, source) => holder = source.full_register(),
-            _ => return instruction.try_immediate(1).ok().map(Number::Constant),
+            Operand::Register { reg } => holder = whole(reg)?,
+            _ => return instruction.constant(1).map(|number| Number::Constant(number as usize)),
         }
     }
     None
@@ -140,22 +131,21 @@ fn number(lead: &[Instruction]) -> Option<Number> {
 /// no room for a jump, and needs none, as it drops no page.
 fn adds_to_break(lead: &[Instruction]) -> bool {
     let [.., query, _, sum, _] = lead else { return false };
-    query.code() == Code::Syscall
-        && sum.code() == Code::Lea_r64_m
-        && (sum.op0_register(), sum.memory_base()) == (Register::RDI, Register::RAX)
-        && sum.memory_displacement64() == 0
+    query.opcode() == Opcode::SYSCALL
+        && sum.opcode() == Opcode::LEA
+        && sum.operand(0) == Operand::Register { reg: RegSpec::rdi() }
+        && matches!(sum.operand(1), Operand::MemBaseIndexScale { base, .. } if base == RegSpec::rax())
 }
 
 /// The last instruction with room for a jump from which every path leads straight to the call,
 /// and past which no other path joins.
-fn patch_point(lead: &[Instruction], rest: &[Instruction], call: usize) -> Option<usize> {
-    let is_movable = |instruction: &&Instruction| {
-        instruction.flow_control() == FlowControl::Next
-            && !instruction.is_ip_rel_memory_operand()
-            && instruction.code() != Code::Endbr64
-            && call - instruction.ip() as usize <= LONGEST_RUN
-    };
-    let at = lead.iter().rev().take_while(is_movable).find(|long| long.len() >= JUMP_LEN)?.ip();
-    let joins = |branch: &Instruction| (at + 1..=call as u64).contains(&branch.near_branch_target());
-    (!lead.iter().chain(rest).any(joins)).then_some(at as usize)
+fn patch_point(
+    lead: &[Instruction],
+    mut rest: impl Iterator<Item = Instruction>,
+    call: usize,
+) -> Option<usize> {
+    let can_repeat = |it: &&Instruction| it.is_movable() && call - it.offset <= LONGEST_RUN;
+    let at = lead.iter().rev().take_while(can_repeat).find(|long| long.len >= JUMP_LEN)?.offset;
+    let joins = |it: &Instruction| it.target().is_some_and(|to| (at + 1..=call).contains(&to));
+    (!lead.iter().any(joins) && !rest.any(|next| joins(&next))).then_some(at)
 }

@@ -1,0 +1,135 @@
+//! As much of an instruction's meaning as the search needs. The decoder does not allocate.
+
+use yaxpeax_arch::LengthedInstruction;
+use yaxpeax_x86::long_mode::{self, InstDecoder, Opcode, Operand, RegSpec, register_class};
+
+/// Where control goes after an instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    Next,
+    /// To the next instruction or to the target.
+    Either,
+    /// Elsewhere, or through other code and back.
+    Away,
+}
+
+pub(crate) struct Instruction {
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+    decoded: long_mode::Instruction,
+}
+
+impl Instruction {
+    /// What cannot be decoded is an invalid instruction of one byte.
+    pub(crate) fn at(code: &[u8], offset: usize) -> Self {
+        let code = code.get(offset..).unwrap_or_default();
+        let (decoded, len) = decode(code)
+            .or_else(|| decode_opmask(code))
+            .unwrap_or((long_mode::Instruction::invalid(), 1));
+        Self { offset, len, decoded }
+    }
+
+    pub(crate) fn opcode(&self) -> Opcode {
+        self.decoded.opcode()
+    }
+
+    /// The destination comes first.
+    pub(crate) fn operand(&self, index: u8) -> Operand {
+        if index < self.decoded.operand_count() {
+            self.decoded.operand(index)
+        } else {
+            Operand::Nothing
+        }
+    }
+
+    pub(crate) fn constant(&self, index: u8) -> Option<i64> {
+        Some(match self.operand(index) {
+            Operand::ImmediateI8 { imm } => imm.into(),
+            Operand::ImmediateI16 { imm } => imm.into(),
+            Operand::ImmediateI32 { imm } => imm.into(),
+            Operand::ImmediateU32 { imm } => imm.into(),
+            Operand::ImmediateI64 { imm } => imm,
+            Operand::ImmediateU64 { imm } => imm as i64,
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn flow(&self) -> Flow {
+        use Opcode::*;
+        match self.opcode() {
+            opcode if opcode.is_jcc() => Flow::Either,
+            JRCXZ | JECXZ | LOOP | LOOPZ | LOOPNZ | XBEGIN => Flow::Either,
+            JMP | JMPF | JMPE | CALL | CALLF | RETURN | RETF | IRET | IRETD | IRETQ | UIRET => {
+                Flow::Away
+            }
+            SYSCALL | SYSENTER | SYSRET | SYSEXIT | INT | INTO | XABORT => Flow::Away,
+            HLT | UD0 | UD1 | UD2 | Invalid => Flow::Away,
+            _ => Flow::Next,
+        }
+    }
+
+    /// The offset that a direct branch or call leads to. It wraps if that is before the code.
+    pub(crate) fn target(&self) -> Option<usize> {
+        let is_direct =
+            self.flow() == Flow::Either || matches!(self.opcode(), Opcode::JMP | Opcode::CALL);
+        let distance = self.constant(0).filter(|_| is_direct)?;
+        Some((self.offset + self.len).wrapping_add_signed(distance as isize))
+    }
+
+    /// Whether it does the same at any other address.
+    pub(crate) fn is_movable(&self) -> bool {
+        let is_relative = |index| match self.operand(index) {
+            Operand::MemDeref { base }
+            | Operand::Disp { base, .. }
+            | Operand::MemDerefMasked { base, .. }
+            | Operand::DispMasked { base, .. } => base == RegSpec::rip() || base == RegSpec::eip(),
+            _ => false,
+        };
+        self.flow() == Flow::Next && self.opcode() != Opcode::ENDBR64 && !(0..4).any(is_relative)
+    }
+
+    /// Whether it names any part of a 64-bit `register` as an operand that it writes to.
+    pub(crate) fn writes(&self, register: RegSpec) -> bool {
+        (0..4).any(|index| {
+            matches!(self.operand(index), Operand::Register { reg } if whole(reg) == Some(register))
+                && self.decoded.behavior().operand_access(index).is_some_and(|it| it.is_write())
+        })
+    }
+}
+
+fn decode(code: &[u8]) -> Option<(long_mode::Instruction, usize)> {
+    let decoded = InstDecoder::default().decode_slice(code).ok()?;
+    Some((decoded, decoded.len().to_const() as usize))
+}
+
+/// The decoder lacks AVX-512's instructions on mask registers, which libc's string functions use.
+/// Only their length and their memory operand matter, so a `test` with that operand stands in.
+fn decode_opmask(code: &[u8]) -> Option<(long_mode::Instruction, usize)> {
+    const TEST: u8 = 0x85;
+    let (map, opcode, operands) = match *code {
+        [0xc5, _, opcode, ref operands @ ..] => (1, opcode, operands),
+        [0xc4, map, _, opcode, ref operands @ ..] => (map & 0x1f, opcode, operands),
+        _ => return None,
+    };
+    let immediate = match (map, opcode) {
+        (1, 0x41 | 0x42 | 0x44..=0x47 | 0x4a | 0x4b | 0x90..=0x93 | 0x98 | 0x99) => 0,
+        (3, 0x30..=0x33) => 1,
+        _ => return None,
+    };
+    let mut stand_in = [TEST; 7];
+    stand_in[1..].iter_mut().zip(operands).for_each(|(to, from)| *to = *from);
+    let (decoded, len) = decode(&stand_in)?;
+    let len = code.len() - operands.len() + len - 1 + immediate;
+    (len <= code.len()).then_some((decoded, len))
+}
+
+/// The 64-bit register that a general one is part of.
+pub(crate) fn whole(part: RegSpec) -> Option<RegSpec> {
+    use register_class::{B, D, Q, RB, W};
+    match part.class() {
+        // `ah` to `bh` follow `al` to `bl`.
+        B => Some(RegSpec::q(part.num() % 4)),
+        RB | W | D | Q => Some(RegSpec::q(part.num() % 16)),
+        _ => None,
+    }
+}
