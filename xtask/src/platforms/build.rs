@@ -17,7 +17,15 @@ pub enum Build {
     Ppc64le,
 }
 
-pub fn glibc_sysroot(version: &str) -> Result<PathBuf> {
+/// The folder with the loader and libc. The newest is Debian's, and the others conda-forge's.
+pub fn glibc_libraries(version: &str) -> Result<PathBuf> {
+    match version {
+        "2.41" => tool("glibc-2.41"),
+        _ => Ok(glibc_sysroot(version)?.join("lib64")),
+    }
+}
+
+fn glibc_sysroot(version: &str) -> Result<PathBuf> {
     tool(&format!("glibc-{version}/x86_64-conda-linux-gnu/sysroot"))
 }
 

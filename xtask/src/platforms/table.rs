@@ -1,6 +1,6 @@
 //! The platforms, and how a program is run on each.
 
-use super::build::{Build, glibc_sysroot};
+use super::build::{Build, glibc_libraries};
 use anyhow::Result;
 use std::process::Command;
 
@@ -29,8 +29,9 @@ const TOOLS: LeftOut = &[
 const STATIC: LeftOut = &[("libraries::", "a static program loads no library")];
 const EMULATOR: LeftOut = &[
     ("refusals::a_policy", "the emulator has no seccomp"),
-    ("refusals::a_failing_swap", "the emulator has no seccomp"),
+    ("a_failing_swap", "the emulator has no seccomp"),
     ("refusals::a_sealed_page", "the emulator has no mseal"),
+    ("poked_code", "the emulator does not notice a write through /proc/self/mem"),
     ("huge_pages", "the emulator does not round to huge pages"),
 ];
 
@@ -51,6 +52,7 @@ pub const PLATFORMS: &[Platform] = &[
     glibc("glibc-2.28", "2.28"),
     glibc("glibc-2.34", "2.34"),
     glibc("glibc-2.39", "2.39"),
+    glibc("glibc-2.41", "2.41"),
     native("glibc-static", Build::StaticGlibc, &[TOOLS, STATIC]),
     native("musl", Build::Musl, &[]),
     emulated("aarch64", Build::Aarch64, "aarch64", 4096),
@@ -79,7 +81,7 @@ impl Platform {
         match self.host {
             Host::ThisMachine => {}
             Host::Glibc(version) => {
-                command.current_dir(glibc_sysroot(version)?.join("lib64"));
+                command.current_dir(glibc_libraries(version)?);
                 command.env("HOOKS_TEST_GLIBC", version);
             }
             Host::Emulator(_, page) => {
