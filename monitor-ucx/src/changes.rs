@@ -1,10 +1,10 @@
 //! UCX's handlers: which pages each call changes. On the event path: they only record.
 
+use crate::selftest;
 use crate::sys::{self, Arguments};
-use monitor_core::internal::for_each_mapping;
+use monitor_core::internal::{discards, keeping_errno, segment_at};
 use monitor_core::{AddrRange, Cause, Event, notify, page_size};
 use std::ffi::{c_int, c_void};
-use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const FAILED: usize = usize::MAX;
@@ -16,10 +16,11 @@ static OLD_BREAK: AtomicUsize = AtomicUsize::new(0);
 
 /// For a thread that is handed the address before the call returns.
 pub(crate) unsafe extern "C" fn before(call: c_int, args: *const Arguments, _: *const c_void) {
+    selftest::hear(call);
     // SAFETY: UCX passes the arguments of the call that it names.
     keeping_errno(|| unsafe {
         match call {
-            sys::SHMDT => report(segment((*args).shmdt.addr), Cause::Unmapped),
+            sys::SHMDT => report(segment_at((*args).shmdt.addr), Cause::Unmapped),
             sys::BRK if (*args).brk.addr == 0 => OLD_BREAK.store(program_break(), Relaxed),
             sys::BRK => shrinking(|_| (*args).brk.addr),
             sys::SBRK => shrinking(|old| old.saturating_add_signed((*args).sbrk.increment)),
@@ -35,16 +36,20 @@ pub(crate) unsafe extern "C" fn after(call: c_int, args: *const Arguments, _: *c
         dropping(call, args);
         let (addr, len) = match call {
             sys::MMAP => ((*args).mmap.result, (*args).mmap.len),
+            sys::MREMAP if (*args).mremap.result == FAILED => return,
             sys::MREMAP if (*args).mremap.result == (*args).mremap.addr => {
                 let sys::Mremap { addr, old_len, new_len, .. } = (*args).mremap;
-                return report(beyond(addr + old_len, addr + new_len), Cause::Mapped);
+                return report(
+                    beyond(addr.saturating_add(old_len), addr.saturating_add(new_len)),
+                    Cause::Mapped,
+                );
             }
             sys::MREMAP => {
                 let sys::Mremap { result, new_len, .. } = (*args).mremap;
                 (result, perhaps_huge(result, new_len))
             }
             sys::SHMAT if (*args).shmat.result != FAILED => {
-                return report(segment((*args).shmat.result), Cause::Mapped);
+                return report(segment_at((*args).shmat.result), Cause::Mapped);
             }
             sys::BRK | sys::SBRK => {
                 let (old, new) = (OLD_BREAK.load(Relaxed), program_break());
@@ -69,7 +74,7 @@ unsafe fn dropping(call: c_int, args: *const Arguments) {
     let (addr, len, cause) = unsafe {
         match call {
             sys::MUNMAP => ((*args).munmap.addr, (*args).munmap.len, Cause::Unmapped),
-            sys::MADVISE if !keeps_pins((*args).madvise.advice) => {
+            sys::MADVISE if discards((*args).madvise.advice) => {
                 ((*args).madvise.addr, (*args).madvise.len, Cause::Discarded)
             }
             sys::MMAP if (*args).mmap.flags & libc::MAP_FIXED != 0 => {
@@ -111,29 +116,6 @@ fn perhaps_huge(addr: usize, len: usize) -> usize {
     }
 }
 
-/// Unknown advice is taken to discard. 25 is `MADV_COLLAPSE`.
-fn keeps_pins(advice: c_int) -> bool {
-    matches!(
-        advice,
-        libc::MADV_NORMAL..=libc::MADV_WILLNEED
-            | libc::MADV_DONTFORK..=libc::MADV_POPULATE_WRITE
-            | 25
-    )
-}
-
-/// Spans the pieces of the System V segment that is attached at `addr`.
-fn segment(addr: usize) -> AddrRange {
-    let mut end = addr;
-    let listed = for_each_mapping(|piece| {
-        let origin = piece.range.start().wrapping_sub(piece.offset as usize);
-        if origin == addr && piece.name.starts_with(b"/SYSV") {
-            end = piece.range.end();
-        }
-        ControlFlow::Continue(())
-    });
-    AddrRange::saturating(addr, listed.map_or(usize::MAX, |()| end - addr))
-}
-
 fn program_break() -> usize {
     // SAFETY: asking for address 0 changes nothing. UCX does not hook this function.
     unsafe { libc::syscall(libc::SYS_brk, 0_usize) as usize }
@@ -142,15 +124,5 @@ fn program_break() -> usize {
 fn report(range: AddrRange, cause: Cause) {
     if !range.is_empty() {
         notify(Event::new(range.to_pages(), cause));
-    }
-}
-
-fn keeping_errno(body: impl FnOnce()) {
-    // SAFETY: every thread has its `errno` for as long as it runs.
-    unsafe {
-        let place = libc::__errno_location();
-        let errno = place.read();
-        body();
-        place.write(errno);
     }
 }

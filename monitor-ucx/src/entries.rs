@@ -1,9 +1,11 @@
 //! The first bytes of libc's memory functions, which is where every patcher writes its jump.
 
-use libloading::os::unix::Library;
+use crate::loader::Scope;
 use monitor_core::Refusal;
+use std::ffi::CStr;
 
-const NAMES: [&str; 8] = ["mmap", "munmap", "mremap", "madvise", "shmat", "shmdt", "brk", "sbrk"];
+const NAMES: [&CStr; 8] =
+    [c"mmap", c"munmap", c"mremap", c"madvise", c"shmat", c"shmdt", c"brk", c"sbrk"];
 
 /// Enough to hold the target of a jump, so that one patcher's differs from another's.
 type Bytes = [u64; if cfg!(target_arch = "x86_64") { 2 } else { 5 }];
@@ -15,13 +17,10 @@ impl Entries {
     /// libc's own functions, which its allocator calls, whatever the names mean to the program.
     pub(crate) fn read() -> Result<Self, Refusal> {
         let find = || {
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-            // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run.
-            let libc = unsafe { Library::open(Some("libc.so.6"), flags) }.ok()?;
+            let libc = Scope::of(c"libc.so.6")?;
             let mut entries = [Default::default(); NAMES.len()];
             for (entry, name) in entries.iter_mut().zip(NAMES) {
-                // SAFETY: only the address is taken, and libc is never unloaded.
-                let addr = *unsafe { libc.get::<usize>(name.as_bytes()) }.ok()?;
+                let addr = libc.address(name)?;
                 *entry = (addr, bytes_at(addr));
             }
             Some(Self(entries))

@@ -2,6 +2,7 @@
 
 mod changes;
 mod entries;
+mod loader;
 mod monitor;
 mod selftest;
 mod sys;

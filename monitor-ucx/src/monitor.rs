@@ -1,15 +1,16 @@
 //! Starting, and noticing that UCX no longer owns the hooks.
 //!
-//! There is no lock here. Every step may be repeated, by several threads at once.
+//! Adding a handler takes UCX's lock for writing. A forked child may have inherited that lock from
+//! a thread that was unmapping, so the handlers are added once, and serve every later self-test.
 
 use crate::entries::Entries;
 use crate::sys::{Turn, Ucm};
 use crate::{changes, selftest};
-use monitor_core::internal::keep_library_loaded;
+use monitor_core::internal::{generation, heap, keep_library_loaded, wait_until};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify, page_size};
-use std::ptr::{null, null_mut};
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 const STOPPED: Unwatchable =
     Unwatchable::stopped("UCX's hooks are not in use, or another patcher has turned them off");
@@ -57,33 +58,50 @@ impl Monitor for Ucx {
 
 #[cold]
 fn prove() -> Result<(), Refusal> {
-    let outcome = listen();
-    if proven().is_some_and(|entries| outcome.is_err() || !entries.are_unchanged()) {
-        notify(Event::ANYTHING);
-    }
-    let (entries, outcome) = match outcome {
-        Ok(entries) => (Box::into_raw(Box::new(entries)), Ok(())),
-        Err(why) => (null_mut(), Err(why)),
-    };
-    PROVEN.store(entries, Release);
-    outcome
+    // The self-test vouches only for the bytes that were there before it began.
+    let found = Ucm::find().and_then(|ucm| {
+        keep_library_loaded();
+        Ok((ucm, heap::boxed(Entries::read()?)?))
+    });
+    let tested = one_at_a_time(|| {
+        if proven().is_some_and(Entries::are_unchanged) {
+            return Ok(Ok(()));
+        }
+        let mut passed = null_mut();
+        let tested = found.and_then(|(ucm, entries)| {
+            listen_to(&ucm)?;
+            Ok(selftest::run(&entries).map(|()| passed = Box::into_raw(entries)))
+        });
+        if proven().is_some() {
+            notify(Event::ANYTHING);
+        }
+        PROVEN.store(passed, Release);
+        tested
+    });
+    tested?.map_err(|failure| Refusal::new(heap::text(failure)))
 }
 
-fn listen() -> Result<Entries, Refusal> {
-    let ucm = Ucm::find()?;
-    // The self-test vouches only for the bytes that were there before it began.
-    let entries = Entries::read()?;
-    keep_library_loaded();
-    selftest::run(&ucm, &entries)?;
-    if HEARD_BY.load(Acquire) != ucm.id() {
+/// The lock holds its owner's generation, so it is free in a forked child. `body` must not ask the
+/// dynamic loader anything: a constructor, which runs under the loader's lock, may be waiting here.
+fn one_at_a_time<T>(body: impl FnOnce() -> T) -> T {
+    static LOCK: AtomicU64 = AtomicU64::new(0);
+    let ours = generation();
+    wait_until(|| LOCK.swap(ours, Acquire) != ours);
+    let result = body();
+    LOCK.store(0, Release);
+    result
+}
+
+fn listen_to(ucm: &Ucm) -> Result<(), Refusal> {
+    if HEARD_BY.load(Relaxed) != ucm.id() {
         page_size(); // The handlers need it, and must not be the first to ask.
-        // SAFETY: the handlers take no context, and this library stays loaded. Threads that race
-        // here add them twice, which only repeats events.
+        // SAFETY: the handlers take no context, and this library stays loaded. After a failure
+        // the first may be added twice, which only repeats events.
         unsafe {
-            ucm.add(Turn::Before, changes::before, null())?;
-            ucm.add(Turn::After, changes::after, null())?;
+            ucm.add(Turn::Before, changes::before)?;
+            ucm.add(Turn::After, changes::after)?;
         }
-        HEARD_BY.store(ucm.id(), Release);
+        HEARD_BY.store(ucm.id(), Relaxed);
     }
-    Ok(entries)
+    Ok(())
 }

@@ -1,70 +1,113 @@
 //! Proving that UCX hears a call to each function. Every call is one that changes nothing.
 //!
-//! `brk` and `sbrk` are not called: under UCX both store the break, which would race with `malloc`
-//! on other threads. UCX hooks them before `madvise`, and gives up at its first failure.
+//! Three functions are not called. Under UCX `brk` and `sbrk` store the break, which would race
+//! with `malloc` on other threads, and `shmdt` aborts if `/proc/self/maps` cannot be read. UCX
+//! hooks them before `madvise`, and gives up at its first failure.
 
 use crate::entries::Entries;
-use crate::sys::{self, Arguments, Turn, Ucm};
-use monitor_core::{Refusal, page_size};
+use crate::{loader, sys};
+use monitor_core::internal::heap;
+use monitor_core::page_size;
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::Relaxed};
+use std::{fmt, io};
 
 type Addr = *mut c_void;
 
-/// The calls that UCX has reported for one thread.
-struct Heard {
-    thread: usize,
-    calls: AtomicI32,
-}
+const CALLS: [(c_int, &str); 5] = [
+    (sys::MMAP, "mmap"),
+    (sys::MUNMAP, "munmap"),
+    (sys::MREMAP, "mremap"),
+    (sys::MADVISE, "madvise"),
+    (sys::SHMAT, "shmat"),
+];
 
-unsafe extern "C" fn hear(call: c_int, _: *const Arguments, context: *const c_void) {
-    // SAFETY: the context is the `Heard` of `run`, which outlives this handler.
-    let (heard, thread) = unsafe { (&*context.cast::<Heard>(), libc::pthread_self() as usize) };
-    if thread == heard.thread {
-        heard.calls.fetch_or(call, Relaxed);
+/// The thread that runs the test, or 0.
+static TESTER: AtomicUsize = AtomicUsize::new(0);
+/// The calls that UCX has reported on that thread.
+static HEARD: AtomicI32 = AtomicI32::new(0);
+
+/// Notes a call that UCX reports. On the event path: it only records.
+pub(crate) fn hear(call: c_int) {
+    if TESTER.load(Relaxed) == this_thread() {
+        HEARD.fetch_or(call, Relaxed);
     }
 }
 
-pub(crate) fn run(ucm: &Ucm, entries: &Entries) -> Result<(), Refusal> {
-    let [mmap, munmap, mremap, madvise, shmat, shmdt, ..] = entries.addresses();
-    let linked: [*const (); 6] = [
+fn this_thread() -> usize {
+    // SAFETY: no preconditions. It only reads the thread pointer.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Showing it takes the dynamic loader's lock.
+pub(crate) enum Failure {
+    NoPage(io::Error),
+    /// The name of one of libc's functions.
+    Unhooked(&'static str),
+    /// The name and the address of a function that stands in for libc's.
+    Bypassed(&'static str, usize),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoPage(error) => {
+                write!(f, "cannot test UCX's hooks: mmap: {}", heap::shown(error))
+            }
+            Self::Unhooked(name) => write!(
+                f,
+                "UCX did not hear a call to {name}: another library has patched over its hooks, \
+                 or UCX_MEM_MMAP_HOOK_MODE is not `bistro`"
+            ),
+            Self::Bypassed(name, function) => write!(
+                f,
+                "UCX did not hear a call to {name}: {} has one of its own, which bypasses libc's; \
+                 choose another monitor",
+                loader::file_of(*function).unwrap_or("the program")
+            ),
+        }
+    }
+}
+
+/// One thread at a time may run it, once UCX has the handler that calls [`hear`].
+pub(crate) fn run(entries: &Entries) -> Result<(), Failure> {
+    let [mmap, munmap, mremap, madvise, shmat, ..] = entries.addresses();
+    let linked: [*const (); CALLS.len()] = [
         libc::mmap as _,
         libc::munmap as _,
         libc::mremap as _,
         libc::madvise as _,
         libc::shmat as _,
-        libc::shmdt as _,
     ];
+    let linked = linked.map(|function| function as usize);
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    // SAFETY: the page is ours, and `heard` lives until the handler is removed.
+    // SAFETY: the page is ours, and both lists are in the order of `CALLS`.
     unsafe {
         // UCX's own caches hear these calls too, so they name a page that nobody has registered.
         let page = libc::mmap(null_mut(), page_size(), libc::PROT_NONE, flags, -1, 0);
         if page == libc::MAP_FAILED {
-            let error = std::io::Error::last_os_error();
-            return Err(Refusal::new(format!("cannot test UCX's hooks: {error}")));
+            return Err(Failure::NoPage(io::Error::last_os_error()));
         }
-        let heard = Heard { thread: libc::pthread_self() as usize, calls: 0.into() };
-        let context = (&raw const heard).cast();
-        let outcome = ucm.add(Turn::Before, hear, context).and_then(|()| {
-            probe([mmap, munmap, mremap, madvise, shmat, shmdt], page, &heard)?;
-            probe(linked.map(|function| function as usize), page, &heard)
-        });
-        ucm.remove(hear, context);
+        let failure = first_unheard([mmap, munmap, mremap, madvise, shmat], page)
+            .map(|at| Failure::Unhooked(CALLS[at].1))
+            .or_else(|| {
+                first_unheard(linked, page).map(|at| Failure::Bypassed(CALLS[at].1, linked[at]))
+            });
         libc::munmap(page, page_size());
-        outcome
+        failure.map_or(Ok(()), Err)
     }
 }
 
 /// # Safety
 ///
-/// The addresses are those of the functions that the pattern names, and `page` is the caller's.
-unsafe fn probe(functions: [usize; 6], page: Addr, heard: &Heard) -> Result<(), Refusal> {
-    let [mmap, munmap, mremap, madvise, shmat, shmdt] = functions;
+/// The addresses are those of functions like the `CALLS`, and `page` is the caller's.
+unsafe fn first_unheard(functions: [usize; CALLS.len()], page: Addr) -> Option<usize> {
+    let [mmap, munmap, mremap, madvise, shmat] = functions;
     let odd = page.wrapping_byte_add(1);
-    heard.calls.store(0, Relaxed);
+    HEARD.store(0, Relaxed);
+    TESTER.store(this_thread(), Relaxed);
     // SAFETY: the caller's promise. The advice is harmless, and the kernel rejects the other calls.
     unsafe {
         type Mmap = unsafe extern "C" fn(Addr, usize, c_int, c_int, c_int, libc::off_t) -> Addr;
@@ -76,21 +119,7 @@ unsafe fn probe(functions: [usize; 6], page: Addr, heard: &Heard) -> Result<(), 
         transmute::<usize, Mremap>(mremap)(odd, 1, 1, 0);
         transmute::<usize, Madvise>(madvise)(page, 1, libc::MADV_NORMAL);
         transmute::<usize, Shmat>(shmat)(-1, null_mut(), 0);
-        transmute::<usize, unsafe extern "C" fn(Addr) -> c_int>(shmdt)(odd);
     }
-    let expected = [
-        (sys::MMAP, "mmap"),
-        (sys::MUNMAP, "munmap"),
-        (sys::MREMAP, "mremap"),
-        (sys::MADVISE, "madvise"),
-        (sys::SHMAT, "shmat"),
-        (sys::SHMDT, "shmdt"),
-    ];
-    match expected.into_iter().find(|(call, _)| heard.calls.load(Relaxed) & call == 0) {
-        None => Ok(()),
-        Some((_, name)) => Err(Refusal::new(format!(
-            "UCX did not hear a call to {name}: another library has patched over its hooks, \
-             or UCX_MEM_MMAP_HOOK_MODE is not `bistro`"
-        ))),
-    }
+    TESTER.store(0, Relaxed);
+    CALLS.iter().position(|(call, _)| HEARD.load(Relaxed) & call == 0)
 }

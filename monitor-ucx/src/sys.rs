@@ -1,7 +1,8 @@
 //! The part of `ucm/api/ucm.h` that is the same from UCX 1.13 to 1.22.
 
-use libloading::os::unix::Library;
+use crate::loader::Scope;
 use monitor_core::Refusal;
+use monitor_core::internal::heap::{self, NoMemory};
 use std::ffi::{c_int, c_void};
 
 pub(crate) const MMAP: c_int = 1 << 0;
@@ -18,6 +19,9 @@ pub(crate) const BRK: c_int = 1 << 7;
 const CALLS: c_int = MMAP | MUNMAP | MREMAP | SHMAT | SHMDT | SBRK | MADVISE | BRK;
 /// Keeps UCX from patching anything for our sake.
 const NO_INSTALL: c_int = 1 << 24;
+
+const ERR_NO_MEMORY: i8 = -4;
+const ERR_UNSUPPORTED: i8 = -22;
 
 /// `ucm_event_t`. The event's number says which field is valid.
 #[repr(C)]
@@ -59,55 +63,42 @@ pub(crate) enum Turn {
     After = c_int::MAX as isize,
 }
 
+type SetHandler = unsafe extern "C" fn(c_int, c_int, Handler, *const c_void) -> i8;
+
 /// A libucm that stays loaded.
-pub(crate) struct Ucm {
-    set: unsafe extern "C" fn(c_int, c_int, Handler, *const c_void) -> i8,
-    unset: unsafe extern "C" fn(c_int, Handler, *const c_void),
-}
+pub(crate) struct Ucm(SetHandler);
 
 impl Ucm {
-    /// The libucm that the program has loaded, privately or not, or has linked statically.
+    /// The libucm that the program has loaded, privately or not, or has linked in and exports.
     pub(crate) fn find() -> Result<Self, Refusal> {
-        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-        // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. The types are the header's, and
-        // the pointers outlive the handle because of `RTLD_NODELETE`.
-        let find = || unsafe {
-            let library =
-                Library::open(Some("libucm.so.0"), flags).unwrap_or_else(|_| Library::this());
-            Some(Self {
-                set: *library.get(b"ucm_set_event_handler\0").ok()?,
-                unset: *library.get(b"ucm_unset_event_handler\0").ok()?,
-            })
-        };
-        find().ok_or(Refusal::new("this process has not loaded UCX"))
+        let scope = Scope::of(c"libucm.so.0").unwrap_or(Scope::GLOBAL);
+        let set = scope.address(c"ucm_set_event_handler");
+        let set = set.ok_or(Refusal::new("this process has not loaded UCX"))?;
+        // SAFETY: that is its type in the header.
+        Ok(Self(unsafe { std::mem::transmute::<usize, SetHandler>(set) }))
     }
 
     /// Tells one libucm from another.
     pub(crate) fn id(&self) -> usize {
-        self.set as usize
+        self.0 as usize
     }
 
+    /// Waits until no thread is inside a hooked call.
+    ///
     /// # Safety
     ///
-    /// `handler` may be called with `context`, on any thread, until it is removed.
-    pub(crate) unsafe fn add(
-        &self,
-        turn: Turn,
-        handler: Handler,
-        context: *const c_void,
-    ) -> Result<(), Refusal> {
+    /// `handler` may be called with no context, on any thread, until the process ends.
+    pub(crate) unsafe fn add(&self, turn: Turn, handler: Handler) -> Result<(), Refusal> {
         // SAFETY: the caller's promise.
-        match unsafe { (self.set)(CALLS | NO_INSTALL, turn as c_int, handler, context) } {
+        match unsafe { (self.0)(CALLS | NO_INSTALL, turn as c_int, handler, std::ptr::null()) } {
             0 => Ok(()),
-            status => Err(Refusal::new(format!(
-                "UCX refuses a handler for memory events (status {status}); is UCX_MEM_EVENTS off?"
-            ))),
+            ERR_NO_MEMORY => Err(NoMemory.into()),
+            ERR_UNSUPPORTED => {
+                Err(Refusal::new("UCX reports no memory events: UCX_MEM_EVENTS is off"))
+            }
+            status => Err(Refusal::new(heap::text(format_args!(
+                "UCX refuses a handler for memory events (status {status}); is it older than 1.13?"
+            )))),
         }
-    }
-
-    /// When it returns, the handler is not running.
-    pub(crate) fn remove(&self, handler: Handler, context: *const c_void) {
-        // SAFETY: UCX only compares the arguments.
-        unsafe { (self.unset)(CALLS, handler, context) }
     }
 }
