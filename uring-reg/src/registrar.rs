@@ -1,15 +1,16 @@
 //! The registrar, and what becomes of it in a forked child.
 
-use crate::FixedBuffer;
 use crate::ring::OwnRing;
 use crate::table::{MAX_SLOTS, Table};
+use crate::{FixedBuffer, explain};
 use io_uring::opcode::{ReadFixed, WriteFixed};
 use io_uring::types::Fd;
-use mrcache::{MemoryKind, Registrar, RegistrarError, Request};
+use mrcache::monitor::internal::heap;
+use mrcache::{AddrRange, Registrar, RegistrarError, Request};
+use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::{fmt, io};
 
 /// Registers memory as fixed buffers of one io_uring.
 pub struct Uring {
@@ -24,48 +25,53 @@ struct State {
 }
 
 impl State {
-    fn with_own_ring(slots: usize) -> io::Result<Self> {
+    fn with_own_ring(slots: usize) -> Result<Self, RegistrarError> {
         let own = OwnRing::new()?;
         Ok(Self { table: Table::new(&own, slots)?, own: Some(own) })
+    }
+
+    fn into_raw(self) -> Result<*mut Self, RegistrarError> {
+        heap::boxed(self).map(Box::into_raw).map_err(explain::no_memory)
     }
 }
 
 impl Uring {
     /// A registrar with a ring of its own, and as many slots as the kernel allows.
     /// Where io_uring is missing or forbidden, the error says why.
-    pub fn new() -> io::Result<Self> {
+    pub fn new() -> Result<Self, RegistrarError> {
         Self::with_slots(MAX_SLOTS)
     }
 
     /// As [`new`](Self::new), with room for `slots` buffers.
-    pub fn with_slots(slots: usize) -> io::Result<Self> {
-        State::with_own_ring(slots).map(|state| Self::of(state, slots))
+    pub fn with_slots(slots: usize) -> Result<Self, RegistrarError> {
+        Self::of(State::with_own_ring(slots)?, slots)
     }
 
     /// A registrar on the caller's ring, which must have no registered buffers.
     ///
     /// It duplicates the descriptor, and owns the ring's buffer table until it is dropped.
-    pub fn on_ring(ring: impl AsFd, slots: usize) -> io::Result<Self> {
-        Table::new(ring, slots).map(|table| Self::of(State { table, own: None }, slots))
+    pub fn on_ring(ring: impl AsFd, slots: usize) -> Result<Self, RegistrarError> {
+        Self::of(State { table: Table::new(ring, slots)?, own: None }, slots)
     }
 
-    fn of(state: State, slots: usize) -> Self {
-        Self { state: AtomicPtr::new(Box::into_raw(Box::new(state))), slots }
+    fn of(state: State, slots: usize) -> Result<Self, RegistrarError> {
+        Ok(Self { state: AtomicPtr::new(state.into_raw()?), slots })
     }
 
     /// Writes `bytes`, which lie in `buffer`, to `file` with `WRITE_FIXED`, and returns how many
     /// were written. Without an `offset` it uses the file's position.
     ///
-    /// It needs a registrar with its own ring, where operations run one at a time.
+    /// It needs a registrar with its own ring, where operations run one at a time: one that
+    /// blocks holds up the others.
     pub fn write_fixed(
         &self,
         file: impl AsFd,
         buffer: &FixedBuffer,
         bytes: &[u8],
         offset: Option<u64>,
-    ) -> io::Result<usize> {
+    ) -> Result<usize, RegistrarError> {
         let file = Fd(file.as_fd().as_raw_fd());
-        let write = WriteFixed::new(file, bytes.as_ptr(), length(bytes), buffer.index());
+        let write = WriteFixed::new(file, address(bytes.as_ptr()), length(bytes), buffer.index());
         // SAFETY: the kernel only reads the memory.
         unsafe { self.ring_of(buffer)?.run(&write.offset(offset.unwrap_or(u64::MAX)).build()) }
     }
@@ -81,21 +87,21 @@ impl Uring {
         buffer: &FixedBuffer,
         bytes: &mut [u8],
         offset: Option<u64>,
-    ) -> io::Result<usize> {
+    ) -> Result<usize, RegistrarError> {
         let file = Fd(file.as_fd().as_raw_fd());
-        let read = ReadFixed::new(file, bytes.as_mut_ptr(), length(bytes), buffer.index());
+        let read = ReadFixed::new(file, address(bytes.as_mut_ptr()), length(bytes), buffer.index());
         // SAFETY: by the caller's promise the kernel writes to `bytes`, which we have borrowed.
         unsafe { self.ring_of(buffer)?.run(&read.offset(offset.unwrap_or(u64::MAX)).build()) }
     }
 
-    fn ring_of(&self, buffer: &FixedBuffer) -> io::Result<&OwnRing> {
+    fn ring_of(&self, buffer: &FixedBuffer) -> Result<&OwnRing, RegistrarError> {
         let state = self.inherited_or_ours();
         let why = match &state.own {
             None => "the ring is the caller's: submit there, with the buffer's index",
             Some(ring) if state.table.is_ours() && state.table.holds(buffer) => return Ok(ring),
             Some(_) => "the buffer belongs to another ring, or to the parent of a fork",
         };
-        Err(io::Error::new(io::ErrorKind::InvalidInput, why))
+        Err(RegistrarError::new(libc::EINVAL, why))
     }
 
     fn inherited_or_ours(&self) -> &State {
@@ -111,7 +117,7 @@ impl Uring {
         if seen.own.is_none() {
             return Err(RegistrarError::forked("the io_uring is the parent's"));
         }
-        let fresh = Box::into_raw(Box::new(State::with_own_ring(self.slots)?));
+        let fresh = State::with_own_ring(self.slots)?.into_raw()?;
         let seen = std::ptr::from_ref(seen).cast_mut();
         if self.state.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
             // SAFETY: another thread was first, so our box was never published.
@@ -119,6 +125,11 @@ impl Uring {
         }
         Ok(&self.inherited_or_ours().table)
     }
+}
+
+/// The kernel compares it with the registered range, which has no pointer tag.
+fn address(start: *const u8) -> *mut u8 {
+    AddrRange::saturating(start as usize, 0).start() as *mut u8
 }
 
 /// A longer transfer is cut short, as by `write`.
@@ -130,7 +141,7 @@ impl Registrar for Uring {
     type Key = FixedBuffer;
 
     fn register(&self, request: &Request) -> Result<FixedBuffer, RegistrarError> {
-        if request.location().kind != MemoryKind::Host {
+        if !request.location().kind.is_host() {
             return Err(RegistrarError::new(libc::EOPNOTSUPP, "io_uring pins only host memory"));
         }
         self.table()?.pin(request.range())

@@ -2,9 +2,11 @@
 
 use crate::explain;
 use io_uring::{IoUring, squeue};
-use std::io;
+use mrcache::RegistrarError;
+use mrcache::monitor::internal::nap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 pub(crate) struct OwnRing {
     ring: IoUring,
@@ -13,7 +15,7 @@ pub(crate) struct OwnRing {
 }
 
 impl OwnRing {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> Result<Self, RegistrarError> {
         let ring = IoUring::builder().dontfork().build(1).map_err(explain::setup)?;
         Ok(Self { ring, usable: Mutex::new(true) })
     }
@@ -22,24 +24,35 @@ impl OwnRing {
     ///
     /// # Safety
     /// The kernel may do to the memory whatever the operation says.
-    pub(crate) unsafe fn run(&self, operation: &squeue::Entry) -> io::Result<usize> {
+    pub(crate) unsafe fn run(&self, operation: &squeue::Entry) -> Result<usize, RegistrarError> {
         let mut usable = self.usable.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the lock makes this the queue's only user; the caller vouches for the entry.
         if !*usable || unsafe { self.ring.submission_shared().push(operation) }.is_err() {
-            return Err(io::Error::other("the ring is unusable, as an earlier submission failed"));
+            let why = "the ring is unusable, as an earlier submission failed";
+            return Err(RegistrarError::new(libc::EIO, why));
         }
         loop {
             let waited = self.ring.submit_and_wait(1);
             // SAFETY: the lock makes this the queue's only user.
             if let Some(completion) = unsafe { self.ring.completion_shared() }.next() {
                 let result = completion.result();
-                return result.try_into().map_err(|_| io::Error::from_raw_os_error(-result));
+                return result
+                    .try_into()
+                    .map_err(|_| RegistrarError::new(-result, "the transfer failed"));
             }
-            if let Err(error) = waited
-                && !matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN))
-            {
-                *usable = false;
-                return Err(error);
+            let Err(error) = waited else { continue };
+            // SAFETY: as above.
+            let is_submitted = unsafe { self.ring.submission_shared() }.is_empty();
+            match error.raw_os_error() {
+                Some(libc::EINTR) => {}
+                // Once the kernel has the operation, the memory is in use until it completes.
+                errno if is_submitted || errno == Some(libc::EAGAIN) => {
+                    nap(Duration::from_millis(1))
+                }
+                _ => {
+                    *usable = false;
+                    return Err(explain::because("io_uring_enter", error));
+                }
             }
         }
     }

@@ -1,11 +1,11 @@
 //! The calls on a ring's buffer table. They need only its descriptor, so any binding's ring will do.
 
 use mrcache::AddrRange;
+use mrcache::monitor::internal::heap;
 use std::ffi::{c_uint, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 const UNREGISTER_BUFFERS: c_uint = 1;
 const REGISTER_BUFFERS2: c_uint = 15;
@@ -38,9 +38,7 @@ struct Update {
 
 /// Gives the ring a table of empty slots. The flag for a sparse table would need Linux 5.19.
 pub(crate) fn create_table(ring: BorrowedFd, slots: u16) -> io::Result<()> {
-    let mut empty = Vec::new();
-    empty.try_reserve_exact(slots.into())?;
-    empty.resize(slots.into(), EMPTY);
+    let empty = heap::collect(std::iter::repeat_n(EMPTY, slots.into()))?;
     let table = Register { count: slots.into(), data: empty.as_ptr() as u64, ..Default::default() };
     register(ring, REGISTER_BUFFERS2, (&raw const table).cast(), size_of::<Register>())
 }
@@ -74,17 +72,4 @@ fn register(ring: BorrowedFd, code: c_uint, argument: *const c_void, len: usize)
             return Err(error);
         }
     }
-}
-
-/// Before Linux 6.4, an emptied slot is unpinned by a work item that is delayed by a second.
-pub(crate) fn unpins_late() -> bool {
-    // No `OnceLock`: a fork may interrupt its initialisation.
-    static ANSWER: AtomicU8 = AtomicU8::new(u8::MAX);
-    if ANSWER.load(Relaxed) == u8::MAX {
-        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        let mut numbers = release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
-        let version = numbers.next().zip(numbers.next());
-        ANSWER.store(version.is_some_and(|version| version < (6, 4)).into(), Relaxed);
-    }
-    ANSWER.load(Relaxed) == 1
 }

@@ -1,13 +1,15 @@
 //! A ring's buffer table, and which of its slots are free.
 
 use crate::{explain, sys};
-use mrcache::monitor::internal::{generation, is_generation};
+use mrcache::monitor::internal::{
+    arm_fork_detection, generation, heap, is_generation, kernel_version, nap,
+};
 use mrcache::{AddrRange, RegistrarError};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 /// The kernel's `IORING_MAX_REG_BUFFERS`.
 pub(crate) const MAX_SLOTS: usize = 1 << 14;
@@ -33,6 +35,8 @@ pub(crate) struct Table {
     ring: OwnedFd,
     id: u64,
     generation: u64,
+    /// Before Linux 6.4, an emptied slot is unpinned by a work item that is delayed by a second.
+    unpins_late: bool,
     slots: Mutex<Slots>,
 }
 
@@ -47,20 +51,29 @@ struct Slots {
 }
 
 impl Table {
-    pub(crate) fn new(ring: impl AsFd, count: usize) -> io::Result<Self> {
+    pub(crate) fn new(ring: impl AsFd, count: usize) -> Result<Self, RegistrarError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         if !(1..=MAX_SLOTS).contains(&count) {
-            let why = format!("an io_uring has from 1 to {MAX_SLOTS} buffer slots, not {count}");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+            let why =
+                format_args!("an io_uring has from 1 to {MAX_SLOTS} buffer slots, not {count}");
+            return Err(RegistrarError::new(libc::EINVAL, heap::text(why)));
         }
+        // A child that took the table for its own would pin its pages in the parent's slots.
+        arm_fork_detection().map_err(|error| explain::because("forks cannot be noticed", error))?;
         let mut slots = Slots::default();
-        slots.free.try_reserve_exact(count)?;
-        slots.abandoned.try_reserve_exact(count)?;
-        slots.free.extend((0..count as u16).rev());
-        let ring = ring.as_fd().try_clone_to_owned()?;
+        heap::extend(&mut slots.free, (0..count as u16).rev()).map_err(explain::no_memory)?;
+        slots.abandoned.try_reserve_exact(count).map_err(explain::no_memory)?;
+        let ring = ring.as_fd().try_clone_to_owned();
+        let ring =
+            ring.map_err(|error| explain::because("cannot copy the ring's descriptor", error))?;
         sys::create_table(ring.as_fd(), count as u16).map_err(explain::table)?;
-        let id = NEXT_ID.fetch_add(1, Relaxed);
-        Ok(Self { ring, id, generation: generation(), slots: Mutex::new(slots) })
+        Ok(Self {
+            ring,
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            generation: generation(),
+            unpins_late: kernel_version().is_some_and(|version| version < (6, 4)),
+            slots: Mutex::new(slots),
+        })
     }
 
     /// Whether this process made the table. An inherited one must not be used at all.
@@ -73,18 +86,26 @@ impl Table {
     }
 
     pub(crate) fn pin(&self, range: AddrRange) -> Result<FixedBuffer, RegistrarError> {
+        if range.is_empty() {
+            return Err(RegistrarError::new(libc::EINVAL, "io_uring pins no empty range"));
+        }
         self.empty_abandoned();
         let full = RegistrarError::new(libc::ENOSPC, "every buffer slot of the io_uring is in use");
-        let index = self.slots().free.pop().ok_or(full)?;
+        // Slots that are emptied from now on do not prolong the wait, or it might never end.
+        let (index, last_emptied) = {
+            let mut slots = self.slots();
+            (slots.free.pop().ok_or(full)?, slots.last_emptied)
+        };
         loop {
+            let is_unpinning = last_emptied.is_some_and(|time| time.elapsed() < UNPIN_DELAY);
             match sys::set_slot(self.ring.as_fd(), index, Some(range)) {
                 Ok(()) => return Ok(FixedBuffer { index, table: self.id }),
-                Err(error) if error.raw_os_error() == Some(libc::ENOMEM) && self.is_unpinning() => {
-                    thread::sleep(Duration::from_millis(10));
+                Err(error) if error.raw_os_error() == Some(libc::ENOMEM) && is_unpinning => {
+                    nap(Duration::from_millis(10));
                 }
                 Err(error) => {
                     self.slots().free.push(index);
-                    return Err(explain::pin(&error, range));
+                    return Err(explain::pin(error, range));
                 }
             }
         }
@@ -97,7 +118,7 @@ impl Table {
         match self.empty(buffer.index) {
             Ok(()) => self.empty_abandoned(),
             Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {}
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(explain::because("io_uring_register", error)),
         }
         Ok(())
     }
@@ -105,7 +126,7 @@ impl Table {
     /// Empties a slot, or leaves it for a later call.
     fn empty(&self, index: u16) -> io::Result<()> {
         let outcome = sys::set_slot(self.ring.as_fd(), index, None);
-        let emptied = sys::unpins_late().then(Instant::now);
+        let emptied = self.unpins_late.then(Instant::now);
         let mut slots = self.slots();
         if outcome.is_ok() {
             slots.free.push(index);
@@ -121,10 +142,6 @@ impl Table {
         while next().is_some_and(|index| self.empty(index).is_ok()) {}
     }
 
-    fn is_unpinning(&self) -> bool {
-        self.slots().last_emptied.is_some_and(|time| time.elapsed() < UNPIN_DELAY)
-    }
-
     fn slots(&self) -> MutexGuard<'_, Slots> {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -132,7 +149,7 @@ impl Table {
 
 impl Drop for Table {
     fn drop(&mut self) {
-        // On failure the table goes with the ring.
+        // On failure the table, with any abandoned pins, lasts as long as the ring.
         let _ = sys::destroy_table(self.ring.as_fd());
     }
 }

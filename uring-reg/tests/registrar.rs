@@ -1,12 +1,19 @@
 //! The registrar under a cache, with the kernel's own pins and limits.
 
 use io_uring::{IoUring, opcode, types::Fd};
-use mrcache::{Access, AddrRange, Cache, Config, ErrorKind, Handle, Registrar, Request};
+use mrcache::{
+    Access, AddrRange, Cache, Config, ErrorKind, Handle, Registrar, RegistrarError, Request,
+};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 use std::{fs, thread};
 use testkit::{Pages, deny, drop_privileges, eventually, in_fork, isolated, page_size, skip};
 use uring_reg::Uring;
+
+#[global_allocator]
+static HEAP: testkit::FailingHeap = testkit::FailingHeap;
 
 /// Runs `body` in a process of its own, where io_uring works.
 fn with_io_uring(body: impl FnOnce()) {
@@ -16,12 +23,27 @@ fn with_io_uring(body: impl FnOnce()) {
     });
 }
 
-fn cache_on(uring: io::Result<Uring>, options: &str) -> Cache<Uring> {
+fn cache_on(uring: Result<Uring, RegistrarError>, options: &str) -> Cache<Uring> {
     Cache::new(uring.unwrap(), Config::default().with_options(options).unwrap()).unwrap()
 }
 
 fn acquire(cache: &Cache<Uring>, pages: &Pages) -> Result<Handle<Uring>, mrcache::Error> {
     cache.acquire_addr(pages.addr, pages.len, Access::LOCAL_READ)
+}
+
+fn request(bytes: &[u8]) -> Request {
+    Request::new(AddrRange::of(bytes), Access::LOCAL_WRITE)
+}
+
+fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Registers `bytes`, sends them to `file` and deregisters, with no allocation of its own.
+fn send(uring: &Uring, file: &io::PipeWriter, bytes: &[u8]) -> Result<usize, RegistrarError> {
+    let key = uring.register(&request(bytes))?;
+    let sent = uring.write_fixed(file, &key, bytes, None);
+    uring.deregister(key).and(sent)
 }
 
 fn is_anything_pinned() -> bool {
@@ -134,6 +156,8 @@ fn memory_that_the_kernel_refuses_says_why_and_costs_no_slot() {
         let error =
             cache.registrar().register(&Request::new(vast, Access::LOCAL_READ)).unwrap_err();
         assert_eq!(error.errno(), Some(libc::EMSGSIZE), "{error}");
+        let nothing = Request::new(AddrRange::default(), Access::LOCAL_READ);
+        assert_eq!(cache.registrar().register(&nothing).unwrap_err().errno(), Some(libc::EINVAL));
         assert!(receives(&cache, &mut [0; 16], b"still works"));
     });
 }
@@ -142,9 +166,9 @@ fn memory_that_the_kernel_refuses_says_why_and_costs_no_slot() {
 fn a_key_works_only_on_its_own_ring() {
     with_io_uring(|| {
         let (one, other, bytes) = (Uring::new().unwrap(), Uring::new().unwrap(), vec![0; 8]);
-        let key = one.register(&Request::new(AddrRange::of(&bytes), Access::LOCAL_READ)).unwrap();
+        let key = one.register(&request(&bytes)).unwrap();
         let error = other.write_fixed(io::stdout(), &key, &bytes, None).unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
+        assert_eq!(error.errno(), Some(libc::EINVAL));
         assert_eq!(other.deregister(key).unwrap_err().errno(), Some(libc::EINVAL));
     });
 }
@@ -202,7 +226,138 @@ fn a_forbidden_io_uring_says_why() {
     with_io_uring(|| {
         deny(libc::SYS_io_uring_setup, libc::EPERM);
         let error = Uring::new().unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+        assert_eq!(error.errno(), Some(libc::EPERM));
         assert!(error.to_string().starts_with("io_uring is forbidden"), "{error}");
+    });
+}
+
+#[test]
+fn each_denied_call_is_named_and_leaks_nothing() {
+    with_io_uring(|| {
+        let ((_reader, file), bytes) = (io::pipe().unwrap(), vec![1; 8]);
+        for (call, at_opening, at_sending) in [
+            (libc::SYS_mmap, Some("io_uring"), None),
+            (libc::SYS_madvise, Some("io_uring"), None),
+            (libc::SYS_io_uring_register, Some("is forbidden"), Some("io_uring_register")),
+            (libc::SYS_io_uring_enter, None, Some("io_uring_enter")),
+            (libc::SYS_uname, None, None),
+            (libc::SYS_munmap, None, None),
+        ] {
+            in_fork(|| {
+                let (earlier, before) = (Uring::with_slots(1).unwrap(), descriptors());
+                deny(call, libc::EPERM);
+                let outcomes = [Uring::with_slots(1).err(), send(&earlier, &file, &bytes).err()];
+                for (error, words) in outcomes.into_iter().zip([at_opening, at_sending]) {
+                    assert_eq!(error.is_some(), words.is_some(), "call {call}: {error:?}");
+                    let Some((error, words)) = error.zip(words) else { continue };
+                    assert_eq!(error.errno(), Some(libc::EPERM));
+                    assert!(error.to_string().contains(words), "{error}");
+                }
+                assert_eq!(descriptors(), before);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_callers_ring_is_refused_if_it_cannot_be_kept_from_children_or_kept_at_all() {
+    isolated(|| {
+        let Ok(ring) = IoUring::new(1) else { return skip("it needs io_uring") };
+        for (call, words) in [(libc::SYS_madvise, "forks"), (libc::SYS_fcntl, "descriptor")] {
+            in_fork(|| {
+                deny(call, libc::EPERM);
+                let error = Uring::on_ring(&ring, 1).unwrap_err();
+                assert!(error.to_string().contains(words), "{error}");
+            });
+        }
+    });
+}
+
+#[test]
+fn a_read_that_the_kernel_has_begun_ends_before_the_call_returns() {
+    static SIGNALS: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn count(_: libc::c_int) {
+        SIGNALS.fetch_add(1, SeqCst);
+    }
+    with_io_uring(|| {
+        let (uring, mut bytes) = (Uring::new().unwrap(), vec![0; 4]);
+        let (key, (reader, mut writer)) =
+            (uring.register(&request(&bytes)).unwrap(), io::pipe().unwrap());
+        // SAFETY: the handler only counts.
+        let (us, our_id) = unsafe {
+            libc::signal(libc::SIGUSR1, count as *const () as usize);
+            (libc::pthread_self() as usize, libc::gettid())
+        };
+        let is_in = move |call: libc::c_long| {
+            let now = fs::read_to_string(format!("/proc/self/task/{our_id}/syscall")).unwrap();
+            now.starts_with(&format!("{call} "))
+        };
+        let other = thread::spawn(move || {
+            eventually("the read waits", || is_in(libc::SYS_io_uring_enter));
+            deny(libc::SYS_io_uring_enter, libc::EPERM);
+            // SAFETY: the thread outlives this one.
+            unsafe { libc::pthread_kill(us as _, libc::SIGUSR1) };
+            eventually("it waits in another way", || is_in(libc::SYS_nanosleep));
+            writer.write_all(b"late").unwrap();
+        });
+        // SAFETY: the pages are those that were registered.
+        assert_eq!(unsafe { uring.read_fixed(&reader, &key, &mut bytes, None) }.unwrap(), 4);
+        assert_eq!((&bytes[..], SIGNALS.load(SeqCst)), (&b"late"[..], 1));
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn the_wait_for_an_old_kernel_to_unpin_ends_though_slots_keep_being_emptied() {
+    const UNAME26: libc::c_ulong = 0x0002_0000;
+    with_io_uring(|| {
+        // SAFETY: this only makes `uname` report version 2.6.
+        if unsafe { libc::personality(UNAME26) } < 0 {
+            return skip("it needs leave to change the personality");
+        }
+        drop_privileges(1 << 20);
+        let (uring, small, large) = (Uring::with_slots(2).unwrap(), vec![0; 8], vec![0; 2 << 20]);
+        let churn = || uring.register(&request(&small)).and_then(|key| uring.deregister(key));
+        churn().unwrap();
+        deny(libc::SYS_nanosleep, libc::EPERM);
+        deny(libc::SYS_clock_nanosleep, libc::EPERM);
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(SeqCst) {
+                    let _ = churn();
+                    thread::park_timeout(Duration::from_millis(100));
+                }
+            });
+            let outcome = uring.register(&request(&large));
+            is_done.store(true, SeqCst);
+            assert_eq!(outcome.unwrap_err().errno(), Some(libc::ENOMEM));
+        });
+    });
+}
+
+#[test]
+fn a_failed_allocation_is_an_error_that_leaks_nothing_and_the_next_try_works() {
+    with_io_uring(|| {
+        let ((_reader, file), bytes) = (io::pipe().unwrap(), vec![1; 8]);
+        let (inherited, before) = (Uring::new().unwrap(), descriptors());
+        let works = |attempt: &dyn Fn() -> Result<usize, RegistrarError>| {
+            let check = |outcome: Result<usize, RegistrarError>| {
+                if let Err(error) = outcome {
+                    assert_eq!((error.errno(), descriptors()), (Some(libc::ENOMEM), before));
+                }
+                assert_eq!(attempt().unwrap(), bytes.len());
+            };
+            testkit::with_each_allocation_failing(attempt, check)
+        };
+        assert_eq!(works(&|| send(&Uring::new()?, &file, &bytes)), 4);
+        assert_eq!(works(&|| send(&inherited, &file, &bytes)), 4);
+
+        deny(libc::SYS_io_uring_setup, libc::EPERM);
+        let refusals = || [Uring::on_ring(&file, 0), Uring::on_ring(&file, 1), Uring::new()];
+        testkit::with_each_allocation_failing(refusals, |errors| {
+            let errnos = errors.map(|error| error.unwrap_err().errno().unwrap());
+            assert!(matches!(errnos, [libc::EINVAL, libc::EOPNOTSUPP | libc::ENOMEM, libc::EPERM]));
+        });
     });
 }
