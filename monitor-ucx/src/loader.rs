@@ -8,7 +8,8 @@ use std::ptr::NonNull;
 pub(crate) struct Scope(*mut c_void);
 
 impl Scope {
-    /// The program and its global libraries. glibc keeps one in which we find something loaded.
+    /// The program and its global libraries. Once a name is found in one, glibc does not
+    /// unload it before this library.
     pub(crate) const GLOBAL: Self = Self(libc::RTLD_DEFAULT);
 
     /// A library that is loaded, privately or not, and from now on stays so.

@@ -180,7 +180,7 @@ fn a_child_forked_during_a_hooked_call_gets_its_refusal() {
     const MARK: usize = 0x1001;
     static IS_INSIDE: AtomicBool = AtomicBool::new(false);
     unsafe extern "C" fn stall(_: c_int, munmap: *const [usize; 2], _: *const c_void) {
-        while unsafe { (*munmap)[1] } == MARK {
+        if unsafe { (*munmap)[1] } == MARK {
             IS_INSIDE.store(true, SeqCst);
             unsafe { libc::pause() };
         }

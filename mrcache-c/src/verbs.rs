@@ -70,6 +70,7 @@ impl From<Error> for Failure {
             Error::NullDomain => return null("pd"),
             Error::NoLibrary { .. } => MRCACHE_ERR_VERBS_NO_LIBRARY,
             Error::NoRelaxedOrdering => MRCACHE_ERR_VERBS_TOO_OLD,
+            Error::OutOfMemory => crate::codes::MRCACHE_ERR_SYSTEM,
             // The others come from opening a device, which the caller has done.
             _ => MRCACHE_ERR_INTERNAL,
         };
@@ -94,7 +95,7 @@ unsafe fn registrar(setup: mrcache_verbs_t) -> Result<Verbs, Failure> {
     let none = || Failure::new(MRCACHE_ERR_BAD_ARGUMENT, "`pd_count` is zero");
     let mut verbs = Verbs::new(domains.next().ok_or_else(none)??);
     for domain in domains {
-        verbs = verbs.with_domain(domain?);
+        verbs = verbs.with_domain(domain?)?;
     }
     verbs = match setup.flags {
         0 => verbs,
@@ -111,7 +112,7 @@ unsafe fn registrar(setup: mrcache_verbs_t) -> Result<Verbs, Failure> {
         let range = request.range();
         // SAFETY: the caller gave the function for this, with its context.
         unsafe { retired(context.get(), range.start() as _, range.len(), rkeys.as_ptr()) };
-    }))
+    })?)
 }
 
 #[inline]

@@ -1,9 +1,11 @@
 //! Registering GPU memory: through a dma-buf, or else through a peer-memory module.
 
 use crate::{Domain, Region};
+use monitor_core::internal::heap;
 use mrcache::monitor::Refusal;
 use mrcache::{DmaBuf, MemoryKind, RegistrarError, Request};
 use std::ffi::c_uint;
+use std::fmt;
 
 /// `export` is the request's. One serves every domain, as the kernel takes its own reference.
 pub fn register(
@@ -12,13 +14,17 @@ pub fn register(
     export: &Result<DmaBuf, Refusal>,
     flags: c_uint,
 ) -> Result<Region, RegistrarError> {
-    let (dmabuf_errno, no_dmabuf) = match export {
-        Ok(dmabuf) => match Region::register_dmabuf(domain, request.range(), dmabuf, flags) {
-            Ok(region) => return Ok(region),
-            Err(error) => (error.raw_os_error(), format!("ibv_reg_dmabuf_mr: {error}")),
-        },
-        Err(refusal) => (None, format!("export: {refusal}")),
+    let as_dmabuf = |dmabuf| Region::register_dmabuf(domain, request.range(), dmabuf, flags);
+    let no_dmabuf = match export.as_ref().map(as_dmabuf) {
+        Ok(Some(Ok(region))) => return Ok(region),
+        failure => failure.map(|called| called.and_then(Result::err)),
     };
+    let dmabuf_errno = no_dmabuf.as_ref().ok().and_then(|error| error.as_ref()?.raw_os_error());
+    let no_dmabuf = fmt::from_fn(|f| match &no_dmabuf {
+        Err(refusal) => write!(f, "export: {refusal}"),
+        Ok(None) => f.write_str("ibv_reg_dmabuf_mr: this libibverbs lacks it; rdma-core 34 has it"),
+        Ok(Some(error)) => write!(f, "ibv_reg_dmabuf_mr: {}", heap::shown(error)),
+    });
     let no_peer = match Region::register(domain, request.range(), flags) {
         Ok(region) => return Ok(region),
         Err(error) => error,
@@ -40,9 +46,10 @@ pub fn register(
     };
     Err(RegistrarError::new(
         full.unwrap_or(libc::EOPNOTSUPP),
-        format!(
+        heap::text(format_args!(
             "{kind} memory registers neither as a dma-buf ({no_dmabuf}) nor as peer memory \
-             (ibv_reg_mr: {no_peer}); {advice}"
-        ),
+             (ibv_reg_mr: {}); {advice}",
+            heap::shown(&no_peer)
+        )),
     ))
 }

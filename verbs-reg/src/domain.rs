@@ -1,28 +1,36 @@
 //! Protection domains: the caller's, or our own on a device opened by name.
 
 use crate::Error;
+use crate::error::no_memory;
 use crate::sys::{Library, Opaque};
-use monitor_core::internal::{generation, is_generation};
+use monitor_core::internal::{generation, heap, is_generation};
 use std::ffi::{CStr, c_void};
-use std::sync::Arc;
-use std::{fmt, io, slice};
+use std::{fmt, io, process, slice};
 
 /// A protection domain. Clones share it.
 #[derive(Clone)]
-pub struct Domain(Arc<Shared>);
+pub struct Domain(heap::Shared<Inner>);
 
-struct Shared {
+struct Inner {
     library: Library,
     pd: Opaque,
     /// Set if we opened the device, and so must free the domain and close it.
     context: Option<Opaque>,
     generation: u64,
+    /// For where a denied call keeps the generation from changing.
+    pid: u32,
+}
+
+impl Inner {
+    fn is_inherited(&self) -> bool {
+        !is_generation(self.generation) || self.pid != process::id()
+    }
 }
 
 // SAFETY: libibverbs lets any thread use a context or a domain, several at once.
-unsafe impl Send for Shared {}
+unsafe impl Send for Inner {}
 // SAFETY: as above.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for Inner {}
 
 impl Domain {
     /// Opens the device of that name, and allocates a domain on it. The last clone frees
@@ -46,7 +54,7 @@ impl Domain {
         if pd.is_null() {
             return Err(Error::NullDomain);
         }
-        Ok(Self::share(Library::load()?, pd, None))
+        Self::share(Library::load()?, pd, None)
     }
 
     /// The `struct ibv_pd *`, for making queue pairs. Destroy them before the domain is dropped.
@@ -60,31 +68,33 @@ impl Domain {
 
     /// Whether this process is a forked child of the one that the domain belongs to.
     pub(crate) fn is_inherited(&self) -> bool {
-        !is_generation(self.0.generation)
+        self.0.is_inherited()
     }
 
-    fn share(library: Library, pd: Opaque, context: Option<Opaque>) -> Self {
-        Self(Arc::new(Shared { library, pd, context, generation: generation() }))
+    fn share(library: Library, pd: Opaque, context: Option<Opaque>) -> Result<Self, Error> {
+        let inner = Inner { library, pd, context, generation: generation(), pid: process::id() };
+        heap::Shared::new(inner).map(Self).map_err(no_memory)
     }
 
     fn open_device(wanted: Option<&str>) -> Result<Self, Error> {
         let library = Library::load()?;
-        let (context, name) = with_devices(&library, |devices| {
-            let found = devices.iter().find(|(_, name)| wanted.is_none_or(|wanted| wanted == name));
-            let Some((device, name)) = found else {
-                let known = devices.into_iter().map(|(_, name)| name).collect();
-                return Err(Error::UnknownDevice { name: wanted.unwrap_or("").into(), known });
+        let (context, name) = with_devices(&library, |devices, mut known| {
+            let Some(at) = known.iter().position(|name| wanted.is_none_or(|wanted| wanted == name))
+            else {
+                let name = heap::string(wanted.unwrap_or("")).map_err(no_memory)?;
+                return Err(Error::UnknownDevice { name, known });
             };
+            let name = known.swap_remove(at);
             // SAFETY: the device is from a list that is still allocated.
-            let context = unsafe { (library.open_device)(*device) };
-            Ok((checked(context, "ibv_open_device", name)?, name.clone()))
+            let context = unsafe { (library.open_device)(devices[at]) };
+            Ok((checked(context, format_args!("ibv_open_device on {name}"))?, name))
         })?;
         // SAFETY: the context is open, and is closed only if nothing was made on it.
         let pd = unsafe {
-            checked((library.alloc_pd)(context), "ibv_alloc_pd", &name)
+            checked((library.alloc_pd)(context), format_args!("ibv_alloc_pd on {name}"))
                 .inspect_err(|_| _ = (library.close_device)(context))?
         };
-        Ok(Self::share(library, pd, Some(context)))
+        Self::share(library, pd, Some(context))
     }
 }
 
@@ -94,10 +104,10 @@ impl fmt::Debug for Domain {
     }
 }
 
-impl Drop for Shared {
+impl Drop for Inner {
     fn drop(&mut self) {
         // A forked child shares the kernel's objects with its parent, and would destroy them.
-        if let Some(context) = self.context.filter(|_| is_generation(self.generation)) {
+        if let Some(context) = self.context.filter(|_| !self.is_inherited()) {
             // SAFETY: both are ours. If the caller left a queue pair on the domain, the first call
             // fails and the context stays open for it.
             unsafe {
@@ -111,42 +121,41 @@ impl Drop for Shared {
 
 /// The names of this machine's RDMA devices. Having none is [`Error::NoDevice`].
 pub fn device_names() -> Result<Vec<String>, Error> {
-    with_devices(&Library::load()?, |devices| {
-        Ok(devices.into_iter().map(|(_, name)| name).collect())
-    })
+    with_devices(&Library::load()?, |_, names| Ok(names))
 }
 
-/// Lends `body` the devices, of which there is at least one, with their names.
+/// Lends `body` the devices, of which there is at least one, and gives it their names.
 fn with_devices<T>(
     library: &Library,
-    body: impl FnOnce(Vec<(Opaque, String)>) -> Result<T, Error>,
+    body: impl FnOnce(&[Opaque], Vec<String>) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let mut count = 0;
     // SAFETY: `count` is writable.
     let list = unsafe { (library.get_device_list)(&mut count) };
-    if list.is_null() {
-        let error = io::Error::last_os_error();
-        return Err(match error.raw_os_error() {
-            // The kernel has no RDMA support loaded.
-            Some(libc::ENOSYS) => Error::NoDevice,
-            _ => Error::Call { call: "ibv_get_device_list".into(), error },
-        });
+    if list.is_null() && io::Error::last_os_error().raw_os_error() == Some(libc::ENOSYS) {
+        return Err(Error::NoDevice); // The kernel has no RDMA support loaded.
     }
+    checked(list, format_args!("ibv_get_device_list"))?;
     // SAFETY: the list has `count` devices, each with a name, until it is freed.
     unsafe {
-        let name = |device| CStr::from_ptr((library.get_device_name)(device)).to_string_lossy();
-        let devices = slice::from_raw_parts(list, count as usize).iter();
-        let devices: Vec<_> = devices.map(|&device| (device, name(device).into_owned())).collect();
-        let result = if devices.is_empty() { Err(Error::NoDevice) } else { body(devices) };
+        let (devices, mut names) = (slice::from_raw_parts(list, count as usize), Vec::new());
+        let named = devices.iter().try_for_each(|&device| {
+            let name = CStr::from_ptr((library.get_device_name)(device));
+            heap::push(&mut names, heap::string(name.to_bytes().escape_ascii())?)
+        });
+        let result = named.map_err(no_memory).and_then(|()| match devices {
+            [] => Err(Error::NoDevice),
+            _ => body(devices, names),
+        });
         (library.free_device_list)(list);
         result
     }
 }
 
-fn checked(result: Opaque, call: &str, device: &str) -> Result<Opaque, Error> {
+fn checked<T>(result: *mut T, call: fmt::Arguments<'_>) -> Result<*mut T, Error> {
     if result.is_null() {
         let error = io::Error::last_os_error();
-        return Err(Error::Call { call: format!("{call} on {device}"), error });
+        return Err(Error::Call { call: heap::string(call).map_err(no_memory)?, error });
     }
     Ok(result)
 }

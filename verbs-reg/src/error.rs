@@ -1,5 +1,6 @@
 //! Why a protection domain cannot be had.
 
+use monitor_core::internal::heap;
 use std::{fmt, io};
 
 /// Why a [`Domain`](crate::Domain) or a [`Verbs`](crate::Verbs) cannot be made.
@@ -26,6 +27,8 @@ pub enum Error {
     NullDomain,
     /// Relaxed ordering was asked for, and this libibverbs is too old for it.
     NoRelaxedOrdering,
+    /// The allocator has refused.
+    OutOfMemory,
     /// A call into libibverbs failed.
     #[non_exhaustive]
     Call {
@@ -34,6 +37,11 @@ pub enum Error {
         /// What it answered.
         error: io::Error,
     },
+}
+
+/// Not a `From`, which would make an unstable type part of the interface.
+pub(crate) fn no_memory<E>(_: E) -> Error {
+    Error::OutOfMemory
 }
 
 impl fmt::Display for Error {
@@ -47,14 +55,16 @@ impl fmt::Display for Error {
                  loaded, that its provider library is installed and that /dev/infiniband is visible",
             ),
             Self::UnknownDevice { name, known } => {
-                write!(f, "no RDMA device is named `{name}`; this machine has {}", known.join(", "))
+                let known = heap::joined(|| known.iter(), ", ");
+                write!(f, "no RDMA device is named `{name}`; this machine has {known}")
             }
             Self::NullDomain => f.write_str("the pointer to the protection domain is null"),
             Self::NoRelaxedOrdering => f.write_str(
                 "relaxed ordering needs ibv_reg_mr_iova2, which came with rdma-core 28; \
                  this libibverbs is older",
             ),
-            Self::Call { call, error } => write!(f, "{call} failed: {error}"),
+            Self::Call { call, error } => write!(f, "{call} failed: {}", heap::shown(error)),
+            Self::OutOfMemory => f.write_str("the process is out of memory"),
         }
     }
 }

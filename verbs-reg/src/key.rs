@@ -2,6 +2,7 @@
 
 use crate::Domain;
 use crate::sys::{self, Mr};
+use monitor_core::internal::heap::{self, NoMemory};
 use mrcache::{AddrRange, DmaBuf};
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::AsRawFd;
@@ -52,19 +53,19 @@ impl Region {
         })
     }
 
+    /// `None` if this libibverbs lacks the call.
     pub(crate) fn register_dmabuf(
         domain: &Domain,
         range: AddrRange,
         dmabuf: &DmaBuf,
         flags: c_uint,
-    ) -> io::Result<Self> {
-        let too_old = || io::Error::other("this libibverbs lacks it; rdma-core 34 has it");
-        let call = domain.library().reg_dmabuf_mr.ok_or_else(too_old)?;
+    ) -> Option<io::Result<Self>> {
+        let call = domain.library().reg_dmabuf_mr?;
         let (iova, fd) = (range.start() as u64, dmabuf.fd.as_raw_fd());
         // SAFETY: the domain is allocated, and the kernel checks the rest.
-        Self::checked(unsafe {
+        Some(Self::checked(unsafe {
             call(domain.as_raw(), dmabuf.offset, range.len(), iova, fd, flags as c_int)
-        })
+        }))
     }
 
     pub(crate) fn deregister(self, domain: &Domain) -> io::Result<()> {
@@ -92,8 +93,23 @@ impl fmt::Debug for Region {
 #[derive(Debug)]
 pub struct Key {
     first: Region,
-    #[expect(clippy::box_collection, reason = "the cache keeps a key of two words in its entry")]
-    others: Option<Box<Vec<Region>>>,
+    others: Room,
+}
+
+/// For the regions after the first. Boxed, as the cache keeps a key of two words in its entry.
+#[derive(Debug)]
+#[expect(clippy::box_collection, reason = "see above")]
+pub(crate) struct Room(Option<Box<Vec<Region>>>);
+
+impl Room {
+    pub(crate) fn new(regions: usize) -> Result<Self, NoMemory> {
+        if regions == 0 {
+            return Ok(Self(None));
+        }
+        let mut room = Vec::new();
+        room.try_reserve_exact(regions)?;
+        Ok(Self(Some(heap::boxed(room)?)))
+    }
 }
 
 impl Key {
@@ -120,19 +136,22 @@ impl Key {
     pub fn region(&self, index: usize) -> Option<&Region> {
         match index {
             0 => Some(&self.first),
-            _ => self.others.as_ref()?.get(index - 1),
+            _ => self.others.0.as_ref()?.get(index - 1),
         }
     }
 
-    pub(crate) fn new(first: Region) -> Self {
-        Self { first, others: None }
+    pub(crate) fn new(first: Region, others: Room) -> Self {
+        Self { first, others }
     }
 
+    /// Adds one of the regions for which there is room.
     pub(crate) fn push(&mut self, region: Region) {
-        self.others.get_or_insert_default().push(region);
+        if let Some(others) = &mut self.others.0 {
+            others.push(region);
+        }
     }
 
     pub(crate) fn into_regions(self) -> impl Iterator<Item = Region> {
-        iter::once(self.first).chain(self.others.into_iter().flat_map(|others| *others))
+        iter::once(self.first).chain(self.others.0.into_iter().flat_map(|others| *others))
     }
 }

@@ -47,26 +47,48 @@ pub struct Library {
 impl Library {
     /// Finds the process's libibverbs, or loads it. It stays loaded for good.
     pub fn load() -> Result<Self, Error> {
-        Self::resolve().map_err(|error| Error::NoLibrary { reason: error.to_string() })
-    }
+        use monitor_core::internal::heap;
+        use std::ffi::CStr;
 
-    fn resolve() -> Result<Self, libloading::Error> {
+        /// Takes the loader's last error.
+        fn missing() -> Error {
+            // SAFETY: null, or a C string that lasts until this thread's next call to the loader.
+            let said = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
+            let said = said.and_then(|said| said.to_str().ok()).unwrap_or("no reason given");
+            heap::string(said).map_or(Error::OutOfMemory, |reason| Error::NoLibrary { reason })
+        }
+        /// # Safety
+        /// `library` is open for good, and `F` is the pointer type of the function `name`.
+        unsafe fn get<F>(library: Opaque, name: &CStr) -> Result<F, Error> {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let address = libc::dlsym(library, name.as_ptr());
+                if address.is_null() {
+                    Err(missing())
+                } else {
+                    Ok(std::mem::transmute_copy(&address))
+                }
+            }
+        }
         // SAFETY: the library's constructors have no preconditions. Each field has the type that
         // <infiniband/verbs.h> declares, and the library is never unloaded.
         unsafe {
-            let library = std::mem::ManuallyDrop::new(libloading::Library::new("libibverbs.so.1")?);
+            let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
+            if library.is_null() {
+                return Err(missing());
+            }
             Ok(Self {
-                get_device_list: *library.get(b"ibv_get_device_list\0")?,
-                free_device_list: *library.get(b"ibv_free_device_list\0")?,
-                get_device_name: *library.get(b"ibv_get_device_name\0")?,
-                open_device: *library.get(b"ibv_open_device\0")?,
-                close_device: *library.get(b"ibv_close_device\0")?,
-                alloc_pd: *library.get(b"ibv_alloc_pd\0")?,
-                dealloc_pd: *library.get(b"ibv_dealloc_pd\0")?,
-                reg_mr: *library.get(b"ibv_reg_mr\0")?,
-                dereg_mr: *library.get(b"ibv_dereg_mr\0")?,
-                reg_mr_iova2: library.get(b"ibv_reg_mr_iova2\0").ok().map(|symbol| *symbol),
-                reg_dmabuf_mr: library.get(b"ibv_reg_dmabuf_mr\0").ok().map(|symbol| *symbol),
+                get_device_list: get(library, c"ibv_get_device_list")?,
+                free_device_list: get(library, c"ibv_free_device_list")?,
+                get_device_name: get(library, c"ibv_get_device_name")?,
+                open_device: get(library, c"ibv_open_device")?,
+                close_device: get(library, c"ibv_close_device")?,
+                alloc_pd: get(library, c"ibv_alloc_pd")?,
+                dealloc_pd: get(library, c"ibv_dealloc_pd")?,
+                reg_mr: get(library, c"ibv_reg_mr")?,
+                dereg_mr: get(library, c"ibv_dereg_mr")?,
+                reg_mr_iova2: get(library, c"ibv_reg_mr_iova2").ok(),
+                reg_dmabuf_mr: get(library, c"ibv_reg_dmabuf_mr").ok(),
             })
         }
     }

@@ -53,7 +53,7 @@ fn an_old_library_registers_but_refuses_relaxed_ordering() {
 fn several_nics_register_all_or_none_and_deregister_past_a_failure() {
     on_stand_in(&[], |nic| {
         let [first, second] = nic.domains();
-        let verbs = Verbs::new(first).with_domain(second);
+        let verbs = Verbs::new(first).with_domain(second).unwrap();
         nic.fail("reg_mr nic1", libc::ENOSPC, 1);
         let error = verbs.register(&request(Access::LOCAL_READ)).unwrap_err();
         assert_eq!(error.errno(), Some(libc::ENOSPC));
@@ -93,5 +93,19 @@ fn a_failure_to_open_names_the_call_and_leaks_nothing() {
             assert!(text.starts_with(&format!("ibv_{call} on nic1 failed: Permission")), "{text}");
             assert_eq!(nic.calls().last().unwrap(), last);
         }
+    });
+}
+
+#[test]
+fn a_child_leaves_its_parents_domain_alone_even_where_madvise_is_denied() {
+    on_stand_in(&[], |nic| {
+        testkit::deny(libc::SYS_madvise, libc::EPERM);
+        let [domain, _other] = nic.domains();
+        let verbs = Verbs::new(domain);
+        testkit::in_fork(|| {
+            assert_eq!(verbs.register(&request(Access::LOCAL_READ)).unwrap_err().errno(), None);
+            drop(verbs);
+            assert!(nic.calls().is_empty());
+        });
     });
 }

@@ -4,10 +4,12 @@ use crate::rig::{self, cache_on};
 use crate::stand_in::{ALWAYS, StandIn, on_stand_in};
 use mrcache::monitor::{Allocation, DeviceMonitor, Monitor, Refusal, Role, Unwatchable};
 use mrcache::{Access, AcquireOptions, AddrRange, Cache, DmaBuf, ErrorKind, MemoryKind};
+use mrcache::{Config, Registrar, RegistrarError, Request};
 use std::fs::{self, File};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use verbs_reg::Verbs;
+use verbs_reg::{Domain, Verbs};
 
 const BASE: usize = 0x2000_0000_0000;
 const LEN: usize = 0x10000;
@@ -110,7 +112,7 @@ fn it_is_registered_as_a_dmabuf_and_the_descriptor_closed() {
 fn each_nic_falls_back_to_peer_memory_by_itself() {
     on_stand_in(&[], |nic| {
         let [first, second] = nic.domains();
-        let cache = cache_on(Verbs::new(first).with_domain(second));
+        let cache = cache_on(Verbs::new(first).with_domain(second).unwrap());
         nic.fail("reg_dmabuf_mr nic0", libc::EOPNOTSUPP, ALWAYS);
         drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
         let expected = [
@@ -159,6 +161,35 @@ fn a_full_dmabuf_route_makes_the_cache_evict_and_retry() {
         nic.fail("reg_dmabuf_mr", libc::ENOMEM, 2);
         drop(cache.acquire_addr(BASE + 2 * LEN, LEN, Access::LOCAL_READ).unwrap());
         assert_eq!(cache.counters().evictions, 1);
+    });
+}
+
+#[test]
+fn a_refusal_of_both_routes_needs_no_memory() {
+    /// Keeps the request, which only a cache can make for device memory.
+    struct Keeper(OnceLock<Request>);
+    impl Registrar for Keeper {
+        type Key = ();
+        fn register(&self, request: &Request) -> Result<(), RegistrarError> {
+            self.0.get_or_init(|| *request);
+            Ok(())
+        }
+        fn deregister(&self, (): ()) -> Result<(), RegistrarError> {
+            Ok(())
+        }
+    }
+    on_stand_in(&[], |nic| {
+        let cache = Cache::new(Keeper(OnceLock::new()), Config::default()).unwrap();
+        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
+        let request = cache.registrar().0.get().unwrap();
+        nic.fail("reg_", libc::EFAULT, ALWAYS);
+        let register = || Some(Verbs::new(Domain::open_first().ok()?).register(request));
+        for exports in [true, false] {
+            GPU.exports.store(exports, Relaxed);
+            testkit::with_each_allocation_failing(register, |outcome| {
+                assert!(outcome.is_none_or(|it| it.unwrap_err().errno() == Some(libc::EOPNOTSUPP)));
+            });
+        }
     });
 }
 

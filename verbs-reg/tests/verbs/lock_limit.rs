@@ -53,7 +53,7 @@ fn a_failure_in_the_second_domain_unpins_the_first() {
     isolated(|| {
         drop_privileges(LIMIT as u64);
         let [first, second] = [(); 2].map(|()| Domain::open_first().unwrap());
-        let cache = rig::cache_on(Verbs::new(first).with_domain(second));
+        let cache = rig::cache_on(Verbs::new(first).with_domain(second).unwrap());
         let (pages, before) = (Pages::new(3 * LIMIT / 4 / page_size()), pinned_bytes());
         let error = cache.acquire_addr(pages.addr, pages.len, Access::LOCAL_WRITE).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::LockLimit);

@@ -7,6 +7,7 @@ mod device_memory;
 mod lifetime;
 mod lock_limit;
 mod missing;
+mod no_memory;
 mod retirement;
 mod rig;
 mod rights;

@@ -120,9 +120,13 @@ fn the_transport_is_told_once_of_each_retired_remote_key() {
     under_each_monitor(&[], || {
         let domain = Domain::open_first().unwrap();
         let (sender, notices) = mpsc::channel();
-        let cache = rig::cache_on(Verbs::new(domain.clone()).on_retire(move |key, request| {
-            sender.send((key.rkey(), request.range(), thread::current().id())).unwrap();
-        }));
+        let cache = rig::cache_on(
+            Verbs::new(domain.clone())
+                .on_retire(move |key, request| {
+                    sender.send((key.rkey(), request.range(), thread::current().id())).unwrap();
+                })
+                .unwrap(),
+        );
         let (wire, pages) = (Wire::new(&domain), pages_of(1, 2));
         drop(cache.acquire_addr(pages.addr, pages.len, Access::LOCAL_WRITE).unwrap());
         let handle = cache.acquire_addr(pages.addr, pages.len, Access::REMOTE_READ).unwrap();

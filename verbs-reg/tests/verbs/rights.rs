@@ -104,7 +104,9 @@ fn one_request_gives_a_working_key_for_each_domain() {
     isolated(|| {
         let domains = [(); 3].map(|()| Domain::open_first().unwrap());
         let [first, others @ ..] = domains.clone();
-        let cache = rig::cache_on(others.into_iter().fold(Verbs::new(first), Verbs::with_domain));
+        let cache = rig::cache_on(
+            others.into_iter().try_fold(Verbs::new(first), Verbs::with_domain).unwrap(),
+        );
         let pages = pages_of(7, 1);
         let handle = cache.acquire_addr(pages.addr, 16, Access::LOCAL_READ).unwrap();
         for (index, domain) in domains.iter().enumerate() {
