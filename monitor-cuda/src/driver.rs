@@ -2,13 +2,15 @@
 
 use crate::sys::{self, Attribute::*, Cuda};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, Library, State};
+use monitor_gpu::{Driver, Library, State, refusal};
+use std::ffi::CStr;
 
-impl Driver for Cuda {
+// SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
+unsafe impl Driver for Cuda {
     const NAME: &'static str = "cuda";
     const KIND: MemoryKind = MemoryKind::Cuda;
     const FILE_PREFIX: &'static str = "libcuda.so";
-    const SONAMES: &'static [&'static str] = &["libcuda.so.1"];
+    const SONAMES: &'static [&'static CStr] = &[c"libcuda.so.1"];
     // A discrete GPU, WSL, and Tegra old and new.
     const DEVICE_FILES: &'static [&'static str] =
         &["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"];
@@ -34,7 +36,7 @@ impl Driver for Cuda {
         let which = [MemoryType, IsManaged, DeviceOrdinal, BufferId, RangeStart, RangeSize];
         let [memory_type, managed, device, id, start, len] =
             self.attributes(addr, which).map_err(|code| {
-                Refusal::new(format!("cuPointerGetAttributes({addr:#x}) failed with error {code}"))
+                refusal!("cuPointerGetAttributes({addr:#x}) failed with error {code}")
             })?;
         let kind = match memory_type as u32 {
             0 => return Ok(None),
@@ -47,7 +49,7 @@ impl Driver for Cuda {
             // Registered host memory can have another address on the device, which is the one given.
             return match kind {
                 MemoryKind::PinnedHost => Ok(None),
-                _ => Err(Refusal::new(format!("the CUDA driver places {addr:#x} in {range}"))),
+                _ => Err(refusal!("the CUDA driver places {addr:#x} in {range}")),
             };
         }
         Ok(Some(Allocation::new(kind, u32::try_from(device as i32).unwrap_or(0), range, id)))
@@ -92,7 +94,7 @@ impl Driver for Cuda {
         let exported =
             self.in_context(range.start(), allocation.device, || self.dma_buf(pages, offset));
         exported.map_err(|code| {
-            Refusal::new(format!("cuMemGetHandleForAddressRange({pages}) failed with error {code}"))
+            refusal!("cuMemGetHandleForAddressRange({pages}) failed with error {code}")
         })?
     }
 }

@@ -3,7 +3,7 @@
 #[cfg(feature = "link")]
 use cuda_driver_sys as linked;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
-use monitor_gpu::{Library, adopt_dma_buf, function};
+use monitor_gpu::{Library, adopt_dma_buf, function, refusal};
 use std::ffi::{c_int, c_uint, c_void};
 
 /// A `CUresult`.
@@ -82,11 +82,10 @@ impl Cuda {
             }
         };
         if cuda.ping() == Err(STUB_LIBRARY) {
-            return Err(Refusal::new(format!(
-                "{} is NVIDIA's stub library, which is only for linking: \
-                 put the driver's libcuda.so.1 before it in the search path",
-                library.path().display()
-            )));
+            return Err(refusal!(
+                "{library} is NVIDIA's stub library, which is only for linking: \
+                 put the driver's libcuda.so.1 before it in the search path"
+            ));
         }
         Ok(cuda)
     }

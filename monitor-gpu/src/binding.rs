@@ -2,8 +2,10 @@
 //!
 //! Nothing here holds a lock of its own, so a fork at any moment leaves it usable.
 
-use crate::{Driver, Library, State, loads};
+use crate::library::shown;
+use crate::{Driver, Library, State, loads, refusal};
 use monitor_core::Refusal;
+use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::internal::{generation, is_generation};
 use std::path::Path;
 use std::ptr::null_mut;
@@ -43,7 +45,9 @@ impl<D: Driver> Binding<D> {
     /// Whether a pointer may belong to the driver. Loads nothing.
     #[inline]
     pub(crate) fn is_in_use(&self) -> bool {
-        match self.loaded().and_then(|driver| self.state(driver)) {
+        // If we cannot tell, the pointer must not pass for host memory.
+        let Ok(loaded) = self.loaded() else { return true };
+        match loaded.and_then(|driver| self.state(driver)) {
             Some(State::Running) => true,
             // One that never ran has no memory; one that did may have, whatever is wrong now.
             Some(State::Failed(_)) => self.known_to_have_run().is_some(),
@@ -54,32 +58,34 @@ impl<D: Driver> Binding<D> {
     /// The running driver. Loads the library, if need be, to say what is missing.
     pub(crate) fn running(&self) -> Result<&D, Refusal> {
         self.running_or_idle()?.ok_or_else(|| {
-            Refusal::new(format!(
+            refusal!(
                 "the {} driver is not initialised in this process, so it owns no memory here",
                 D::KIND
-            ))
+            )
         })
     }
 
     /// As [`Self::running`], or `None` if all that is missing is the program's initialising it.
     pub(crate) fn running_or_idle(&self) -> Result<Option<&D>, Refusal> {
-        let driver = self.loaded().map_or_else(|| self.load(), Ok)?;
+        let driver = self.loaded()?.map_or_else(|| self.load(), Ok)?;
         let kind = D::KIND;
         let has_device = || D::DEVICE_FILES.iter().any(|file| Path::new(file).exists());
-        Err(Refusal::new(match self.state(driver) {
+        Err(match self.state(driver) {
             Some(State::Running) => return Ok(Some(driver)),
             Some(State::Idle) if self.known_to_have_run().is_none() => {
                 if has_device() {
                     return Ok(None);
                 }
                 let file = D::DEVICE_FILES[0];
-                format!("no {kind} device: the driver is not initialised, and there is no {file}")
+                refusal!("no {kind} device: the driver is not initialised, and there is no {file}")
             }
-            Some(State::Idle | State::ShutDown) => format!("the {kind} driver has shut down"),
-            Some(State::NoDevice) => format!("no {kind} device: the driver found none"),
-            Some(State::Failed(code)) => format!("the {kind} driver fails with error {code}"),
-            None => format!("this process was forked from one that uses {kind}, and cannot use it"),
-        }))
+            Some(State::Idle | State::ShutDown) => refusal!("the {kind} driver has shut down"),
+            Some(State::NoDevice) => refusal!("no {kind} device: the driver found none"),
+            Some(State::Failed(code)) => refusal!("the {kind} driver fails with error {code}"),
+            None => {
+                refusal!("this process was forked from one that uses {kind}, and cannot use it")
+            }
+        })
     }
 
     /// `None` in the child of a process whose driver ran: it may have inherited a held lock.
@@ -101,43 +107,51 @@ impl<D: Driver> Binding<D> {
     }
 
     #[inline]
-    fn loaded(&self) -> Option<&D> {
-        self.bound().or_else(|| {
-            let count = loads::count();
-            if count == self.searched_at.load(Relaxed) { None } else { self.search(count) }
-        })
+    fn loaded(&self) -> Result<Option<&D>, NoMemory> {
+        if let Some(driver) = self.bound() {
+            return Ok(Some(driver));
+        }
+        let count = loads::count();
+        if count == self.searched_at.load(Relaxed) { Ok(None) } else { self.search(count) }
     }
 
     #[cold]
-    fn search(&self, count: u64) -> Option<&D> {
-        let found = Library::loaded(D::FILE_PREFIX).find_map(|library| self.bind(&library).ok());
-        if found.is_none() {
-            self.searched_at.store(count, Relaxed);
+    fn search(&self, count: u64) -> Result<Option<&D>, NoMemory> {
+        for library in Library::loaded(D::FILE_PREFIX) {
+            match self.bind(&library?) {
+                Ok(driver) => return Ok(Some(driver)),
+                Err(refusal) if refusal == NoMemory.into() => return Err(NoMemory),
+                Err(_) => {}
+            }
         }
-        found
+        self.searched_at.store(count, Relaxed);
+        Ok(None)
     }
 
     fn load(&self) -> Result<&D, Refusal> {
         if let Some(library) = Library::loaded(D::FILE_PREFIX).next() {
-            return self.bind(&library);
+            return self.bind(&library?);
         }
-        let mut errors = Vec::new();
+        let mut cause = None;
         for soname in D::SONAMES {
-            match Library::load(soname) {
+            // SAFETY: the driver vouches for its libraries.
+            match unsafe { Library::load(soname) } {
                 Ok(library) => return self.bind(&library),
-                Err(error) => errors.push(error),
+                // The error for a library that is not there starts with the bare name.
+                Err(error) if error.as_bytes().starts_with(soname.to_bytes()) => {}
+                Err(error) => cause = Some(error),
             }
         }
-        errors.retain(|error| !D::SONAMES.iter().any(|soname| error.starts_with(soname)));
-        let cause = errors.pop().unwrap_or(format!("{} was not found", D::SONAMES.join(" or ")));
-        Err(Refusal::new(format!(
+        let sonames = heap::joined(|| D::SONAMES.iter().map(|soname| shown(soname)), " or ");
+        let cause = cause.unwrap_or_else(|| heap::text(format_args!("{sonames} was not found")));
+        Err(refusal!(
             "no {} library ({cause}): install the driver, or add it to LD_LIBRARY_PATH",
             D::KIND
-        )))
+        ))
     }
 
     fn bind(&self, library: &Library) -> Result<&D, Refusal> {
-        let fresh = Box::into_raw(Box::new(D::bind(library)?));
+        let fresh = Box::into_raw(heap::boxed(D::bind(library)?)?);
         let driver = match self.driver.compare_exchange(null_mut(), fresh, AcqRel, Acquire) {
             Ok(_) => fresh,
             Err(earlier) => {

@@ -2,7 +2,7 @@
 
 use crate::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::os::fd::{FromRawFd, OwnedFd};
 
 /// How far a loaded driver has come.
@@ -21,7 +21,11 @@ pub enum State {
 }
 
 /// A vendor's table of functions. None of its methods may initialise the driver.
-pub trait Driver: Sized + Send + Sync + 'static {
+///
+/// # Safety
+///
+/// The constructors of the libraries in [`SONAMES`](Self::SONAMES) are fit to run on any thread.
+pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// The monitor's name.
     const NAME: &'static str;
     /// The kind of its devices' memory.
@@ -29,11 +33,12 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// How the library's file name starts.
     const FILE_PREFIX: &'static str;
     /// The names under which the library is installed, best first.
-    const SONAMES: &'static [&'static str];
+    const SONAMES: &'static [&'static CStr];
     /// A machine with a device has one of these files. The usual one comes first.
     const DEVICE_FILES: &'static [&'static str];
 
-    /// Fills the table, or says why this library will not do.
+    /// Fills the table, or says why this library will not do. Only the refusal for
+    /// [`NoMemory`](monitor_core::internal::heap::NoMemory) has it tried again.
     fn bind(library: &Library) -> Result<Self, Refusal>;
 
     /// The driver's state. Cheap.
@@ -64,9 +69,17 @@ pub unsafe fn adopt_dma_buf(fd: c_int, offset: u64) -> Result<DmaBuf, Refusal> {
     if fd < 0 {
         return Err(Refusal::new("the driver exported a dma-buf without a descriptor"));
     }
-    // SAFETY: the caller hands the descriptor over. Setting a flag on an open one cannot fail.
+    // SAFETY: the caller hands the descriptor over. Should the call be denied, it is still of use.
     unsafe {
         libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         Ok(DmaBuf::new(OwnedFd::from_raw_fd(fd), offset))
     }
+}
+
+/// A `Refusal` with a formatted text. Without memory it says just that.
+#[macro_export]
+macro_rules! refusal {
+    ($($text:tt)*) => {
+        ::monitor_core::Refusal::new(::monitor_core::internal::heap::text(format_args!($($text)*)))
+    };
 }

@@ -3,7 +3,8 @@
 //! HIP destroys its tables in static destructors, and a background thread would go on reading
 //! them. Exit handlers run last first, so one added once the driver runs comes before those.
 
-use monitor_core::internal::{PerProcess, keep_library_loaded};
+use monitor_core::internal::heap::NoMemory;
+use monitor_core::internal::{PerProcess, keep_library_loaded, nap};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -16,23 +17,24 @@ struct Gate {
 static GATE: PerProcess<Gate> = PerProcess::new();
 
 /// Closes the gate at exit, before the destructors of every driver that runs by now.
-pub(crate) fn close_gate_at_exit() -> bool {
+pub(crate) fn close_gate_at_exit() -> Result<(), NoMemory> {
     extern "C" fn close() {
-        let Ok(gate) = GATE.get() else { return };
+        let Some(gate) = GATE.peek() else { return };
         gate.closed.store(true, SeqCst);
         // Bounded, for the exiting thread may hold the very lock that a sweep is waiting for.
         for _ in (0..2000).take_while(|_| gate.inside.load(SeqCst) != 0) {
-            std::thread::sleep(Duration::from_millis(1));
+            nap(Duration::from_millis(1));
         }
     }
+    GATE.get()?;
     keep_library_loaded();
     // SAFETY: the handler stays mapped.
-    unsafe { libc::atexit(close) == 0 }
+    if unsafe { libc::atexit(close) } == 0 { Ok(()) } else { Err(NoMemory) }
 }
 
-/// Makes one call to a driver, unless the process is exiting.
+/// Makes one call to a driver, unless the process is exiting or has no gate to close.
 pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
-    let gate = GATE.get().ok()?;
+    let gate = GATE.peek()?;
     // Either `close` sees that we are inside, or we see that it has closed.
     gate.inside.fetch_add(1, SeqCst);
     let result = (!gate.closed.load(SeqCst)).then(call);

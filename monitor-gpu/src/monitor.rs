@@ -2,12 +2,14 @@
 
 use crate::binding::Binding;
 use crate::watched::Watched;
-use crate::{Driver, exit};
-use monitor_core::internal::PerProcess;
+use crate::{Driver, exit, refusal};
+use monitor_core::internal::{PerProcess, keep_library_loaded};
 use monitor_core::{
     AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor, Refusal, Role, Unwatchable,
 };
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const NO_MEMORY: Unwatchable = Unwatchable::new("there is no memory to track the GPU allocation");
 
 /// The monitor of one vendor's allocations. It lives in a `static`.
 pub struct GpuMonitor<D> {
@@ -73,28 +75,27 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
     }
 
     fn watch_allocation(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
-        let watched =
-            self.watched.get().map_err(|_| Unwatchable::new("the process is out of memory"))?;
-        if watched.contains(allocation) {
+        if self.watched.peek().is_some_and(|watched| watched.contains(allocation)) {
             return Ok(());
         }
         let driver = self
             .binding
             .running()
             .map_err(|_| Unwatchable::new("the GPU driver is not running"))?;
+        // Before anything that needs memory: an uncached registration is used for RDMA too.
+        keep_library_loaded();
+        driver.prepare(allocation)?;
+        let watched = self.watched.get().map_err(|_| NO_MEMORY)?;
         if !self.has_exit_handler.load(Relaxed) {
             // Racing callers add it twice, which is harmless.
-            if !exit::close_gate_at_exit() {
-                return Err(Unwatchable::new("an exit handler could not be added"));
-            }
+            exit::close_gate_at_exit().map_err(|_| NO_MEMORY)?;
             self.has_exit_handler.store(true, Relaxed);
         }
-        driver.prepare(allocation)?;
         // A description that is out of date must not displace the address's present owner.
         if !self.exists(allocation) {
             return Err(Unwatchable::new("the GPU allocation has been freed"));
         }
-        watched.insert(allocation);
+        watched.insert(allocation).map_err(|_| NO_MEMORY)?;
         if watched.is_due() {
             self.sweep();
         }
@@ -103,8 +104,8 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
 
     fn is_current(&self, allocation: &Allocation) -> bool {
         let exists = self.exists(allocation);
-        if !exists && let Ok(watched) = self.watched.get() {
-            watched.report_gone(allocation);
+        if !exists {
+            self.watched.peek().unwrap_or(&Watched::default()).report_gone(allocation);
         }
         exists
     }
@@ -118,14 +119,14 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
     fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {
         if allocation.kind != D::KIND {
             let kind = allocation.kind;
-            return Err(Refusal::new(format!("{kind} memory is not exported as a dma-buf")));
+            return Err(refusal!("{kind} memory is not exported as a dma-buf"));
         }
         let starts_inside = allocation.range.contains(AddrRange::saturating(range.start(), 1));
         if range.is_empty() || !starts_inside || !allocation.range.to_pages().contains(range) {
             let whole = allocation.range;
-            return Err(Refusal::new(format!(
+            return Err(refusal!(
                 "a dma-buf covers part of one allocation, and {range} is no part of {whole}"
-            )));
+            ));
         }
         self.binding.running()?.export(allocation, range)
     }

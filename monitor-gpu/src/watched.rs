@@ -4,8 +4,8 @@
 //! after the address's next owner is watched, and retire that one's entries for nothing.
 //! No driver is called under the lock.
 
+use monitor_core::internal::heap::NoMemory;
 use monitor_core::{Allocation, Cause, Event, notify};
-use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A set smaller than this is not worth sweeping for its size alone.
@@ -16,8 +16,8 @@ pub(crate) struct Watched(Mutex<Set>);
 
 #[derive(Default)]
 struct Set {
-    /// No two overlap.
-    by_start: BTreeMap<usize, Allocation>,
+    /// No two overlap. Not a `BTreeMap`, which aborts if it cannot grow.
+    by_start: Vec<Allocation>,
     len_after_sweep: usize,
 }
 
@@ -27,19 +27,24 @@ impl Watched {
     }
 
     pub(crate) fn contains(&self, allocation: &Allocation) -> bool {
-        self.lock().contains(allocation)
+        self.lock().position(allocation).is_some()
     }
 
     /// Adds an allocation, and reports those whose place it has taken.
-    pub(crate) fn insert(&self, allocation: &Allocation) {
+    pub(crate) fn insert(&self, allocation: &Allocation) -> Result<(), NoMemory> {
         let mut set = self.lock();
-        while let Some((_, &old)) = set.by_start.range(..allocation.range.end()).next_back()
+        while let Some(old) = set.last_below(allocation.range.end())
             && old.range.overlaps(allocation.range)
-            && old != *allocation
         {
+            if old == *allocation {
+                return Ok(());
+            }
             set.report_gone(&old);
         }
-        set.by_start.insert(allocation.range.start(), *allocation);
+        set.by_start.try_reserve(1)?;
+        let at = set.count_below(allocation.range.start());
+        set.by_start.insert(at, *allocation);
+        Ok(())
     }
 
     /// Reports an allocation, watched or not, and forgets it.
@@ -56,13 +61,14 @@ impl Watched {
 
     /// Reports and forgets the allocations that have gone.
     pub(crate) fn sweep(&self, has_gone: impl Fn(&Allocation) -> bool) {
-        let after = |from| self.lock().by_start.range(from..).next().map(|(_, next)| *next);
-        let mut from = 0;
-        while let Some(allocation) = after(from) {
-            from = allocation.range.start() + 1;
+        // From the top down, so that forgetting many moves few.
+        let next = |limit| self.lock().last_below(limit);
+        let mut limit = usize::MAX;
+        while let Some(allocation) = next(limit) {
+            limit = allocation.range.start();
             if has_gone(&allocation) {
                 let mut set = self.lock();
-                if set.contains(&allocation) {
+                if set.position(&allocation).is_some() {
                     set.report_gone(&allocation);
                 }
             }
@@ -73,13 +79,23 @@ impl Watched {
 }
 
 impl Set {
-    fn contains(&self, allocation: &Allocation) -> bool {
-        self.by_start.get(&allocation.range.start()) == Some(allocation)
+    /// How many start below `addr`.
+    fn count_below(&self, addr: usize) -> usize {
+        self.by_start.partition_point(|allocation| allocation.range.start() < addr)
+    }
+
+    fn last_below(&self, addr: usize) -> Option<Allocation> {
+        self.by_start[..self.count_below(addr)].last().copied()
+    }
+
+    fn position(&self, allocation: &Allocation) -> Option<usize> {
+        let at = self.count_below(allocation.range.start());
+        (self.by_start.get(at) == Some(allocation)).then_some(at)
     }
 
     fn report_gone(&mut self, allocation: &Allocation) {
-        if self.contains(allocation) {
-            self.by_start.remove(&allocation.range.start());
+        if let Some(at) = self.position(allocation) {
+            self.by_start.remove(at);
         }
         notify(Event::new(allocation.range, Cause::Freed));
     }

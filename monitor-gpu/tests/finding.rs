@@ -3,18 +3,19 @@
 use monitor_core::{AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor};
 use monitor_core::{Refusal, Unwatchable};
 use monitor_gpu::{Driver, GpuMonitor, Library, State};
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 /// A driver that runs as soon as it is loaded, and owns nothing.
 struct Late;
 
-impl Driver for Late {
+// SAFETY: the tests build the library, with no constructor.
+unsafe impl Driver for Late {
     const NAME: &'static str = "late";
     const KIND: MemoryKind = MemoryKind::Cuda;
     const FILE_PREFIX: &'static str = "liblate";
-    const SONAMES: &'static [&'static str] = &["liblate.so.1"];
+    const SONAMES: &'static [&'static CStr] = &[c"liblate.so.1"];
     const DEVICE_FILES: &'static [&'static str] = &["/dev/late"];
 
     fn bind(library: &Library) -> Result<Self, Refusal> {
@@ -104,5 +105,47 @@ fn a_child_forked_while_the_loader_is_locked_can_still_ask() {
         testkit::in_fork(|| assert!(!MONITOR.is_in_use()));
         release.send(()).unwrap();
         holder.join().unwrap();
+    });
+}
+
+/// Runs `body` while C's allocator has nothing to give.
+fn with_malloc_exhausted<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: each block is at least a word, which links it to the one before until it is freed.
+    unsafe {
+        let mut limit: libc::rlimit = std::mem::zeroed();
+        libc::getrlimit(libc::RLIMIT_DATA, &mut limit);
+        assert_eq!(libc::setrlimit(libc::RLIMIT_DATA, &libc::rlimit { rlim_cur: 1, ..limit }), 0);
+        let mut last = std::ptr::null_mut::<c_void>();
+        for size in (8..2048).step_by(8).rev() {
+            while let Some(block) =
+                std::hint::black_box(libc::malloc(size)).cast::<*mut c_void>().as_mut()
+            {
+                *block = std::mem::replace(&mut last, std::ptr::from_mut(block).cast());
+            }
+        }
+        let result = body();
+        libc::setrlimit(libc::RLIMIT_DATA, &limit);
+        while !last.is_null() {
+            let before = *last.cast();
+            libc::free(std::mem::replace(&mut last, before));
+        }
+        result
+    }
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_driver_that_the_loader_has_no_memory_to_open_is_not_taken_for_absent() {
+    testkit::isolated(|| {
+        // glibc allocates when it first opens what has only been another library's dependency.
+        let driver = build("liblate-needed.so", "entry");
+        let program = driver.with_file_name("libprogram.so");
+        let flags = ["-shared", "-Wl,--no-as-needed", "-o"];
+        testkit::run(testkit::cc().args(flags).args([&program, &driver]));
+        let _program = load(program);
+        let (is_in_use, answer) =
+            with_malloc_exhausted(|| (MONITOR.is_in_use(), MONITOR.classify(1)));
+        assert!(is_in_use && answer.unwrap_err().to_string().contains("out of memory"));
+        assert!(MONITOR.is_in_use() && MONITOR.classify(1) == Ok(None));
     });
 }

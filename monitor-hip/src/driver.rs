@@ -3,17 +3,19 @@
 use crate::hsa;
 use crate::sys::{Attribute::*, Hip};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, Library, State};
+use monitor_gpu::{Driver, Library, State, refusal};
+use std::ffi::CStr;
 
 /// Stands for the ID of memory that another client of HSA allocated. HIP's IDs start at 1.
 const FOREIGN: u64 = 0;
 
-impl Driver for Hip {
+// SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
+unsafe impl Driver for Hip {
     const NAME: &'static str = "hip";
     const KIND: MemoryKind = MemoryKind::Hip;
     const FILE_PREFIX: &'static str = "libamdhip64";
-    const SONAMES: &'static [&'static str] =
-        &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
+    const SONAMES: &'static [&'static CStr] =
+        &[c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"];
     const DEVICE_FILES: &'static [&'static str] = &["/dev/kfd", "/dev/dxg"];
 
     fn bind(library: &Library) -> Result<Self, Refusal> {
@@ -61,7 +63,7 @@ impl Driver for Hip {
                 Ok(Some(Allocation::new(kind, device, range, id)))
             }
             MemoryKind::PinnedHost => Ok(None),
-            _ => Err(Refusal::new(format!("the HIP runtime places {addr:#x} in {range}"))),
+            _ => Err(refusal!("the HIP runtime places {addr:#x} in {range}")),
         }
     }
 

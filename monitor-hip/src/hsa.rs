@@ -2,7 +2,7 @@
 //! `hsa_ext_amd.h`. Unlike HIP's, none of these functions starts anything.
 
 use monitor_core::{AddrRange, Cause, DmaBuf, Event, Refusal, notify};
-use monitor_gpu::{Library, adopt_dma_buf};
+use monitor_gpu::{Library, adopt_dma_buf, refusal};
 use std::ffi::{c_int, c_uint};
 
 /// An `hsa_status_t`.
@@ -41,7 +41,7 @@ impl Hsa {
     /// The runtime that `hip` depends on, or else one that it has loaded.
     pub(crate) fn under(hip: &Library) -> Result<Self, Refusal> {
         Self::new(hip).or_else(|refusal| {
-            Library::loaded("libhsa-runtime64").next().map_or(Err(refusal), |hsa| Self::new(&hsa))
+            Library::loaded("libhsa-runtime64").next().map_or(Err(refusal), |hsa| Self::new(&hsa?))
         })
     }
 
@@ -102,5 +102,5 @@ impl Hsa {
 }
 
 fn failed(function: &str, status: Status) -> Refusal {
-    Refusal::new(format!("{function} failed with error {status:#x}"))
+    refusal!("{function} failed with error {status:#x}")
 }

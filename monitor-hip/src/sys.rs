@@ -7,7 +7,7 @@ use crate::hsa::Hsa;
 #[cfg(feature = "link")]
 use hip_sys::hiprt as linked;
 use monitor_core::{AddrRange, Refusal};
-use monitor_gpu::{Library, function};
+use monitor_gpu::{Library, function, refusal};
 use std::ffi::{c_int, c_uint};
 
 /// A `hipError_t`.
@@ -37,7 +37,7 @@ pub(crate) struct Hip {
 fn check(function: &str, code: Code) -> Result<(), Refusal> {
     match code {
         0 => Ok(()),
-        _ => Err(Refusal::new(format!("{function} failed with error {code}"))),
+        _ => Err(refusal!("{function} failed with error {code}")),
     }
 }
 

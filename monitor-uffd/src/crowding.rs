@@ -5,7 +5,7 @@
 //! Counting mappings is slow, so one count pays for as many watches as could not matter.
 
 use monitor_core::Unwatchable;
-use monitor_core::internal::for_each_mapping;
+use monitor_core::internal::{for_each_mapping, read_file};
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};
@@ -32,7 +32,8 @@ impl Crowding {
 
     #[cold]
     fn count(&self) {
-        let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count");
+        let mut buffer = [0; 32];
+        let limit = read_file(c"/proc/sys/vm/max_map_count", &mut buffer);
         let limit = limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_LIMIT);
         let mut room = limit - limit / 8;
         // A list that is cut short errs towards watching, which is never stale.

@@ -7,7 +7,7 @@ use crate::reader::Launch;
 use crate::settle::{self, Lull};
 use crate::{sys, unwatch};
 use monitor_core::internal::{
-    PerProcess, arm_fork_detection, keep_library_loaded, kernel_version, on_munmap,
+    PerProcess, arm_fork_detection, heap, keep_library_loaded, kernel_version, on_munmap,
 };
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -187,7 +187,7 @@ impl Running {
 
 fn refusal(what: &str, error: &io::Error, advice: &str) -> Refusal {
     let separator = if advice.is_empty() { "" } else { "; " };
-    Refusal::new(format!("{what}: {error}{separator}{advice}"))
+    Refusal::new(heap::text(format_args!("{what}: {}{separator}{advice}", heap::shown(error))))
 }
 
 fn handle_forks() -> io::Result<()> {

@@ -4,6 +4,9 @@
 //! A thread resumes as soon as its event is read, which is before the event is published. So the
 //! reader makes [`PASSES`] odd before it reads, and even again after it has published. Whoever
 //! sees it even, or sees it move on, knows that every event read before is published.
+//!
+//! `hold_hits` marks the same span with one bit, in a word that hits load anyway. That only sends
+//! them here: a waiter could find the bit set every time it looks, in one pass after another.
 
 use crate::sys::{self, Message};
 use monitor_core::internal::{Bell, Thread, hold_hits, nap};

@@ -7,6 +7,7 @@
 use crate::descriptor::Descriptor;
 use crate::sys;
 use monitor_core::AddrRange;
+use monitor_core::internal::keeping_errno;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Unregistering visits every page, so beyond this the event is cheaper.
@@ -39,14 +40,10 @@ pub(crate) fn before_munmap(userfaultfd: &Descriptor, range: AddrRange) {
     if range.len() > LONGEST || !is_marked(range.start()) {
         return;
     }
-    // SAFETY: `errno` is in libc's static thread-local block, which needs no allocation.
-    let errno = unsafe { libc::__errno_location() };
-    // SAFETY: it is this thread's own.
-    let saved = unsafe { *errno };
-    // Older kernels let us unregister another userfaultfd's mapping, but never register it.
-    if userfaultfd.is_ours() && sys::register(userfaultfd.raw(), range).is_ok() {
-        let _ = sys::unregister(userfaultfd.raw(), range);
-    }
-    // SAFETY: as above.
-    unsafe { *errno = saved };
+    keeping_errno(|| {
+        // Older kernels let us unregister another userfaultfd's mapping, but never register it.
+        if userfaultfd.is_ours() && sys::register(userfaultfd.raw(), range).is_ok() {
+            let _ = sys::unregister(userfaultfd.raw(), range);
+        }
+    });
 }

@@ -5,6 +5,7 @@ mod faults;
 mod frees;
 mod kinds;
 mod layout;
+mod no_memory;
 mod reports;
 mod threads;
 
@@ -85,6 +86,10 @@ pub const SCENARIOS: &[Scenario] = &[
     both("use-after-exit", Bare(faults::use_after_exit)),
     both("shutdown", Quiet(faults::shutdown)),
     both("unknown-error-code", Quiet(faults::unknown_code)),
+    both("denied-calls", Quiet(faults::denied_calls)),
+    both("no-memory", Bare(no_memory::first_request)),
+    both("no-memory-for-errors", Bare(no_memory::errors)),
+    both("no-memory-and-no-gpu", NoGpu(no_memory::absence)),
     both("host-hit-asks-no-driver", Quiet(faults::host_hit)),
     both("report-hit-time", Quiet(reports::hit_time)),
     both("report-remapping", Quiet(reports::remapping)),

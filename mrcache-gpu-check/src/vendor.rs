@@ -39,8 +39,10 @@ impl Vendor {
 
     /// Loads the library as a program would, and initialises nothing.
     pub fn load(self) -> Option<Library> {
-        let hip = ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
-        let sonames: &[&str] = self.pick(&["libcuda.so.1"], &hip);
-        sonames.iter().find_map(|soname| Library::load(soname).ok())
+        let hip =
+            [c"libamdhip64.so", c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"];
+        let sonames: &[&std::ffi::CStr] = self.pick(&[c"libcuda.so.1"], &hip);
+        // SAFETY: the vendor's library may be loaded at any time.
+        sonames.iter().find_map(|soname| unsafe { Library::load(soname) }.ok())
     }
 }

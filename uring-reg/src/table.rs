@@ -17,7 +17,7 @@ pub(crate) const MAX_SLOTS: usize = 1 << 14;
 const UNPIN_DELAY: Duration = Duration::from_millis(1500);
 
 /// A registered buffer: the key of a [`Uring`](crate::Uring).
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub struct FixedBuffer {
     index: u16,
     table: u64,

@@ -6,6 +6,7 @@ mod degrading;
 mod events;
 mod lifetime;
 mod memory;
+mod no_memory;
 mod pins;
 mod races;
 mod recorder;

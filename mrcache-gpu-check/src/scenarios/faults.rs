@@ -77,6 +77,24 @@ pub fn unknown_code(rig: &Rig) -> Result<()> {
     rig.cached(addr, LARGE).map(drop)
 }
 
+/// The monitors' own system calls. A real driver would need them too.
+pub fn denied_calls(rig: &Rig) -> Result<()> {
+    let (standin, monitor) = (rig.standin()?, rig.vendor.device_monitor());
+    let addr = rig.gpu().alloc(LARGE)?;
+    let allocation = monitor.classify(addr)?.context("the driver does not know its memory")?;
+    let exports = || monitor.export(&allocation, allocation.range).map(std::mem::forget).is_ok();
+    let exported = exports();
+    for call in [libc::SYS_fcntl, libc::SYS_nanosleep, libc::SYS_openat, libc::SYS_statx] {
+        testkit::deny(call, libc::EPERM);
+    }
+    ensure!(exports() == exported, "exporting a dma-buf depends on a denied call");
+    monitor.watch_allocation(&allocation)?;
+    ensure!(monitor.is_current(&allocation), "a live allocation was taken for freed");
+    (standin.shut_down)();
+    ensure!(!monitor.is_current(&allocation), "STALE: the driver has shut down");
+    Ok(())
+}
+
 pub fn no_dma_buf(rig: &Rig) -> Result<()> {
     (rig.standin()?.lack_dma_buf)();
     let handle = rig.cached(rig.gpu().alloc(LARGE)?, LARGE)?;

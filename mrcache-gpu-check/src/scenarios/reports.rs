@@ -12,7 +12,7 @@ use std::time::Instant;
 pub fn driver(vendor: Vendor) -> Result<()> {
     let gpu = Gpu::open(vendor).or_else(|why| skip(format!("no GPU ({why})")))?;
     let what = StandIn::of(gpu.library()).map_or("the real", |_| "a STAND-IN for");
-    println!("{what} {}, devices: {}", gpu.library().path().display(), gpu.devices()?);
+    println!("{what} {}, devices: {}", gpu.library(), gpu.devices()?);
     ensure!(vendor.device_monitor().is_in_use(), "the monitor does not see the driver");
     Ok(vendor.monitor().start()?)
 }

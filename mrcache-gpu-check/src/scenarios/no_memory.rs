@@ -1,0 +1,97 @@
+//! Each heap allocation fails in turn, in a forked child. Only a stand-in works there, and only
+//! if the monitor has not seen it run in the parent.
+
+use crate::gpu::Gpu;
+use crate::rig::{ACCESS, LARGE, skip};
+use crate::standin::StandIn;
+use crate::vendor::Vendor;
+use anyhow::{Result, ensure};
+use mrcache::{AddrRange, Cache, Config, MemoryKind, Registrar, RegistrarError, Request};
+use testkit::{FailingHeap, with_each_allocation_failing};
+
+#[global_allocator]
+static HEAP: FailingHeap = FailingHeap;
+
+/// Allocates nothing.
+struct Idle;
+
+impl Registrar for Idle {
+    type Key = ();
+
+    fn register(&self, _: &Request) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+
+    fn deregister(&self, (): ()) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+}
+
+fn open_standin(vendor: Vendor) -> Result<(Gpu, StandIn)> {
+    let gpu = Gpu::open(vendor)?;
+    let standin = StandIn::of(gpu.library());
+    Ok((gpu, standin.map_or_else(|| skip("needs a stand-in driver"), Ok)?))
+}
+
+/// What cannot be classified or tracked is served uncached, and the next request is cached.
+pub fn first_request(vendor: Vendor) -> Result<()> {
+    let (gpu, _) = open_standin(vendor)?;
+    let addr = gpu.alloc(LARGE)?;
+    // `manual` would cache the address if it passed for host memory.
+    let options = format!("monitors=manual+{},background=off", vendor.name());
+    let named = Config::default().with_options(&options)?;
+    for config in [Config::default().with_options("background=off")?, named] {
+        let config = std::cell::Cell::new(Some(config));
+        let attempt = || {
+            let cache = Cache::new(Idle, config.take()?).ok()?;
+            let handle = cache.acquire_addr(addr, LARGE, ACCESS);
+            Some((cache, handle))
+        };
+        let count = with_each_allocation_failing(attempt, |opened| {
+            let Some((cache, first)) = opened else { return };
+            let first = first.unwrap();
+            match first.location().kind {
+                MemoryKind::Cuda => assert!(gpu.has_sync_memops(addr).unwrap()),
+                kind => assert!(kind == vendor.kind() || first.uncached().is_some()),
+            }
+            let second = cache.acquire_addr(addr, LARGE, ACCESS).unwrap();
+            assert_eq!((second.uncached(), second.location().kind), (None, vendor.kind()));
+            gpu.free(addr).unwrap();
+            cache.reclaim().unwrap();
+            assert!(second.is_retired(), "the free was not noticed");
+        });
+        ensure!(count >= 4, "only {count} allocations were failed");
+    }
+    Ok(())
+}
+
+pub fn errors(vendor: Vendor) -> Result<()> {
+    let (gpu, standin) = open_standin(vendor)?;
+    let (addr, monitor) = (gpu.alloc(LARGE)?, vendor.device_monitor());
+    let attempt = || {
+        let allocation = monitor.classify(addr).ok()??;
+        let mut on_host = allocation;
+        on_host.kind = MemoryKind::PinnedHost;
+        let outside = monitor.export(&allocation, AddrRange::ALL).is_err();
+        let of_host = monitor.export(&on_host, allocation.range).is_err();
+        (standin.fail)(31337);
+        let failed = monitor.classify(addr).is_err() && !monitor.is_current(&allocation);
+        (standin.fail)(0);
+        Some(outside && of_host && failed)
+    };
+    with_each_allocation_failing(attempt, |were_refused| {
+        assert_ne!(were_refused, Some(false));
+        assert_eq!(attempt(), Some(true));
+    });
+    Ok(())
+}
+
+pub fn absence(vendor: Vendor) -> Result<()> {
+    ensure!(Gpu::open(vendor).is_err(), "there is a GPU after all");
+    let ask = || vendor.device_monitor().classify(0x1000);
+    with_each_allocation_failing(ask, |answer| {
+        let (said, with_memory) = (answer.unwrap_err(), ask().unwrap_err());
+        assert!(said == with_memory || said.to_string().contains("memory"), "{said}");
+    });
+    Ok(())
+}
