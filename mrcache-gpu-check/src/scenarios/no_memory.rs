@@ -1,5 +1,4 @@
-//! Each heap allocation fails in turn, in a forked child. Only a stand-in works there, and only
-//! if the monitor has not seen it run in the parent.
+//! Each heap allocation fails in turn, in a forked child, which therefore starts the driver itself.
 
 use crate::gpu::Gpu;
 use crate::rig::{ACCESS, LARGE, skip};
@@ -27,28 +26,34 @@ impl Registrar for Idle {
     }
 }
 
-fn open_standin(vendor: Vendor) -> Result<(Gpu, StandIn)> {
-    let gpu = Gpu::open(vendor)?;
-    let standin = StandIn::of(gpu.library());
-    Ok((gpu, standin.map_or_else(|| skip("needs a stand-in driver"), Ok)?))
+fn standin(vendor: Vendor) -> Result<StandIn> {
+    let standin = vendor.load().as_ref().and_then(StandIn::of);
+    standin.map_or_else(|| skip("needs a stand-in driver"), Ok)
+}
+
+/// The driver, and memory on its device. It takes nothing from our heap.
+fn start(vendor: Vendor) -> (Gpu, usize) {
+    let gpu = Gpu::open(vendor).unwrap();
+    let addr = gpu.alloc(LARGE).unwrap();
+    (gpu, addr)
 }
 
 /// What cannot be classified or tracked is served uncached, and the next request is cached.
 pub fn first_request(vendor: Vendor) -> Result<()> {
-    let (gpu, _) = open_standin(vendor)?;
-    let addr = gpu.alloc(LARGE)?;
-    // `manual` would cache the address if it passed for host memory.
+    standin(vendor)?;
+    // Under either, the address would be cached if it passed for host memory.
     let options = format!("monitors=manual+{},background=off", vendor.name());
     let named = Config::default().with_options(&options)?;
     for config in [Config::default().with_options("background=off")?, named] {
         let config = std::cell::Cell::new(Some(config));
         let attempt = || {
+            let (gpu, addr) = start(vendor);
             let cache = Cache::new(Idle, config.take()?).ok()?;
             let handle = cache.acquire_addr(addr, LARGE, ACCESS);
-            Some((cache, handle))
+            Some((gpu, addr, cache, handle))
         };
         let count = with_each_allocation_failing(attempt, |opened| {
-            let Some((cache, first)) = opened else { return };
+            let Some((gpu, addr, cache, first)) = opened else { return };
             let first = first.unwrap();
             match first.location().kind {
                 MemoryKind::Cuda => assert!(gpu.has_sync_memops(addr).unwrap()),
@@ -66,9 +71,9 @@ pub fn first_request(vendor: Vendor) -> Result<()> {
 }
 
 pub fn errors(vendor: Vendor) -> Result<()> {
-    let (gpu, standin) = open_standin(vendor)?;
-    let (addr, monitor) = (gpu.alloc(LARGE)?, vendor.device_monitor());
+    let (standin, monitor) = (standin(vendor)?, vendor.device_monitor());
     let attempt = || {
+        let (_, addr) = start(vendor);
         let allocation = monitor.classify(addr).ok()??;
         let mut on_host = allocation;
         on_host.kind = MemoryKind::PinnedHost;
