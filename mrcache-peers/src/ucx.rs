@@ -3,11 +3,12 @@
 //! UCX asks nothing before a hit, so it must hear of a change before the call returns. That puts
 //! its handlers on the event path, against that path's rules: they lock, and map memory.
 
-use crate::library::Peer;
-use monitor_core::internal::keep_library_loaded;
+use crate::library::Library;
+use crate::not_subscribed;
+use monitor_core::internal::heap::text;
+use monitor_core::internal::{keep_library_loaded, keeping_errno};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -28,22 +29,21 @@ const USER_SPACE: AddrRange = AddrRange::saturating(0, 1 << 56);
 pub fn feed_ucx() -> Result<(), Refusal> {
     static FED: AtomicBool = AtomicBool::new(false);
     // libucm needs libucs without saying so. Loading may patch libc, so the hooks come after it.
-    let ucs = Peer::load("libucs.so.0")?;
-    monitor_memhooks::MONITOR
-        .start()
-        .map_err(|why| Refusal::new(format!("UCX can only be fed by `memhooks`: {why}")))?;
+    let ucs = Library::load(c"libucs.so.0")?;
+    monitor_memhooks::MONITOR.start().map_err(|why| {
+        Refusal::new(text(format_args!("UCX can only be fed by `memhooks`: {why}")))
+    })?;
     if FED.load(Acquire) {
         return Ok(());
     }
     // SAFETY: the types are those of `ucm/api/ucm.h`.
     let (set_external, vm_munmap) = unsafe {
-        let set_external: unsafe extern "C" fn(c_int) = ucs.function("ucm_set_external_event")?;
-        (set_external, ucs.function("ucm_vm_munmap")?)
+        let set_external: unsafe extern "C" fn(c_int) = ucs.function(c"ucm_set_external_event")?;
+        (set_external, ucs.function(c"ucm_vm_munmap")?)
     };
     keep_library_loaded();
     // Threads that race here subscribe twice, which only repeats events.
-    let subscription = subscribe_inline(USER_SPACE, Arc::new(Sink { vm_munmap }))
-        .map_err(|error| Refusal::new(format!("cannot subscribe to events: {error}")))?;
+    let subscription = subscribe_inline(USER_SPACE, Sink { vm_munmap }).map_err(not_subscribed)?;
     std::mem::forget(subscription);
     // SAFETY: no preconditions. UCX now trusts that someone reports unmaps, and someone does.
     unsafe { set_external(UCM_EVENT_VM_UNMAPPED) };
@@ -65,12 +65,8 @@ unsafe impl InlineSubscriber for Sink {
             return;
         }
         if let Some(range) = event.range().intersection(USER_SPACE) {
-            // SAFETY: the function takes any range, and `errno` is this thread's.
-            unsafe {
-                let errno = *libc::__errno_location();
-                (self.vm_munmap)(range.start(), range.len());
-                *libc::__errno_location() = errno;
-            }
+            // SAFETY: the function takes any range.
+            keeping_errno(|| unsafe { (self.vm_munmap)(range.start(), range.len()) });
         }
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! A writer claims a position, fills its slot and stamps it. The one reader that drains passes a
 //! slot on and only then moves the tail, so at every moment an event is in here, or delivered, or
-//! both. What cannot be read exactly (a slot being filled, an overflow) counts as touching everything.
+//! both. What cannot be read exactly (a slot being filled, an overflow) touches everything.
 
+use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -18,7 +19,7 @@ struct Slot {
 }
 
 pub(super) struct Backlog {
-    slots: Box<[Slot]>,
+    slots: Vec<Slot>,
     head: AtomicUsize,
     tail: AtomicUsize,
     overflows: AtomicUsize,
@@ -41,9 +42,9 @@ unsafe impl InlineSubscriber for Backlog {
 }
 
 impl Backlog {
-    pub(super) fn new() -> Self {
-        let slots = (0..SLOTS).map(|_| Slot::default()).collect();
-        Self { slots, head: 0.into(), tail: 0.into(), overflows: 0.into() }
+    pub(super) fn new() -> Result<Self, NoMemory> {
+        let slots = heap::collect((0..SLOTS).map(|_| Slot::default()))?;
+        Ok(Self { slots, head: 0.into(), tail: 0.into(), overflows: 0.into() })
     }
 
     /// A slot that is reused meanwhile gives nonsense, but its event has then been delivered.
@@ -86,7 +87,7 @@ mod tests {
 
     #[test]
     fn an_event_counts_until_its_delivery_has_returned() {
-        let backlog = Backlog::new();
+        let backlog = Backlog::new().unwrap();
         for index in 0..3 * SLOTS {
             backlog.on_event(Event::new(page(index), Cause::Unmapped));
             assert!(!backlog.touches(page(index + 1)));
@@ -99,7 +100,7 @@ mod tests {
 
     #[test]
     fn an_overflow_touches_everything_until_everything_is_delivered() {
-        let backlog = Backlog::new();
+        let backlog = Backlog::new().unwrap();
         (0..=SLOTS).for_each(|index| backlog.on_event(Event::new(page(index), Cause::Unmapped)));
         assert!(backlog.touches(page(9 * SLOTS)));
         let mut delivered = Vec::new();
@@ -110,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_slot_that_is_being_filled_holds_up_the_tail() {
-        let backlog = Backlog::new();
+        let backlog = Backlog::new().unwrap();
         backlog.head.store(1, SeqCst);
         backlog.on_event(Event::new(page(1), Cause::Unmapped));
         backlog.drain(|range| panic!("{range} overtook an earlier event"));

@@ -9,10 +9,14 @@ mod backlog;
 mod sources;
 mod sys;
 
-use crate::library::Peer;
+use crate::library::Library;
+use crate::not_subscribed;
 use backlog::Backlog;
-use monitor_core::internal::{generation, is_generation};
-use monitor_core::{AddrRange, Refusal, Subscription, subscribe, subscribe_inline};
+use monitor_core::internal::heap::{self, NoMemory, Shared};
+use monitor_core::internal::{PerProcess, generation, is_generation};
+use monitor_core::{
+    AddrRange, Event, InlineSubscriber, Refusal, Subscription, subscribe, subscribe_inline,
+};
 use mrcache::Config;
 use sources::Sources;
 use std::cell::UnsafeCell;
@@ -20,8 +24,8 @@ use std::ffi::c_int;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
+use std::sync::{Mutex, PoisonError};
 use sys::{Fid, MemMonitor, MonitorOps};
 
 /// Makes the monitors that `config` chooses the monitor of libfabric's registration caches, for
@@ -34,24 +38,32 @@ use sys::{Fid, MemMonitor, MonitorOps};
 /// Only `monitors` and `strict` matter in `config`. Memory that cannot be watched is not cached,
 /// and in a forked child nothing is.
 ///
+/// It relies on libfabric's check before each hit, which the TID cache of the `opx` provider does
+/// not always make: with that provider, set `FI_OPX_TID_DISABLE=1` or do not feed.
+///
 /// The dispatch thread takes libfabric's locks, and the monitors are asked to watch under them,
 /// so this is outside the promise that no monitor takes part in a lock cycle.
 pub fn feed_libfabric(config: &Config) -> Result<(), Refusal> {
     if !IMPORTED.load(SeqCst).is_null() {
         return Ok(());
     }
-    if std::env::var_os("FI_MR_CACHE_MONITOR").is_some() {
+    // SAFETY: the name is a C string. Whoever changes the environment excludes its readers.
+    if !unsafe { libc::getenv(c"FI_MR_CACHE_MONITOR".as_ptr()) }.is_null() {
         return Err(Refusal::new("FI_MR_CACHE_MONITOR can override an imported monitor: unset it"));
     }
     // SAFETY: the type is that of `rdma/fabric.h`.
-    let open: sys::Open = unsafe { Peer::load("libfabric.so.1")?.function("fi_open") }?;
-    let feed = Arc::new(Feed::new(Sources::start(config)?));
-    let subscriptions = feed
-        .listen()
-        .map_err(|error| Refusal::new(format!("cannot subscribe to events: {error}")))?;
+    let open: sys::Open = unsafe { Library::load(c"libfabric.so.1")?.function(c"fi_open") }?;
+    let feed = Shared::new(Feed::new(Sources::start(config)?)?)?;
+    let subscriptions = listen(&feed).map_err(not_subscribed)?;
+    // libfabric's import takes no lock, and would refuse the second of two racing callers.
+    static IMPORTING: PerProcess<Mutex<()>> = PerProcess::new();
+    let _alone = IMPORTING.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+    if !IMPORTED.load(SeqCst).is_null() {
+        return Ok(());
+    }
     feed.import(open)?;
     std::mem::forget(subscriptions);
-    IMPORTED.store(Arc::into_raw(feed).cast_mut(), SeqCst);
+    IMPORTED.store(Shared::into_raw(feed).cast_mut(), SeqCst);
     // SAFETY: subscribing has made this library stay loaded.
     unsafe { libc::atexit(withdraw) };
     Ok(())
@@ -65,8 +77,9 @@ static IMPORTED: AtomicPtr<Feed> = AtomicPtr::new(null_mut());
 struct Feed {
     monitor: UnsafeCell<MemMonitor>,
     sources: Sources,
-    backlog: Arc<Backlog>,
+    backlog: Backlog,
     /// Whether libfabric has a cache. Before its first, its list of them is not initialised.
+    /// A watch sets it too: a second domain can cache while the first has yet to call `start`.
     is_started: AtomicBool,
     generation: u64,
 }
@@ -80,22 +93,15 @@ static OPS: MonitorOps =
     MonitorOps { size: size_of::<MonitorOps>(), start, stop, subscribe: watch, unsubscribe, valid };
 
 impl Feed {
-    fn new(sources: Sources) -> Self {
+    fn new(sources: Sources) -> Result<Self, NoMemory> {
         let fid = Fid { class: sys::FI_CLASS_MEM_MONITOR, context: null_mut(), ops: null() };
-        Self {
+        Ok(Self {
             monitor: MemMonitor { fid, export_ops: &OPS, import_ops: null() }.into(),
             sources,
-            backlog: Arc::new(Backlog::new()),
+            backlog: Backlog::new()?,
             is_started: false.into(),
             generation: generation(),
-        }
-    }
-
-    /// An event is queued for the dispatch thread after the inline subscribers have had it.
-    fn listen(self: &Arc<Self>) -> io::Result<[Subscription; 2]> {
-        let feed = Arc::clone(self);
-        let delivery = subscribe(AddrRange::ALL, move |_| feed.deliver())?;
-        Ok([delivery, subscribe_inline(AddrRange::ALL, self.backlog.clone())?])
+        })
     }
 
     fn deliver(&self) {
@@ -132,12 +138,26 @@ impl Feed {
             libc::EBUSY => Err(Refusal::new(
                 "libfabric already has an open domain, or a monitor from another library",
             )),
-            errno => Err(Refusal::new(format!(
+            errno => Err(Refusal::new(heap::text(format_args!(
                 "libfabric does not take a monitor: {}",
-                io::Error::from_raw_os_error(errno)
-            ))),
+                heap::shown(&io::Error::from_raw_os_error(errno))
+            )))),
         }
     }
+}
+
+/// An event is queued for the dispatch thread after the inline subscribers have had it.
+fn listen(feed: &Shared<Feed>) -> io::Result<[Subscription; 2]> {
+    struct Recorder(Shared<Feed>);
+    // SAFETY: the backlog only records.
+    unsafe impl InlineSubscriber for Recorder {
+        fn on_event(&self, event: Event) {
+            self.0.backlog.on_event(event);
+        }
+    }
+    let (recorder, feed) = (Recorder(feed.clone()), feed.clone());
+    let delivery = subscribe(AddrRange::ALL, move |_| feed.deliver())?;
+    Ok([delivery, subscribe_inline(AddrRange::ALL, recorder)?])
 }
 
 /// A debug build of libfabric asserts, at exit, that its monitor has been closed. While a domain is
@@ -180,7 +200,8 @@ unsafe extern "C" fn stop(monitor: *mut MemMonitor) {
 unsafe extern "C" fn watch(monitor: *mut MemMonitor, addr: usize, len: usize) -> c_int {
     let range = AddrRange::saturating(addr, len);
     // SAFETY: as in `start`.
-    if unsafe { holds(monitor, |feed| feed.sources.watch(range)) } { 0 } else { -libc::EOPNOTSUPP }
+    let is_watched = unsafe { start(monitor) == 0 && holds(monitor, |it| it.sources.watch(range)) };
+    if is_watched { 0 } else { -libc::EOPNOTSUPP }
 }
 
 /// A watch lasts as long as its mapping.
@@ -197,9 +218,28 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_entry_that_is_cached_before_the_monitor_is_started_is_invalidated() {
+        static TOLD: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+        unsafe extern "C" fn notify(_: *mut MemMonitor, addr: usize, _: usize) {
+            TOLD.store(addr as *mut u8, SeqCst);
+        }
+        testkit::isolated(|| {
+            let mut feed = Feed::new(Sources::start(&Config::default()).unwrap()).unwrap();
+            let (ops, pages) = (sys::NotifyOps { size: 0, notify }, testkit::Pages::new(1));
+            feed.monitor.get_mut().import_ops = &ops;
+            // SAFETY: the pointer is the one that libfabric would be given.
+            assert_eq!(unsafe { watch((&raw mut feed).cast(), pages.addr, pages.len) }, 0);
+            let range = AddrRange::saturating(pages.addr, pages.len);
+            feed.backlog.on_event(Event::new(range, monitor_core::Cause::Unmapped));
+            feed.deliver();
+            assert_eq!(TOLD.load(SeqCst) as usize, pages.addr);
+        });
+    }
+
+    #[test]
     fn a_forked_child_keeps_nothing() {
         testkit::isolated(|| {
-            let feed = Feed::new(Sources::start(&Config::default()).unwrap());
+            let feed = Feed::new(Sources::start(&Config::default()).unwrap()).unwrap();
             let (monitor, pages) = ((&raw const feed).cast_mut().cast(), testkit::Pages::new(1));
             // SAFETY: the pointer is the one that libfabric would be given.
             let answers = || unsafe {

@@ -1,5 +1,6 @@
 //! The monitors that watch libfabric's entries.
 
+use monitor_core::internal::heap;
 use monitor_core::{AddrRange, Monitor, Refusal, Role};
 use mrcache::{Cache, Config, Registrar, RegistrarError, Request, available_monitors};
 
@@ -12,12 +13,10 @@ pub(super) struct Sources {
 impl Sources {
     pub(super) fn start(config: &Config) -> Result<Self, Refusal> {
         let cache = Cache::new(Nothing, config.clone().with_background(false))
-            .map_err(|error| Refusal::new(error.to_string()))?;
-        let hosts: Vec<_> = available_monitors()
-            .filter(|monitor| {
-                monitor.as_device().is_none() && cache.monitors().any(|name| name == monitor.name())
-            })
-            .collect();
+            .map_err(|error| Refusal::new(heap::text(error)))?;
+        let hosts = heap::collect(available_monitors().filter(|monitor| {
+            monitor.as_device().is_none() && cache.monitors().any(|name| name == monitor.name())
+        }))?;
         if hosts.is_empty() {
             return Err(Refusal::new("no monitor for host memory runs with these options"));
         }

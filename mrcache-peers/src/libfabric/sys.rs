@@ -51,6 +51,6 @@ pub(super) struct MonitorOps {
 
 #[repr(C)]
 pub(super) struct NotifyOps {
-    size: usize,
+    pub(super) size: usize,
     pub(super) notify: unsafe extern "C" fn(*mut MemMonitor, usize, usize),
 }

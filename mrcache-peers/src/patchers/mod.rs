@@ -3,9 +3,12 @@
 mod jump;
 mod space;
 
-use libloading::os::unix::Library;
+use crate::library::Library;
+use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::page_size;
-use space::Space;
+use space::{Space, owned_path};
+use std::ffi::CStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
@@ -27,16 +30,12 @@ pub enum PatcherKind {
 
 impl PatcherKind {
     fn of(library: Option<&Path>) -> Self {
-        let name = library.and_then(Path::file_name).unwrap_or_default().to_string_lossy();
-        let prefixes = [
-            ("libucm", Self::Ucx),
-            ("libfabric", Self::Libfabric),
-            ("libopen-pal", Self::OpenMpi),
-            ("libmpi", Self::OpenMpi),
-        ];
+        let name = library.and_then(Path::file_name).unwrap_or_default().as_bytes();
+        let prefixes =
+            [("libucm", Self::Ucx), ("libfabric", Self::Libfabric), ("libopen-pal", Self::OpenMpi)];
         prefixes
             .iter()
-            .find(|(prefix, _)| name.starts_with(prefix))
+            .find(|(prefix, _)| name.starts_with(prefix.as_bytes()))
             .map_or(Self::Unknown, |it| it.1)
     }
 }
@@ -87,7 +86,7 @@ impl fmt::Display for Patcher {
             write!(f, " ({})", library.display())?;
         }
         if !self.functions.is_empty() {
-            write!(f, ": {}", self.functions.join(", "))?;
+            write!(f, ": {}", heap::joined(|| &self.functions, ", "))?;
         }
         Ok(())
     }
@@ -97,20 +96,24 @@ impl fmt::Display for Patcher {
 /// by a jump at a function's entry (read on x86-64 and aarch64), or by taking over its name.
 ///
 /// A library that is loaded but has not patched yet is not listed. It changes nothing, and may be
-/// called at any time from any thread. It fails if the list of mappings or a pipe does not open.
+/// called at any time from any thread. It fails without memory, or if the list of mappings or a
+/// pipe does not open.
 pub fn patchers() -> io::Result<Vec<Patcher>> {
     let space = Space::open()?;
     let mut found: Vec<Patcher> = Vec::new();
-    let mut add = |kind, library: Option<&Path>, function| {
+    let mut add = |kind, library: Option<&Path>, function| -> Result<(), NoMemory> {
         let known = found.iter().position(|it| (it.kind, it.library()) == (kind, library));
-        let at = known.unwrap_or_else(|| {
-            found.push(Patcher { kind, library: library.map(Into::into), functions: Vec::new() });
-            found.len() - 1
-        });
-        if let Some(function) = function
-            && !found[at].functions.contains(&function)
-        {
-            found[at].functions.push(function);
+        let at = known.unwrap_or(found.len());
+        if known.is_none() {
+            let library =
+                library.map(|path| owned_path(path.as_os_str().as_bytes())).transpose()?;
+            heap::push(&mut found, Patcher { kind, library, functions: Vec::new() })?;
+        }
+        match function {
+            Some(name) if !found[at].functions.contains(&name) => {
+                heap::push(&mut found[at].functions, name)
+            }
+            _ => Ok(()),
         }
     };
 
@@ -120,7 +123,7 @@ pub fn patchers() -> io::Result<Vec<Patcher>> {
             let library = space.file_at(target);
             let page = target & !(page_size() - 1);
             if library != space.file_at(own) && stub_behind(&space, page).is_none() {
-                add(PatcherKind::of(library), library, Some(name));
+                add(PatcherKind::of(library), library, Some(name))?;
             }
         }
     }
@@ -132,7 +135,7 @@ pub fn patchers() -> io::Result<Vec<Patcher>> {
         let (first, last) = (pages.clone().take(64), pages.skip(64).rev().take(64));
         for stub in first.chain(last).filter_map(|page| stub_behind(&space, page)) {
             if space.file_at(stub) != ours {
-                add(PatcherKind::Mrcache, space.file_at(stub), None);
+                add(PatcherKind::Mrcache, space.file_at(stub), None)?;
             }
         }
     }
@@ -147,22 +150,33 @@ fn stub_behind(space: &Space, page: usize) -> Option<usize> {
 
 /// Each function's name, its address in libc, and the address that the name has for us.
 fn functions() -> [(&'static str, usize, usize); 8] {
-    let linked: [(_, *const ()); 8] = [
-        ("mmap", libc::mmap as _),
-        ("munmap", libc::munmap as _),
-        ("mremap", libc::mremap as _),
-        ("madvise", libc::madvise as _),
-        ("shmat", libc::shmat as _),
-        ("shmdt", libc::shmdt as _),
-        ("brk", libc::brk as _),
-        ("sbrk", libc::sbrk as _),
+    let linked: [(&CStr, *const ()); 8] = [
+        (c"mmap", libc::mmap as _),
+        (c"munmap", libc::munmap as _),
+        (c"mremap", libc::mremap as _),
+        (c"madvise", libc::madvise as _),
+        (c"shmat", libc::shmat as _),
+        (c"shmdt", libc::shmdt as _),
+        (c"brk", libc::brk as _),
+        (c"sbrk", libc::sbrk as _),
     ];
-    // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run.
-    let libc =
-        unsafe { Library::open(Some("libc.so.6"), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+    let glibc = Library::glibc();
     linked.map(|(name, linked)| {
-        // SAFETY: only the address is taken.
-        let own = libc.as_ref().and_then(|libc| unsafe { libc.get::<usize>(name.as_bytes()) }.ok());
-        (name, own.map_or(linked as usize, |own| *own), linked as usize)
+        let own = glibc.as_ref().and_then(|glibc| glibc.address(name));
+        let own = own.map_or(linked.addr(), |own| own.addr().get());
+        (name.to_str().unwrap_or_default(), own, linked.addr())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// MPICH's `libmpi` may have a libfabric or a UCX inside. Open MPI's has no hooks.
+    #[test]
+    fn only_libopen_pal_is_taken_for_open_mpi() {
+        let kind = |path| PatcherKind::of(Some(Path::new(path)));
+        assert_eq!(kind("/usr/lib/libopen-pal.so.40"), PatcherKind::OpenMpi);
+        assert_eq!(kind("/usr/lib/libmpi.so.12"), PatcherKind::Unknown);
+    }
 }

@@ -2,11 +2,12 @@
 
 use monitor_core::AddrRange;
 use monitor_core::internal::for_each_mapping;
-use std::ffi::OsStr;
+use monitor_core::internal::heap::{self, NoMemory};
+use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::ops::ControlFlow;
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 /// An executable mapping.
@@ -22,14 +23,16 @@ pub(super) struct Space {
 
 impl Space {
     pub(super) fn open() -> io::Result<Self> {
-        let mut code = Vec::new();
+        let (mut code, mut kept) = (Vec::new(), Ok(()));
         for_each_mapping(|mapping| {
             if mapping.executable {
-                let path = mapping.name.starts_with(b"/").then(|| OsStr::from_bytes(mapping.name));
-                code.push(Code { range: mapping.range, path: path.map(Into::into) });
+                let path = mapping.name.starts_with(b"/").then(|| owned_path(mapping.name));
+                let keep = |path| heap::push(&mut code, Code { range: mapping.range, path });
+                kept = path.transpose().and_then(keep);
             }
-            ControlFlow::Continue(())
+            if kept.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
+        kept?;
         Ok(Self { code, pipe: io::pipe()? })
     }
 
@@ -47,4 +50,8 @@ impl Space {
         (&self.pipe.0).read_exact(&mut bytes[..written]).ok()?;
         (written == N).then_some(bytes)
     }
+}
+
+pub(super) fn owned_path(bytes: &[u8]) -> Result<PathBuf, NoMemory> {
+    Ok(OsString::from_vec(heap::collect(bytes.iter().copied())?).into())
 }

@@ -115,6 +115,18 @@ fn libfabric_takes_a_monitor_before_it_is_initialised() {
 }
 
 #[test]
+fn libfabric_is_fed_by_threads_that_race() {
+    with(&[Peer::Libfabric], &[], || {
+        let (config, start) = (config("auto"), std::sync::Barrier::new(8));
+        thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| (start.wait(), feed_libfabric(&config).unwrap()));
+            }
+        });
+    });
+}
+
+#[test]
 #[ignore = "needs the guest"]
 fn libfabric_bears_strain() {
     if is_guest() {
