@@ -32,6 +32,10 @@ typedef struct mrcache mrcache_t;
  */
 typedef struct mrcache_handle mrcache_handle_t;
 
+/* As in <infiniband/verbs.h>. */
+struct ibv_pd;
+struct ibv_mr;
+
 /* Spares the three calls of a hit a jump each. */
 #if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 6
 #define MRCACHE_HOT_ __attribute__((noplt))
@@ -130,44 +134,39 @@ typedef struct mrcache_handle mrcache_handle_t;
 #define MRCACHE_ERR_REGISTRAR_FAILED -14
 
 /**
- * A built-in registrar panicked.
- */
-#define MRCACHE_ERR_REGISTRAR_PANICKED -15
-
-/**
  * An option has an unknown key or a bad value.
  */
-#define MRCACHE_ERR_BAD_OPTION -16
+#define MRCACHE_ERR_BAD_OPTION -15
 
 /**
  * A monitor that was asked for cannot start.
  */
-#define MRCACHE_ERR_MONITOR_UNAVAILABLE -17
+#define MRCACHE_ERR_MONITOR_UNAVAILABLE -16
 
 /**
  * The memory migrates between host and device.
  */
-#define MRCACHE_ERR_MANAGED_MEMORY -18
+#define MRCACHE_ERR_MANAGED_MEMORY -17
 
 /**
  * The memory is not of the stated kind, or its driver cannot answer.
  */
-#define MRCACHE_ERR_DEVICE -19
+#define MRCACHE_ERR_DEVICE -18
 
 /**
  * The object belongs to the parent of this forked process.
  */
-#define MRCACHE_ERR_FORKED -20
+#define MRCACHE_ERR_FORKED -19
 
 /**
  * The cache or another handle still has the registration.
  */
-#define MRCACHE_ERR_STILL_HELD -21
+#define MRCACHE_ERR_STILL_HELD -20
 
 /**
  * The system denied the library memory or a thread.
  */
-#define MRCACHE_ERR_SYSTEM -22
+#define MRCACHE_ERR_SYSTEM -21
 
 /**
  * In a request: whatever kind the memory turns out to be.
@@ -323,57 +322,57 @@ typedef struct mrcache_handle mrcache_handle_t;
 /**
  * A rank reported a failure to `mrcache_window_agree`.
  */
-#define MRCACHE_ERR_RANK_FAILED -200
+#define MRCACHE_ERR_WINDOW_RANK_FAILED -200
 
 /**
  * The ranks made different collective calls, or freed different windows.
  */
-#define MRCACHE_ERR_MISMATCH -201
+#define MRCACHE_ERR_WINDOW_MISMATCH -201
 
 /**
  * A callback of the group failed. Only this rank may know.
  */
-#define MRCACHE_ERR_GROUP -202
+#define MRCACHE_ERR_WINDOW_GROUP -202
 
 /**
  * A one-sided read failed.
  */
-#define MRCACHE_ERR_READ -203
+#define MRCACHE_ERR_WINDOW_READ -203
 
 /**
  * No region is attached at the address.
  */
-#define MRCACHE_ERR_NOT_ATTACHED -204
+#define MRCACHE_ERR_WINDOW_NOT_ATTACHED -204
 
 /**
  * The range runs past the end of its region or window.
  */
-#define MRCACHE_ERR_OUT_OF_RANGE -205
+#define MRCACHE_ERR_WINDOW_OUT_OF_RANGE -205
 
 /**
  * The range overlaps an attached region.
  */
-#define MRCACHE_ERR_OVERLAP -206
+#define MRCACHE_ERR_WINDOW_OVERLAP -206
 
 /**
  * The window's table holds as many regions as it can.
  */
-#define MRCACHE_ERR_TABLE_FULL -207
+#define MRCACHE_ERR_WINDOW_TABLE_FULL -207
 
 /**
  * The target stayed in the middle of an update until the timeout.
  */
-#define MRCACHE_ERR_BUSY -208
+#define MRCACHE_ERR_WINDOW_BUSY -208
 
 /**
  * The target's table is damaged, or gone.
  */
-#define MRCACHE_ERR_CORRUPT_TABLE -209
+#define MRCACHE_ERR_WINDOW_CORRUPT_TABLE -209
 
 /**
  * The target's table has a version that this library cannot read.
  */
-#define MRCACHE_ERR_NEWER_TABLE -210
+#define MRCACHE_ERR_WINDOW_NEWER_TABLE -210
 
 /**
  * Remote addresses count from the start of their registration, and are not virtual addresses.
@@ -387,19 +386,9 @@ typedef struct mrcache_handle mrcache_handle_t;
 #define MRCACHE_TRANSPORT_PROCESS_READ 2
 
 /**
- * UCX or libfabric cannot be loaded or fed, and stays as it was.
+ * UCX or libfabric cannot be loaded or fed. It keeps its own monitor, and may stay loaded.
  */
 #define MRCACHE_ERR_PEER -300
-
-/**
- * A memory region, as in <infiniband/verbs.h>.
- */
-typedef struct ibv_mr ibv_mr;
-
-/**
- * A protection domain, as in <infiniband/verbs.h>.
- */
-typedef struct ibv_pd ibv_pd;
 
 /**
  * Keeps a callback subscribed to events.
@@ -408,6 +397,7 @@ typedef struct mrcache_subscription_t mrcache_subscription_t;
 
 /**
  * Memory that the ranks of a group expose to each other: fixed, or dynamic.
+ * In a forked child every call on it but `mrcache_window_drop` gives MRCACHE_ERR_FORKED.
  */
 typedef struct mrcache_window_t mrcache_window_t;
 
@@ -619,9 +609,9 @@ typedef struct {
     /**
      * The domains, usually one for each NIC. A request is registered with all or with none.
      */
-    ibv_pd *const *pds;
+    struct ibv_pd *const *pds;
     /**
-     * How many there are; at least 1.
+     * How many there are, from 1 to 64.
      */
     uint32_t pd_count;
     /**
@@ -728,7 +718,8 @@ const char *mrcache_strerror(int code);
 
 /**
  * What the calling thread's last failed call failed at, on which range, and what to do about it.
- * It is empty before the first failure. A call that succeeds does not clear it.
+ * It is empty before the first failure. A call that succeeds does not clear it. If there is no
+ * memory to keep the details, it says just that.
  *
  * Ownership: the library's, and never null. The thread's next failure overwrites it.
  * Threads: each has its own, which ends with it.
@@ -768,6 +759,7 @@ int mrcache_open(const mrcache_registrar_t *registrar, const char *options, mrca
 /**
  * Closes the cache, and deregisters all that no handle holds before it returns. Handles stay
  * valid: the release of the last one deregisters the rest and calls `destroy`. Null does nothing.
+ * If windows are using the cache, all this waits until the last of them goes.
  *
  * Ownership: takes the cache.
  * Threads: any, once no other call on this cache is running. Not from its own registrar.
@@ -797,7 +789,7 @@ int mrcache_reclaim(mrcache_t *cache);
  * A range that would wrap ends with the address space, so (NULL, SIZE_MAX) means everything.
  *
  * Ownership: handles stay valid.
- * Threads: any, also inside an allocator or a signal handler.
+ * Threads: any. Unless `cache` is null, also inside an allocator or a signal handler.
  */
 int mrcache_invalidate(mrcache_t *cache, const void *addr, size_t len);
 
@@ -922,6 +914,7 @@ void mrcache_report(const void *addr, size_t len);
  *
  * Ownership: `context` must last until `mrcache_unsubscribe` returns.
  * Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
+ * The first may come before this call has returned or has set `*subscription`.
  * A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
  */
 int mrcache_subscribe(const void *addr,
@@ -949,22 +942,23 @@ int mrcache_wait_for_delivery(void);
 /**
  * Sends the messages up to an MRCACHE_LOG_ `level` to `callback`, in place of any earlier one.
  * With a null callback, as at the start, nothing is logged: the library itself never prints.
+ * That call needs no memory. A message for which there is none is lost.
  *
  * Ownership: `context` must last until the next call returns; the old callback has then finished.
  * Threads: any. The callback runs on any thread, several at once, and never inside a memory hook.
- * It may allocate, and must not call this library.
+ * It may allocate, and must not call this library. Hold no lock here that it takes.
  */
 int mrcache_set_log(uint32_t level, mrcache_log_fn callback, void *context);
 
 /**
  * As `mrcache_open`, for a cache that registers with `pd`. On its handles `mrcache_key` returns
- * the `struct ibv_mr *`, which has the lkey and the rkey. Regions are addressed by virtual address.
+ * the `struct ibv_mr *`, which has the lkey and the rkey. Regions take virtual addresses.
  *
  * Ownership: `pd` stays the caller's, to be freed once the cache is closed and its last handle
  * released. It must come from the shared libibverbs.so.1, and from this process, not its parent.
  * Threads: as `mrcache_open`.
  */
-int mrcache_verbs_open(ibv_pd *pd, const char *options, mrcache_t **cache);
+int mrcache_verbs_open(struct ibv_pd *pd, const char *options, mrcache_t **cache);
 
 /**
  * As `mrcache_verbs_open`, with several domains, relaxed ordering or a notice of retirements.
@@ -994,10 +988,10 @@ int mrcache_verbs_keys(const mrcache_handle_t *handle,
  * Ownership: the cache's, and valid until the handle is released. Never deregister it.
  * Threads: any.
  */
-int mrcache_verbs_mr(const mrcache_handle_t *handle, uint32_t domain, ibv_mr **mr);
+int mrcache_verbs_mr(const mrcache_handle_t *handle, uint32_t domain, struct ibv_mr **mr);
 
 /**
- * Right after a function of the windows has failed: the lowest rank on which a collective call
+ * For the failure that `mrcache_last_error` describes: the lowest rank on which a collective call
  * failed, or the target of a lookup, or else -1.
  *
  * Threads: each has its own.
@@ -1050,14 +1044,15 @@ int mrcache_window_create_dynamic(mrcache_t *cache,
  * Collective: waits for every rank, deregisters, and agrees on how that went. Complete your own
  * transfers first.
  *
- * Ownership: takes `*window` and sets it to null, also if it then fails. After a bad argument
- * on any rank, every rank keeps its window.
+ * Ownership: takes `*window` and sets it to null, also if it then fails. If it fails before that,
+ * as on all ranks after a bad argument on any, `*window` is unchanged and stays the caller's.
  * Threads: any that may call the group, once no other call on this window is running.
  */
 int mrcache_window_free(mrcache_window_t **window, const mrcache_group_t *group);
 
 /**
- * Releases this rank's part of a window at once, and tells nobody. Null does nothing.
+ * Releases this rank's part of a window at once, and tells nobody. In a forked child it leaves the
+ * parent's registrations and memory alone. Null does nothing.
  *
  * Ownership: takes the window.
  * Threads: any, once no other call on this window is running.
@@ -1066,7 +1061,7 @@ void mrcache_window_drop(mrcache_window_t *window);
 
 /**
  * Collective, for the caller's own steps: succeeds if `failure` is null on every rank. Otherwise
- * all get MRCACHE_ERR_RANK_FAILED, with the text of the lowest rank that gave one.
+ * all get MRCACHE_ERR_WINDOW_RANK_FAILED, with the text of the lowest rank that gave one.
  *
  * Ownership: nothing is kept.
  * Threads: any that may call the group.
@@ -1162,7 +1157,8 @@ int mrcache_feed_ucx(void);
  * domain is opened. It loads libfabric.so.1 unless the process has it.
  *
  * `options` is as for `mrcache_open`; `monitors` and `strict` matter. libfabric's locks are then
- * taken on a thread of ours, which is outside the promise that no monitor takes part in a lock cycle.
+ * taken on a thread of ours, which is outside the promise that no monitor takes part in a lock
+ * cycle. The TID cache of the `opx` provider can go stale when fed: set FI_OPX_TID_DISABLE=1.
  *
  * Ownership: the feed lasts as long as the process. After a success a further call does nothing.
  * Threads: any, while no other is opening a domain or changing the environment.

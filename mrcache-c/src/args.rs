@@ -1,10 +1,9 @@
-//! Checking what C passes in, and writing what goes back.
+//! Checking what C passes in, and filling its structs.
 
 use crate::codes::*;
 use crate::error::Failure;
 use mrcache::{Access, AddrRange};
-use std::ffi::{c_char, c_void};
-use std::fmt::{self, Display, Write};
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
@@ -64,8 +63,8 @@ pub(crate) fn reach(addr: *const c_void, len: usize) -> AddrRange {
 /// # Safety
 /// It does start so, all zeroes is a valid value, and it has no padding.
 pub(crate) unsafe trait Growable: Copy {
-    /// The size of its first version, or of its required fields.
-    const MIN_SIZE: usize = size_of::<Self>();
+    /// The size of its first version, or of its required fields. It stays when the struct grows.
+    const MIN_SIZE: usize;
 }
 
 /// How many bytes of the caller's struct this library knows.
@@ -124,54 +123,6 @@ pub(crate) unsafe fn write_struct<T: Growable>(
         ptr::copy_nonoverlapping(from, pointer.cast::<u8>().add(SKIP), known - SKIP);
     }
     Ok(())
-}
-
-/// Writes `text` to the caller's buffer as a C string, cut short if need be.
-///
-/// # Safety
-/// `buffer` is null, or writable for `size` bytes.
-pub(crate) unsafe fn write_text(
-    buffer: *mut c_char,
-    size: usize,
-    text: impl Display,
-) -> Result<(), Failure> {
-    if buffer.is_null() {
-        return Err(null("buffer"));
-    }
-    let text = text.to_string();
-    if let Some(room) = size.checked_sub(1) {
-        let len = text.floor_char_boundary(room);
-        // SAFETY: the caller's promise, and `len < size`.
-        unsafe {
-            ptr::copy_nonoverlapping(text.as_ptr(), buffer.cast(), len);
-            buffer.add(len).write(0);
-        }
-    }
-    match text.len() + 1 {
-        needed if needed <= size => Ok(()),
-        needed => Err(Failure::new(
-            MRCACHE_ERR_TRUNCATED,
-            format_args!("the text needs {needed} bytes, and the buffer has {size}"),
-        )),
-    }
-}
-
-/// Formats a C string into zeroed bytes without allocating. It fails when they are full.
-pub(crate) struct Text<'a>(&'a mut [u8]);
-
-impl<'a> Text<'a> {
-    pub(crate) fn new<const N: usize>(zeroed: &'a mut [u8; N]) -> Self {
-        Self(&mut zeroed[..N - 1])
-    }
-}
-
-impl Write for Text<'_> {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let len = text.floor_char_boundary(self.0.len());
-        let written = self.0.split_off_mut(..len).ok_or(fmt::Error)?;
-        written.copy_from_slice(&text.as_bytes()[..len]);
-        if len == text.len() { Ok(()) } else { Err(fmt::Error) }
-    }
 }
 
 /// A caller's `void *`, which the library only hands back.

@@ -1,17 +1,19 @@
 //! Opening, cleaning and closing a cache.
 
-use crate::args::{borrow, output, reach, write_text};
+use crate::args::{borrow, output, reach};
 use crate::callbacks::{Callbacks, mrcache_registrar_t};
 use crate::codes::MRCACHE_ERR_BAD_OPTION;
 use crate::error::{Failure, guard, guard_void};
 use crate::registrar::AnyRegistrar;
+use crate::text::write_text;
+use monitor_core::internal::heap::{Shared, joined};
 use mrcache::{Cache, Config};
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::slice;
-use std::sync::Arc;
 
-/// A pointer to one comes from `Arc::into_raw`.
+/// A pointer to one comes from `Shared::into_raw`.
 /// cbindgen:ignore
 pub type mrcache_t = Cache<AnyRegistrar>;
 
@@ -51,19 +53,18 @@ pub(crate) unsafe fn open(
 ) -> Result<*mut mrcache_t, Failure> {
     // SAFETY: the caller's promise.
     let config = unsafe { config(options) }?;
-    Ok(Arc::into_raw(Arc::new(Cache::new(registrar, config)?)).cast_mut())
+    Ok(Shared::into_raw(Shared::new(Cache::new(registrar, config)?)?).cast_mut())
 }
 
 /// The caller's cache, which stays open for as long as the result is kept.
 ///
 /// # Safety
 /// `cache` is null or open.
-pub(crate) unsafe fn share(cache: *const mrcache_t) -> Result<Arc<mrcache_t>, Failure> {
-    // SAFETY: it came from `Arc::into_raw`, and the caller's count keeps it alive.
+pub(crate) unsafe fn share(cache: *const mrcache_t) -> Result<Shared<mrcache_t>, Failure> {
+    // SAFETY: it came from `Shared::into_raw`, and the caller's count keeps it alive.
     unsafe {
         borrow(cache, "cache")?;
-        Arc::increment_strong_count(cache);
-        Ok(Arc::from_raw(cache))
+        Ok(Shared::clone(&ManuallyDrop::new(Shared::from_raw(cache))))
     }
 }
 
@@ -93,14 +94,15 @@ pub unsafe extern "C" fn mrcache_open(
 
 /// Closes the cache, and deregisters all that no handle holds before it returns. Handles stay
 /// valid: the release of the last one deregisters the rest and calls `destroy`. Null does nothing.
+/// If windows are using the cache, all this waits until the last of them goes.
 ///
 /// Ownership: takes the cache.
 /// Threads: any, once no other call on this cache is running. Not from its own registrar.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_close(cache: *mut mrcache_t) {
     if !cache.is_null() {
-        // SAFETY: it came from `Arc::into_raw`, and the caller gives up its count.
-        guard_void(|| drop(unsafe { Arc::from_raw(cache) }));
+        // SAFETY: it came from `Shared::into_raw`, and the caller gives up its count.
+        guard_void(|| drop(unsafe { Shared::from_raw(cache) }));
     }
 }
 
@@ -130,7 +132,7 @@ pub unsafe extern "C" fn mrcache_reclaim(cache: *mut mrcache_t) -> c_int {
 /// A range that would wrap ends with the address space, so (NULL, SIZE_MAX) means everything.
 ///
 /// Ownership: handles stay valid.
-/// Threads: any, also inside an allocator or a signal handler.
+/// Threads: any. Unless `cache` is null, also inside an allocator or a signal handler.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_invalidate(
     cache: *mut mrcache_t,
@@ -156,8 +158,11 @@ pub unsafe extern "C" fn mrcache_monitors(
 ) -> c_int {
     // SAFETY: the header's rules.
     guard(|| unsafe {
-        let names = Vec::from_iter(borrow(cache, "cache")?.monitors()).join("+");
-        write_text(buffer, size, if names.is_empty() { "none" } else { &names })
+        let cache = borrow(cache, "cache")?;
+        match cache.monitors().next() {
+            Some(_) => write_text(buffer, size, joined(|| cache.monitors(), "+")),
+            None => write_text(buffer, size, "none"),
+        }
     })
 }
 

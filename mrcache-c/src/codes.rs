@@ -34,22 +34,20 @@ pub const MRCACHE_ERR_LOCK_LIMIT: c_int = -12;
 pub const MRCACHE_ERR_REGISTRAR_FULL: c_int = -13;
 /// The registrar failed.
 pub const MRCACHE_ERR_REGISTRAR_FAILED: c_int = -14;
-/// A built-in registrar panicked.
-pub const MRCACHE_ERR_REGISTRAR_PANICKED: c_int = -15;
 /// An option has an unknown key or a bad value.
-pub const MRCACHE_ERR_BAD_OPTION: c_int = -16;
+pub const MRCACHE_ERR_BAD_OPTION: c_int = -15;
 /// A monitor that was asked for cannot start.
-pub const MRCACHE_ERR_MONITOR_UNAVAILABLE: c_int = -17;
+pub const MRCACHE_ERR_MONITOR_UNAVAILABLE: c_int = -16;
 /// The memory migrates between host and device.
-pub const MRCACHE_ERR_MANAGED_MEMORY: c_int = -18;
+pub const MRCACHE_ERR_MANAGED_MEMORY: c_int = -17;
 /// The memory is not of the stated kind, or its driver cannot answer.
-pub const MRCACHE_ERR_DEVICE: c_int = -19;
+pub const MRCACHE_ERR_DEVICE: c_int = -18;
 /// The object belongs to the parent of this forked process.
-pub const MRCACHE_ERR_FORKED: c_int = -20;
+pub const MRCACHE_ERR_FORKED: c_int = -19;
 /// The cache or another handle still has the registration.
-pub const MRCACHE_ERR_STILL_HELD: c_int = -21;
+pub const MRCACHE_ERR_STILL_HELD: c_int = -20;
 /// The system denied the library memory or a thread.
-pub const MRCACHE_ERR_SYSTEM: c_int = -22;
+pub const MRCACHE_ERR_SYSTEM: c_int = -21;
 
 /// A code, and what `mrcache_strerror` says of it.
 pub(crate) type Meaning = (c_int, &'static CStr);
@@ -70,7 +68,6 @@ const MEANINGS: &[Meaning] = &[
     (MRCACHE_ERR_LOCK_LIMIT, c"lock limit reached"),
     (MRCACHE_ERR_REGISTRAR_FULL, c"registrar full"),
     (MRCACHE_ERR_REGISTRAR_FAILED, c"registrar failed"),
-    (MRCACHE_ERR_REGISTRAR_PANICKED, c"registrar panicked"),
     (MRCACHE_ERR_BAD_OPTION, c"bad option"),
     (MRCACHE_ERR_MONITOR_UNAVAILABLE, c"monitor unavailable"),
     (MRCACHE_ERR_MANAGED_MEMORY, c"managed memory"),
@@ -90,7 +87,6 @@ pub(crate) fn code_of(kind: ErrorKind) -> c_int {
         ErrorKind::LockLimit => MRCACHE_ERR_LOCK_LIMIT,
         ErrorKind::RegistrarFull => MRCACHE_ERR_REGISTRAR_FULL,
         ErrorKind::RegistrarFailed => MRCACHE_ERR_REGISTRAR_FAILED,
-        ErrorKind::RegistrarPanicked => MRCACHE_ERR_REGISTRAR_PANICKED,
         ErrorKind::BadOption => MRCACHE_ERR_BAD_OPTION,
         ErrorKind::MonitorUnavailable => MRCACHE_ERR_MONITOR_UNAVAILABLE,
         ErrorKind::ManagedMemory => MRCACHE_ERR_MANAGED_MEMORY,
@@ -98,6 +94,7 @@ pub(crate) fn code_of(kind: ErrorKind) -> c_int {
         ErrorKind::Forked => MRCACHE_ERR_FORKED,
         ErrorKind::StillHeld => MRCACHE_ERR_STILL_HELD,
         ErrorKind::System => MRCACHE_ERR_SYSTEM,
+        // Only the library's own registrars can panic.
         _ => MRCACHE_ERR_INTERNAL,
     }
 }

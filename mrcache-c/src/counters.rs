@@ -64,7 +64,9 @@ pub struct mrcache_counters_t {
 }
 
 // SAFETY: a size, and then integers of one word.
-unsafe impl Growable for mrcache_counters_t {}
+unsafe impl Growable for mrcache_counters_t {
+    const MIN_SIZE: usize = std::mem::offset_of!(Self, uncached_raced) + size_of::<u64>();
+}
 
 /// Reads the cache's counters.
 ///

@@ -1,17 +1,19 @@
 //! Turning failures and panics into codes, and keeping their details for the calling thread.
 
-use crate::args::Text;
-use crate::codes::{MRCACHE_ERR_INTERNAL, MRCACHE_OK, code_of};
+use crate::codes::{MRCACHE_ERR_INTERNAL, MRCACHE_ERR_SYSTEM, MRCACHE_OK, code_of};
+use crate::details::Details;
+use crate::text::write_cut;
+use monitor_core::internal::heap::{NoMemory, shown};
 use std::any::Any;
-use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_char, c_int};
-use std::fmt::{Display, Write};
+use std::fmt::Display;
+use std::io;
 use std::panic::{self, AssertUnwindSafe};
 
-// Neither has a destructor: they work on a dying thread, and glibc aborts if it cannot record one.
-thread_local! {
-    static TEXT: UnsafeCell<[u8; 1024]> = const { UnsafeCell::new([0; 1024]) };
-    static ERRNO: Cell<c_int> = const { Cell::new(0) };
+/// Reads the calling thread's details, if it has any.
+pub(crate) fn last<T>(read: fn(&Details) -> T) -> Option<T> {
+    // SAFETY: only this thread has the pointer, and it is not writing.
+    Details::ours().map(|last| read(unsafe { last.as_ref() }))
 }
 
 /// The code of a failure whose details have become the thread's last error.
@@ -20,17 +22,31 @@ pub(crate) struct Failure(c_int);
 
 impl Failure {
     pub(crate) fn new(code: c_int, text: impl Display) -> Self {
-        Self::with_errno(code, None, &text)
+        Self::detailed(code, None, None, &text)
+    }
+
+    /// The system has refused `what`.
+    pub(crate) fn system(what: &str, cause: &io::Error) -> Self {
+        let text = format_args!("cannot {what}: {}", shown(cause));
+        Self::detailed(MRCACHE_ERR_SYSTEM, cause.raw_os_error(), None, &text)
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn with_errno(code: c_int, errno: Option<i32>, text: &dyn Display) -> Self {
-        let mut bytes = [0; _];
-        let _ = write!(Text::new(&mut bytes), "{text}"); // A long text is cut.
-        // SAFETY: only this thread reaches the cell, and no reference to it exists.
-        TEXT.with(|last| unsafe { *last.get() = bytes });
-        ERRNO.set(errno.unwrap_or(0));
+    pub(crate) fn detailed(
+        code: c_int,
+        errno: Option<i32>,
+        rank: Option<usize>,
+        text: &dyn Display,
+    ) -> Self {
+        if let Some(mut last) = Details::made() {
+            // SAFETY: only this thread has the pointer, and `text` calls nothing that uses it.
+            unsafe {
+                let last = last.as_mut();
+                (last.errno, last.rank) = (errno.unwrap_or(0), rank.map_or(-1, |it| it as c_int));
+                write_cut(last.text.as_mut_ptr(), last.text.len(), text);
+            }
+        }
         Self(code)
     }
 
@@ -47,7 +63,13 @@ impl From<mrcache::Error> for Failure {
     #[cold]
     #[inline(never)]
     fn from(error: mrcache::Error) -> Self {
-        Self::with_errno(code_of(error.kind()), error.errno(), &error)
+        Self::detailed(code_of(error.kind()), error.errno(), None, &error)
+    }
+}
+
+impl From<NoMemory> for Failure {
+    fn from(cause: NoMemory) -> Self {
+        Self::system("allocate", &cause.into())
     }
 }
 
@@ -82,13 +104,16 @@ static LOG_PANICS: extern "C" fn() = {
 };
 
 /// What the calling thread's last failed call failed at, on which range, and what to do about it.
-/// It is empty before the first failure. A call that succeeds does not clear it.
+/// It is empty before the first failure. A call that succeeds does not clear it. If there is no
+/// memory to keep the details, it says just that.
 ///
 /// Ownership: the library's, and never null. The thread's next failure overwrites it.
 /// Threads: each has its own, which ends with it.
 #[unsafe(no_mangle)]
 pub extern "C" fn mrcache_last_error() -> *const c_char {
-    TEXT.with(|last| last.get().cast())
+    let lost = c"(there was no memory to describe the failure)";
+    last(|last| last.text.as_ptr())
+        .unwrap_or(if Details::may_be_lost() { lost } else { c"" }.as_ptr())
 }
 
 /// The positive `errno` that the registrar or the system gave for that failure, or 0.
@@ -96,7 +121,7 @@ pub extern "C" fn mrcache_last_error() -> *const c_char {
 /// Threads: each has its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn mrcache_last_errno() -> c_int {
-    ERRNO.get()
+    last(|last| last.errno).unwrap_or(0)
 }
 
 #[cfg(test)]

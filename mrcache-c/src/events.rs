@@ -1,8 +1,8 @@
 //! Reporting changes to pages, and hearing of them.
 
 use crate::args::{Opaque, null, output, reach};
-use crate::codes::MRCACHE_ERR_SYSTEM;
 use crate::error::{Failure, guard, guard_void};
+use monitor_core::internal::heap;
 use monitor_core::{Cause, Subscription};
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -40,8 +40,7 @@ fn cause_number(cause: Cause) -> u32 {
 }
 
 fn no_dispatch(error: io::Error) -> Failure {
-    let text = format_args!("cannot start delivering events: {error}");
-    Failure::with_errno(MRCACHE_ERR_SYSTEM, error.raw_os_error(), &text)
+    Failure::system("start delivering events", &error)
 }
 
 /// Tells every cache and subscriber that a range is being freed. Call it before the address can
@@ -60,6 +59,7 @@ pub extern "C" fn mrcache_report(addr: *const c_void, len: usize) {
 ///
 /// Ownership: `context` must last until `mrcache_unsubscribe` returns.
 /// Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
+/// The first may come before this call has returned or has set `*subscription`.
 /// A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_subscribe(
@@ -73,13 +73,14 @@ pub unsafe extern "C" fn mrcache_subscribe(
         // SAFETY: the header's rules.
         let subscription = unsafe { output(subscription, "subscription", null_mut()) }?;
         let (callback, context) = (callback.ok_or_else(|| null("callback"))?, Opaque::new(context));
+        let room = heap::room()?;
         let made = monitor_core::subscribe(reach(addr, len), move |event| {
             let (range, cause) = (event.range(), cause_number(event.cause()));
             // SAFETY: the header's rules.
             unsafe { callback(context.get(), range.start() as *mut c_void, range.len(), cause) };
         });
         let made = mrcache_subscription_t { _subscription: made.map_err(no_dispatch)? };
-        *subscription = Box::into_raw(Box::new(made));
+        *subscription = Box::into_raw(Box::write(room, made));
         Ok(())
     })
 }

@@ -1,13 +1,14 @@
 //! Acquiring, reading and releasing handles. `mrcache_acquire`, `mrcache_key` and
 //! `mrcache_release` are the hit path: what fails in them does so in a cold function.
 
-use crate::args::{self, Growable, borrow, null, output, write_struct, write_text};
+use crate::args::{self, Growable, borrow, null, output, write_struct};
 use crate::cache::mrcache_t;
 use crate::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::counters::reason_number;
 use crate::error::{Failure, guard, guard_void};
 use crate::location::{kind_and_device, stated_kind};
 use crate::registrar::AnyRegistrar;
+use crate::text::write_text;
 use mrcache::{Access, AcquireOptions, Attempt};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -48,7 +49,9 @@ pub struct mrcache_handle_info_t {
 }
 
 // SAFETY: a size, a pointer and integers that fill whole words.
-unsafe impl Growable for mrcache_handle_info_t {}
+unsafe impl Growable for mrcache_handle_info_t {
+    const MIN_SIZE: usize = std::mem::offset_of!(Self, reserved) + size_of::<u32>();
+}
 
 #[inline]
 pub(crate) fn lend(handle: Handle) -> *mut mrcache_handle_t {

@@ -30,6 +30,9 @@ pub mod window;
 pub mod peers;
 
 mod args;
+mod details;
 mod heap;
 mod registrar;
+mod text;
 mod thread_exit;
+mod thread_key;

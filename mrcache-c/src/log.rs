@@ -1,15 +1,16 @@
 //! Passing `tracing` events to a C callback.
 
-use crate::args::{Opaque, Text};
+use crate::args::Opaque;
 use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::error::{Failure, guard};
-use monitor_core::internal::{PerProcess, Readers};
-use std::cell::Cell;
+use crate::text::write_cut;
+use crate::thread_key::ThreadKey;
+use monitor_core::internal::{PerProcess, Readers, heap};
 use std::ffi::{c_char, c_int, c_void};
-use std::fmt::{Debug, Write};
-use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::fmt::{self, Debug};
+use std::ptr::{dangling_mut, null_mut};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, fence};
 use tracing::field::Field;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -38,10 +39,8 @@ static SINK: AtomicPtr<Sink> = AtomicPtr::new(null_mut());
 static READERS: PerProcess<Readers> = PerProcess::new();
 /// The highest level ever asked for, so that an unwanted message costs one load.
 static CEILING: AtomicU32 = AtomicU32::new(0);
-
-thread_local! {
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
+/// Not null while the thread is inside the callback.
+static IN_CALLBACK: ThreadKey = ThreadKey::new(None);
 
 fn level_of(metadata: &Metadata) -> u32 {
     match *metadata.level() {
@@ -68,22 +67,27 @@ impl Subscriber for Forwarder {
         let Ok(_reading) = READERS.get().map(Readers::enter) else { return };
         // SAFETY: it is not freed while we read.
         let sink = unsafe { SINK.load(Acquire).as_ref() };
-        let Some(sink) = sink.filter(|sink| level <= sink.level && !IN_CALLBACK.get()) else {
-            return;
-        };
-        let mut bytes = [0; 1024];
-        let mut text = Text::new(&mut bytes);
-        // The macros put the message first. A long text is cut.
-        event.record(&mut |field: &Field, value: &dyn Debug| {
-            let _ = match field.name() {
-                "message" => write!(text, "{value:?}"),
-                name => write!(text, "; {name}: {value:?}"),
-            };
+        let is_wanted = |sink: &&Sink| level <= sink.level && IN_CALLBACK.get().is_null();
+        let Some(sink) = sink.filter(is_wanted) else { return };
+        let text = fmt::from_fn(|f| {
+            // The macros put the message first.
+            event.record(&mut |field: &Field, value: &dyn Debug| {
+                let _ = match field.name() {
+                    "message" => write!(f, "{value:?}"),
+                    name => write!(f, "; {name}: {value:?}"),
+                };
+            });
+            Ok(())
         });
-        IN_CALLBACK.set(true);
-        // SAFETY: the header's rules.
-        unsafe { (sink.callback)(sink.context.get(), level, bytes.as_ptr().cast()) };
-        IN_CALLBACK.set(false);
+        let mut message = [0; 1024];
+        // SAFETY: the buffer has that size, the key has no destructor, and the header's rules.
+        unsafe {
+            write_cut(message.as_mut_ptr(), message.len(), &text);
+            if IN_CALLBACK.set(dangling_mut()) {
+                (sink.callback)(sink.context.get(), level, message.as_ptr());
+                IN_CALLBACK.set(null_mut());
+            }
+        }
     }
 
     // `enabled` refuses every span.
@@ -98,10 +102,11 @@ impl Subscriber for Forwarder {
 
 /// Sends the messages up to an MRCACHE_LOG_ `level` to `callback`, in place of any earlier one.
 /// With a null callback, as at the start, nothing is logged: the library itself never prints.
+/// That call needs no memory. A message for which there is none is lost.
 ///
 /// Ownership: `context` must last until the next call returns; the old callback has then finished.
 /// Threads: any. The callback runs on any thread, several at once, and never inside a memory hook.
-/// It may allocate, and must not call this library.
+/// It may allocate, and must not call this library. Hold no lock here that it takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_set_log(
     level: u32,
@@ -109,7 +114,7 @@ pub unsafe extern "C" fn mrcache_set_log(
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        if IN_CALLBACK.get() {
+        if !IN_CALLBACK.get().is_null() {
             let text = "the log callback cannot be replaced from inside itself";
             return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
         }
@@ -119,13 +124,17 @@ pub unsafe extern "C" fn mrcache_set_log(
                 let text = format_args!("the level {level} is no MRCACHE_LOG_");
                 return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
             }
+            let context = Opaque::new(context);
+            sink = Box::into_raw(heap::boxed(Sink { level, callback, context })?);
             if CEILING.fetch_max(level, Relaxed) == 0 {
                 // The library has its own copy of `tracing`, so nobody else has set one.
                 let _ = tracing::subscriber::set_global_default(Forwarder);
             }
-            sink = Box::into_raw(Box::new(Sink { level, callback, context: Opaque::new(context) }));
         }
         let old = SINK.swap(sink, AcqRel);
+        // Removing a sink must not fail, so this makes no list. Either we see the one that a reader
+        // has made, or that reader, whose `enter` also fences, sees the new sink.
+        fence(SeqCst);
         READERS.peek().inspect(|readers| readers.wait());
         if !old.is_null() {
             // SAFETY: we unlinked the box, and its readers have left.

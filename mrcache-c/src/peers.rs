@@ -1,12 +1,13 @@
 //! The other patchers in the process, and feeding UCX and libfabric.
 
-use crate::args::write_text;
 use crate::cache::config;
-use crate::codes::{MRCACHE_ERR_SYSTEM, Meaning};
+use crate::codes::Meaning;
 use crate::error::{Failure, guard};
+use crate::text::write_text;
 use std::ffi::{c_char, c_int};
+use std::fmt;
 
-/// UCX or libfabric cannot be loaded or fed, and stays as it was.
+/// UCX or libfabric cannot be loaded or fed. It keeps its own monitor, and may stay loaded.
 pub const MRCACHE_ERR_PEER: c_int = -300;
 
 /// This module's codes, which run from -300 to -399.
@@ -21,11 +22,9 @@ pub(crate) const MEANINGS: &[Meaning] = &[(MRCACHE_ERR_PEER, c"peer cannot be fe
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_patchers(buffer: *mut c_char, size: usize) -> c_int {
     guard(|| {
-        let patchers = mrcache_peers::patchers().map_err(|error| {
-            let text = format_args!("cannot look for patchers: {error}");
-            Failure::with_errno(MRCACHE_ERR_SYSTEM, error.raw_os_error(), &text)
-        })?;
-        let lines: String = patchers.iter().map(|patcher| format!("{patcher}\n")).collect();
+        let found = mrcache_peers::patchers();
+        let found = found.map_err(|cause| Failure::system("look for patchers", &cause))?;
+        let lines = fmt::from_fn(|f| found.iter().try_for_each(|patcher| writeln!(f, "{patcher}")));
         // SAFETY: the header's rules.
         unsafe { write_text(buffer, size, lines) }
     })
@@ -48,7 +47,8 @@ pub extern "C" fn mrcache_feed_ucx() -> c_int {
 /// domain is opened. It loads libfabric.so.1 unless the process has it.
 ///
 /// `options` is as for `mrcache_open`; `monitors` and `strict` matter. libfabric's locks are then
-/// taken on a thread of ours, which is outside the promise that no monitor takes part in a lock cycle.
+/// taken on a thread of ours, which is outside the promise that no monitor takes part in a lock
+/// cycle. The TID cache of the `opx` provider can go stale when fed: set FI_OPX_TID_DISABLE=1.
 ///
 /// Ownership: the feed lasts as long as the process. After a success a further call does nothing.
 /// Threads: any, while no other is opening a domain or changing the environment.

@@ -6,6 +6,8 @@ use crate::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_ERR_INTERNAL, Meaning};
 use crate::error::{Failure, guard};
 use crate::handle::{Handle, borrow_handle, mrcache_handle_t};
 use crate::registrar::AnyRegistrar;
+use monitor_core::internal::heap::NoMemory;
+use std::array::from_fn;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::slice;
@@ -42,7 +44,7 @@ pub struct mrcache_verbs_t {
     pub struct_size: usize,
     /// The domains, usually one for each NIC. A request is registered with all or with none.
     pub pds: *const *mut ibv_pd,
-    /// How many there are; at least 1.
+    /// How many there are, from 1 to 64.
     pub pd_count: u32,
     /// MRCACHE_VERBS_ bits.
     pub flags: u32,
@@ -62,7 +64,9 @@ pub struct mrcache_verbs_t {
 }
 
 // SAFETY: a size, pointers that may be null, and two integers that fill a word.
-unsafe impl Growable for mrcache_verbs_t {}
+unsafe impl Growable for mrcache_verbs_t {
+    const MIN_SIZE: usize = std::mem::offset_of!(Self, context) + size_of::<usize>();
+}
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
@@ -70,13 +74,16 @@ impl From<Error> for Failure {
             Error::NullDomain => return null("pd"),
             Error::NoLibrary { .. } => MRCACHE_ERR_VERBS_NO_LIBRARY,
             Error::NoRelaxedOrdering => MRCACHE_ERR_VERBS_TOO_OLD,
-            Error::OutOfMemory => crate::codes::MRCACHE_ERR_SYSTEM,
+            Error::OutOfMemory => return NoMemory.into(),
             // The others come from opening a device, which the caller has done.
             _ => MRCACHE_ERR_INTERNAL,
         };
         Self::new(code, error)
     }
 }
+
+/// A retirement's keys must fit the stack, because its notice cannot be allowed to fail.
+const MAX_DOMAINS: usize = 64;
 
 fn wrap(verbs: Verbs) -> AnyRegistrar {
     AnyRegistrar::wrap(verbs, Key::as_raw)
@@ -87,6 +94,10 @@ fn wrap(verbs: Verbs) -> AnyRegistrar {
 unsafe fn registrar(setup: mrcache_verbs_t) -> Result<Verbs, Failure> {
     if setup.pds.is_null() {
         return Err(null("pds"));
+    }
+    if setup.pd_count as usize > MAX_DOMAINS {
+        let text = format_args!("`pd_count` is {}; the most is {MAX_DOMAINS}", setup.pd_count);
+        return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
     }
     // SAFETY: the caller's promise.
     let pds = unsafe { slice::from_raw_parts(setup.pds, setup.pd_count as usize) };
@@ -108,7 +119,7 @@ unsafe fn registrar(setup: mrcache_verbs_t) -> Result<Verbs, Failure> {
     let Some(retired) = setup.retired else { return Ok(verbs) };
     let context = Opaque::new(setup.context);
     Ok(verbs.on_retire(move |key, request| {
-        let rkeys: Vec<_> = (0..).map_while(|index| key.region(index)).map(Region::rkey).collect();
+        let rkeys: [u32; MAX_DOMAINS] = from_fn(|index| key.region(index).map_or(0, Region::rkey));
         let range = request.range();
         // SAFETY: the caller gave the function for this, with its context.
         unsafe { retired(context.get(), range.start() as _, range.len(), rkeys.as_ptr()) };
@@ -128,7 +139,7 @@ fn region(handle: &Handle, domain: u32) -> Result<&Region, Failure> {
 }
 
 /// As `mrcache_open`, for a cache that registers with `pd`. On its handles `mrcache_key` returns
-/// the `struct ibv_mr *`, which has the lkey and the rkey. Regions are addressed by virtual address.
+/// the `struct ibv_mr *`, which has the lkey and the rkey. Regions take virtual addresses.
 ///
 /// Ownership: `pd` stays the caller's, to be freed once the cache is closed and its last handle
 /// released. It must come from the shared libibverbs.so.1, and from this process, not its parent.

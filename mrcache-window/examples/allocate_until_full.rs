@@ -20,7 +20,7 @@ fn main() {
     job::run(|world| {
         let slots = if world.rank() == world.size() - 1 { 12 } else { 64 };
         let cache = Cache::new(Uring::with_slots(slots)?, Config::from_env()?)?;
-        let windows = Windows::new(cache, |key| key.index().into());
+        let windows = Windows::new(cache, |key| key.index().into())?;
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
 
         // Every rank leaves this loop in the same round, with the same error.

@@ -21,7 +21,7 @@ fn main() {
         let (me, next) = (world.rank(), (world.rank() + 1) % world.size());
         let cache = Cache::new(Uring::new()?, Config::from_env()?)?;
         let reader = Arc::new(ProcessRead::connect(world)?);
-        let windows = Windows::new(cache, |key| key.index().into());
+        let windows = Windows::new(cache, |key| key.index().into())?;
         let window = windows.create_dynamic(world, Arc::clone(&reader))?;
 
         // Attaching is local. The address travels by the program's own means.

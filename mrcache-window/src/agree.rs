@@ -4,11 +4,12 @@
 //! second reduction carries the lowest such rank's error. Which calls are made depends only on
 //! the vote's result, which is the same everywhere, and never on what happened locally.
 
-use crate::error::{REPORT_WORDS, catch};
+use crate::error::{Report, catch};
 use crate::{Error, ErrorKind, Group};
 
-/// What a vote is about. Each number stands for the calls that follow it and for their formats,
-/// so a release that changes either takes a new number.
+/// What a vote is about. Each number stands for the calls that follow a success and for their
+/// formats, so a release that changes either takes a new number. The ballot and the report are
+/// common to all, and never change.
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
     Embedder = 1,
@@ -52,26 +53,27 @@ pub(crate) fn vote<T>(
     let mut ballot = [failed, call, !call, window, !window];
     reduce(group, &mut ballot)?;
     let [failed, low, high, window, other_window] = ballot;
-    let (low_rank, high_rank) = (low as u32 as usize, !high as u32 as usize);
-    if low >> 32 != !high >> 32 {
-        let (one, other) = (describe(low >> 32), describe(!high >> 32));
-        let message = format!("it {one}, while rank {high_rank} {other}");
-        return Err(Error::new(ErrorKind::Mismatch, message).on(low_rank));
-    }
-    if window != !other_window {
+    let (low_rank, high_rank) = (low as u32 as i64, !high as u32);
+    let is_mismatch = low >> 32 != !high >> 32;
+    if !is_mismatch && window != !other_window {
         return Err(Error::new(ErrorKind::Mismatch, "the ranks free different windows"));
     }
-    if failed == i64::MAX {
+    if !is_mismatch && failed == i64::MAX {
         return local;
     }
-    let mut report = match &local {
-        Err(error) if failed == rank => error.to_report(),
-        _ => [i64::MAX; REPORT_WORDS],
+    // One rank words the error, so that it is the same even where there is no memory.
+    let culprit = if is_mismatch { low_rank } else { failed };
+    let mut report = if is_mismatch && rank == culprit {
+        let (one, other) = (describe(low >> 32), describe(!high >> 32));
+        let message = format_args!("it {one}, while rank {high_rank} {other}");
+        Report::new(Some(&Error::text(ErrorKind::Mismatch, message)))
+    } else {
+        Report::new(local.as_ref().err().filter(|_| rank == culprit))
     };
     // Roll back first, so that no rank returns while another still pins memory.
     let _ = catch(|| local.map(drop));
-    reduce(group, &mut report)?;
-    Err(Error::from_report(&report).on(failed as usize))
+    reduce(group, &mut report.words)?;
+    Err(report.into_error().on(culprit as usize))
 }
 
 /// Waits until every rank has finished with `window`, releases it, and agrees on how that went.
@@ -85,6 +87,6 @@ pub(crate) fn free(
 }
 
 fn reduce(group: &dyn Group, values: &mut [i64]) -> Result<(), Error> {
-    let failed = |cause| Error::io(ErrorKind::Group, "the group's reduction failed", &cause);
-    group.reduce_min(values).map_err(failed)
+    let reduced = group.reduce_min(values);
+    reduced.map_err(|cause| cause.within(ErrorKind::Group, "the group's reduction failed"))
 }

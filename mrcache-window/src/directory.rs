@@ -1,8 +1,10 @@
 //! One descriptor for each rank, and the collective call that exchanges them.
 
 use crate::agree::{Subject, vote};
-use crate::error::{catch, try_zeroed};
+use crate::error::catch;
 use crate::{Error, ErrorKind, Group, Remote};
+use monitor_core::internal::heap;
+use std::iter::repeat_n;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 use xxhash_rust::xxh64::xxh64;
@@ -34,13 +36,13 @@ impl Directory {
         let prepared = catch(|| {
             check_rank(rank, size)?;
             let len = size.saturating_mul(DESCRIPTOR_LEN);
-            Ok((try_zeroed(len, "there is no memory for the ranks' descriptors")?, prepare()?))
+            Ok((heap::collect(repeat_n(0, len))?, prepare()?))
         });
         let (mut bytes, (value, mine)) = vote(group, subject, 0, prepared)?;
         let mine = [mine.base.addr(), mine.base.key(), mine.len, mine.id].map(u64::to_le_bytes);
         group
             .gather(mine.as_flattened(), &mut bytes)
-            .map_err(|cause| Error::io(ErrorKind::Group, "the group's gather failed", &cause))?;
+            .map_err(|cause| cause.within(ErrorKind::Group, "the group's gather failed"))?;
         Ok((value, Self { bytes, rank }))
     }
 
@@ -65,8 +67,8 @@ fn check_rank(rank: usize, size: usize) -> Result<(), Error> {
     if rank < size {
         return Ok(());
     }
-    let message = format!("there is no rank {rank} in a group of {size}");
-    Err(Error::new(ErrorKind::InvalidArgument, message))
+    let message = format_args!("there is no rank {rank} in a group of {size}");
+    Err(Error::text(ErrorKind::BadArgument, message))
 }
 
 /// A number that no other window has, here or in another process.

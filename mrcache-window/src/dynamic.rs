@@ -8,47 +8,55 @@ use crate::agree::{self, Subject};
 use crate::directory::{Descriptor, Directory, fresh_id};
 use crate::exposed::Exposed;
 use crate::table::{Lookup, Region, Snapshot, Table, Writer};
+use crate::unforked::Unforked;
 use crate::{Error, ErrorKind, Group, Remote, RemoteRead, Windows};
+use monitor_core::internal::heap::{self, Shared};
 use mrcache::{Access, AcquireOptions, Registrar};
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::hash::{BuildHasherDefault, DefaultHasher};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Regions that come and go, and that peers find by address with no help from their owner.
 ///
 /// All methods but `free` may be called from many threads at once. Dropping the window releases
 /// this rank's table and regions and tells nobody; [`free`](Self::free) waits.
+/// In a forked child its calls give [`ErrorKind::Forked`], and dropping it leaves them alone.
 pub struct DynamicWindow<R: Registrar> {
+    part: Unforked<Part<R>>,
+    directory: Directory,
+    windows: Windows<R>,
+}
+
+/// What this rank has of the window.
+struct Part<R: Registrar> {
     // Dropped in this order: the table is withdrawn before the regions that it lists.
     published: Exposed<R>,
     table: Table,
     attached: Mutex<Writer<Exposed<R>>>,
     /// Only of the ranks that have been addressed.
-    copies: Mutex<BTreeMap<usize, Arc<Snapshot>>>,
-    directory: Directory,
+    copies: Mutex<HashMap<usize, Shared<Snapshot>, BuildHasherDefault<DefaultHasher>>>,
     reader: Box<dyn RemoteRead>,
-    windows: Windows<R>,
 }
 
 impl<R: Registrar> DynamicWindow<R> {
     pub(crate) fn new(
         windows: &Windows<R>,
         group: &dyn Group,
-        reader: Box<dyn RemoteRead>,
+        reader: impl RemoteRead + 'static,
     ) -> Result<Self, Error> {
         let prepare = || {
-            let id = fresh_id();
+            let (id, reader) = (fresh_id(), heap::boxed(reader)?);
             let (table, writer) = Writer::new(id, windows.capacity)?;
             let (range, exact) = (table.range(), AcquireOptions::new().uncached());
             let published =
                 windows.expose(range.start(), range.len(), Access::REMOTE_READ, exact)?;
             let descriptor = Descriptor { base: published.remote, len: range.len() as u64, id };
-            Ok(((published, table, Mutex::new(writer)), descriptor))
+            let (attached, copies) = (Mutex::new(writer), Mutex::default());
+            Ok((Part { published, table, attached, copies, reader }, descriptor))
         };
-        let ((published, table, attached), directory) =
-            Directory::exchange(group, Subject::DynamicWindow, prepare)?;
-        let (copies, windows) = (Mutex::default(), windows.clone());
-        Ok(Self { published, table, attached, copies, directory, reader, windows })
+        let (part, directory) = Directory::exchange(group, Subject::DynamicWindow, prepare)?;
+        Ok(Self { part: Unforked::new(part), directory, windows: windows.clone() })
     }
 
     /// Lets peers resolve `len` bytes at `addr`, which must overlap no attached region.
@@ -68,13 +76,13 @@ impl<R: Registrar> DynamicWindow<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<(), Error> {
-        let (start, size) = (addr as u64, len as u64);
+        let (part, start, size) = (self.part.get()?, addr as u64, len as u64);
         // Once so as not to pin in vain, and again because the lock is not held meanwhile.
-        lock(&self.attached).admit(start, size)?;
+        lock(&part.attached).admit(start, size)?;
         let exposed = self.windows.expose(addr, len, access, options)?;
-        let mut attached = lock(&self.attached);
+        let mut attached = lock(&part.attached);
         attached.admit(start, size)?;
-        attached.insert(&self.table, Region { start, len: size, remote: exposed.remote }, exposed);
+        attached.insert(&part.table, Region { start, len: size, remote: exposed.remote }, exposed);
         Ok(())
     }
 
@@ -83,7 +91,8 @@ impl<R: Registrar> DynamicWindow<R> {
     ///
     /// If its deregistration fails, the region is withdrawn all the same.
     pub fn detach(&self, addr: usize) -> Result<(), Error> {
-        let exposed = lock(&self.attached).remove(&self.table, addr as u64)?;
+        let part = self.part.get()?;
+        let exposed = lock(&part.attached).remove(&part.table, addr as u64)?;
         exposed.release()
     }
 
@@ -92,21 +101,25 @@ impl<R: Registrar> DynamicWindow<R> {
     /// It costs one read of 64 bytes, and one or two more reads if the target's table has changed.
     /// A lookup on this rank itself costs none.
     pub fn resolve(&self, rank: usize, addr: u64, len: u64) -> Result<Remote, Error> {
+        let part = self.part.get()?;
         let Descriptor { base, len: table_len, id } = self.directory.get(rank)?;
         let read = |offset: usize, into: &mut [u8]| {
             if rank == self.directory.rank {
-                self.table.read(offset, into);
+                part.table.read(offset, into);
                 return Ok(());
             }
-            let failed = |cause| Error::io(ErrorKind::Read, "reading its table failed", &cause);
-            self.reader.read(rank, base.plus(offset as u64), into).map_err(failed)
+            let failed = |cause: Error| cause.within(ErrorKind::Read, "reading its table failed");
+            part.reader.read(rank, base.plus(offset as u64), into).map_err(failed)
         };
-        let known = lock(&self.copies).get(&rank).cloned();
+        let known = lock(&part.copies).get(&rank).cloned();
         let lookup = Lookup { read: &read, id, table_len, timeout: self.windows.timeout };
         let copy = lookup.refresh(known.as_ref()).map_err(|error| error.on(rank))?;
-        if copy.is_whole() && known.is_none_or(|known| !Arc::ptr_eq(&known, &copy)) {
-            // This may replace a newer copy, which costs the next lookup a refresh and no more.
-            lock(&self.copies).insert(rank, Arc::clone(&copy));
+        if copy.is_whole() && known.is_none_or(|known| !Shared::ptr_eq(&known, &copy)) {
+            // To lose this copy, or a newer one, costs the next lookup a refresh and no more.
+            let mut copies = lock(&part.copies);
+            if copies.try_reserve(1).is_ok() {
+                copies.insert(rank, copy.clone());
+            }
         }
         copy.find(addr, len).map_err(|error| error.on(rank))
     }
@@ -114,8 +127,8 @@ impl<R: Registrar> DynamicWindow<R> {
     /// Collective: waits for every rank, then withdraws the table and detaches what is left.
     /// Complete your own transfers first. The window is gone even after an error.
     pub fn free(self, group: &dyn Group) -> Result<(), Error> {
-        let Self { published, table, attached, directory, .. } = self;
-        agree::free(group, directory.window_id(), move || {
+        let Part { published, table, attached, reader: _reader, .. } = self.part.into_inner()?;
+        agree::free(group, self.directory.window_id(), move || {
             let result = published.release();
             drop(table);
             let attached = attached.into_inner().unwrap_or_else(PoisonError::into_inner);
@@ -131,6 +144,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl<R: Registrar> fmt::Debug for DynamicWindow<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DynamicWindow").field("table", &self.table.range()).finish_non_exhaustive()
+        let table = self.part.get().ok().map(|part| part.table.range());
+        f.debug_struct("DynamicWindow").field("table", &table).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,6 @@
 //! What can go wrong, in a form that can travel to the other ranks.
 
+use monitor_core::internal::heap::{self, NoMemory};
 use std::borrow::Cow;
 use std::{error, fmt, io};
 
@@ -28,37 +29,47 @@ kinds! {
     /// The embedder's own failure, or one that only a newer release has a kind for.
     Other = 0,
     /// An address, a length, a rank or a setting makes no sense.
-    InvalidArgument = 1,
-    /// The system denied the window memory.
-    OutOfMemory = 2,
+    BadArgument = 1,
+    /// The system denied the window or its cache memory, or a thread.
+    System = 2,
+    /// The window, or the registrar, belongs to the process that this one was forked from.
+    Forked = 3,
+    /// The registrar refused, and part of the range is not mapped.
+    Unmapped = 4,
+    /// The registrar refused, and the memory is read-only or inaccessible.
+    Protected = 5,
+    /// The memory migrates between host and device.
+    ManagedMemory = 6,
+    /// The memory is not of the stated kind, or its driver cannot answer.
+    Device = 7,
     /// Pinning would exceed `RLIMIT_MEMLOCK`.
-    LockLimit = 3,
+    LockLimit = 8,
     /// The registrar is out of memory or slots.
-    RegistrarFull = 4,
+    RegistrarFull = 9,
     /// Registering or deregistering failed for another reason.
-    Registration = 5,
+    RegistrarFailed = 10,
     /// The registrar or the key function panicked.
-    Panicked = 6,
+    Panicked = 11,
     /// The ranks made different collective calls, or freed different windows.
-    Mismatch = 7,
+    Mismatch = 12,
     /// A call to the [`Group`](crate::Group) failed. Only this rank may know.
-    Group = 8,
+    Group = 13,
     /// A one-sided read failed.
-    Read = 9,
+    Read = 14,
     /// No region is attached at the address.
-    NotAttached = 10,
+    NotAttached = 15,
     /// The range runs past the end of its region or window.
-    OutOfRange = 11,
+    OutOfRange = 16,
     /// The range overlaps an attached region.
-    Overlap = 12,
+    Overlap = 17,
     /// The table holds as many regions as it can.
-    TableFull = 13,
+    TableFull = 18,
     /// The target stayed in the middle of an update until the timeout.
-    Busy = 14,
+    Busy = 19,
     /// The target's table is damaged, or gone.
-    CorruptTable = 15,
+    CorruptTable = 20,
     /// The target's table has a version that this release cannot read.
-    NewerTable = 16,
+    NewerTable = 21,
 }
 
 /// What failed, where, and why. After a collective call it is equal on every rank.
@@ -70,12 +81,9 @@ pub struct Error {
     message: Cow<'static, str>,
 }
 
-/// The words in which an error travels: its kind, its `errno`, its text's length, and the text.
-pub(crate) const REPORT_WORDS: usize = 64;
-const TEXT_BYTES: usize = (REPORT_WORDS - 3) * 8;
-
 impl Error {
-    /// An error of the embedder's own, to pass to [`agree`](crate::agree).
+    /// An error of the embedder's own: for [`agree`](crate::agree), or from a
+    /// [`Group`](crate::Group) or a [`RemoteRead`](crate::RemoteRead).
     pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
         Self { kind, rank: None, errno: None, message: message.into() }
     }
@@ -95,31 +103,60 @@ impl Error {
         self.errno
     }
 
-    pub(crate) fn io(kind: ErrorKind, what: &str, cause: &io::Error) -> Self {
-        Self { errno: cause.raw_os_error(), ..Self::new(kind, format!("{what}: {cause}")) }
+    /// The text is lost if there is no memory for it.
+    pub(crate) fn text(kind: ErrorKind, message: fmt::Arguments) -> Self {
+        Self::new(kind, heap::text(message))
+    }
+
+    /// The failure of `what`, which this one caused.
+    pub(crate) fn within(self, kind: ErrorKind, what: impl fmt::Display) -> Self {
+        Self { errno: self.errno, ..Self::text(kind, format_args!("{what}: {self}")) }
     }
 
     pub(crate) fn on(self, rank: usize) -> Self {
         Self { rank: Some(rank), ..self }
     }
+}
 
-    pub(crate) fn to_report(&self) -> [i64; REPORT_WORDS] {
-        let len = self.message.floor_char_boundary(TEXT_BYTES);
-        let mut text = [0; TEXT_BYTES];
-        text[..len].copy_from_slice(&self.message.as_bytes()[..len]);
-        std::array::from_fn(|index| match index {
-            0 => self.kind as i64,
-            1 => self.errno.map_or(i64::MIN, i64::from),
-            2 => len as i64,
-            _ => i64::from_le_bytes(text.as_chunks().0[index - 3]),
-        })
+/// The words in which an error travels: whether every rank has room for its text, its kind, its
+/// `errno`, its text's length, and the text. A rank that has no say in one gives `i64::MAX`.
+pub(crate) struct Report {
+    pub words: [i64; REPORT_WORDS],
+    room: String,
+}
+
+const TEXT_BYTES: usize = 488;
+const REPORT_WORDS: usize = 4 + TEXT_BYTES / 8;
+
+impl Report {
+    /// This rank's part. One rank has the error.
+    pub fn new(error: Option<&Error>) -> Self {
+        let (mut words, mut room) = ([i64::MAX; REPORT_WORDS], String::new());
+        let [has_room, kind, errno, len, text @ ..] = &mut words;
+        *has_room = room.try_reserve_exact(TEXT_BYTES).is_ok().into();
+        if let Some(error) = error {
+            let (mut bytes, kept) =
+                ([0; TEXT_BYTES], error.message.floor_char_boundary(TEXT_BYTES));
+            bytes[..kept].copy_from_slice(&error.message.as_bytes()[..kept]);
+            *text = std::array::from_fn(|index| i64::from_le_bytes(bytes.as_chunks().0[index]));
+            (*kind, *len) = (error.kind as i64, kept as i64);
+            *errno = error.errno.map_or(i64::MIN, i64::from);
+        }
+        Self { words, room }
     }
 
-    pub(crate) fn from_report(report: &[i64; REPORT_WORDS]) -> Self {
-        let [kind, errno, len, text @ ..] = report;
-        let text: Vec<u8> = text.iter().flat_map(|w| w.to_le_bytes()).take(*len as usize).collect();
-        let message = String::from_utf8_lossy(&text).into_owned();
-        Self { errno: (*errno).try_into().ok(), ..Self::new(ErrorKind::from_code(*kind), message) }
+    /// The error, once the words are reduced. It is the same on every rank, and allocates nothing.
+    pub fn into_error(mut self) -> Error {
+        let [has_room, kind, errno, len, text @ ..] = self.words;
+        let message = if has_room == 1 && self.room.capacity() >= TEXT_BYTES {
+            let bytes = text.map(i64::to_le_bytes);
+            let bytes = &bytes.as_flattened()[..TEXT_BYTES.min(len as usize)];
+            self.room.push_str(bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid()));
+            Cow::Owned(self.room)
+        } else {
+            Cow::Borrowed("(a rank has no memory to describe the failure)")
+        };
+        Error { errno: errno.try_into().ok(), ..Error::new(ErrorKind::from_code(kind), message) }
     }
 }
 
@@ -127,16 +164,37 @@ impl From<mrcache::Error> for Error {
     fn from(error: mrcache::Error) -> Self {
         use mrcache::ErrorKind as Cache;
         let kind = match error.kind() {
-            Cache::ZeroLength | Cache::RangeWraps | Cache::NullAddress => {
-                ErrorKind::InvalidArgument
+            Cache::ZeroLength | Cache::RangeWraps | Cache::NullAddress | Cache::BadOption => {
+                ErrorKind::BadArgument
             }
-            Cache::System => ErrorKind::OutOfMemory,
+            Cache::System | Cache::MonitorUnavailable => ErrorKind::System,
+            Cache::Forked => ErrorKind::Forked,
+            Cache::Unmapped => ErrorKind::Unmapped,
+            Cache::Protected => ErrorKind::Protected,
+            Cache::ManagedMemory => ErrorKind::ManagedMemory,
+            Cache::Device => ErrorKind::Device,
             Cache::LockLimit => ErrorKind::LockLimit,
             Cache::RegistrarFull => ErrorKind::RegistrarFull,
             Cache::RegistrarPanicked => ErrorKind::Panicked,
-            _ => ErrorKind::Registration,
+            _ => ErrorKind::RegistrarFailed,
         };
-        Self { errno: error.errno(), ..Self::new(kind, error.to_string()) }
+        Self { errno: error.errno(), ..Self::new(kind, heap::text(error)) }
+    }
+}
+
+/// Keeps the `errno` and the text, as [`ErrorKind::Other`].
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let message = heap::text(heap::shown(&error));
+        Self { errno: error.raw_os_error(), ..Self::new(ErrorKind::Other, message) }
+    }
+}
+
+#[doc(hidden)]
+impl From<NoMemory> for Error {
+    fn from(_: NoMemory) -> Self {
+        let message = "the process is out of memory";
+        Self { errno: Some(libc::ENOMEM), ..Self::new(ErrorKind::System, message) }
     }
 }
 
@@ -156,14 +214,6 @@ pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T, Error>) -> Result<T, Err
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Error::new(ErrorKind::Panicked, format!("a callback panicked: {text}")))
+        Err(Error::text(ErrorKind::Panicked, format_args!("a callback panicked: {text}")))
     })
-}
-
-/// A buffer whose size a peer or the group's size decides, so that it may be too large.
-pub(crate) fn try_zeroed(len: usize, what: &'static str) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|_| Error::new(ErrorKind::OutOfMemory, what))?;
-    bytes.resize(len, 0);
-    Ok(bytes)
 }

@@ -4,6 +4,7 @@ use crate::agree::{self, Subject};
 use crate::directory::{Descriptor, Directory, fresh_id};
 use crate::exposed::Exposed;
 use crate::mapping::Mapping;
+use crate::unforked::Unforked;
 use crate::{Error, ErrorKind, Group, Remote, Windows};
 use mrcache::{Access, AcquireOptions, AddrRange, Handle, Registrar};
 use std::fmt;
@@ -11,8 +12,10 @@ use std::fmt;
 /// One range of memory on each rank, registered to the byte and outside the cache.
 ///
 /// Dropping it releases this rank's part at once and tells nobody; [`free`](Self::free) waits.
+/// In a forked child it has no memory, its calls give [`ErrorKind::Forked`], and dropping it does
+/// nothing.
 pub struct FixedWindow<R: Registrar> {
-    part: Part<R>,
+    part: Unforked<Part<R>>,
     directory: Directory,
 }
 
@@ -40,7 +43,7 @@ impl<R: Registrar> FixedWindow<R> {
             let descriptor = Descriptor { base, len: len as u64, id: fresh_id() };
             Ok((Part { exposed, _allocated: allocated }, descriptor))
         })?;
-        Ok(Self { part, directory })
+        Ok(Self { part: Unforked::new(part), directory })
     }
 
     /// This rank's memory; empty and at zero if it has none.
@@ -50,20 +53,23 @@ impl<R: Registrar> FixedWindow<R> {
 
     /// The registration of this rank's memory, for its local key.
     pub fn handle(&self) -> Option<&Handle<R>> {
-        self.part.exposed.as_ref().map(|exposed| &exposed.handle)
+        self.part.get().ok()?.exposed.as_ref().map(|exposed| &exposed.handle)
     }
 
     /// How many bytes `rank` has.
     pub fn len_of(&self, rank: usize) -> Result<u64, Error> {
+        self.part.get()?;
         Ok(self.directory.get(rank)?.len)
     }
 
     /// Where `len` bytes at `offset` in the memory of `rank` are. It does not communicate.
     pub fn resolve(&self, rank: usize, offset: u64, len: u64) -> Result<Remote, Error> {
+        self.part.get()?;
         let Descriptor { base, len: size, .. } = self.directory.get(rank)?;
         if offset.checked_add(len).is_none_or(|end| end > size) {
-            let message = format!("{len} bytes at offset {offset} are outside its {size} bytes");
-            return Err(Error::new(ErrorKind::OutOfRange, message).on(rank));
+            let message =
+                format_args!("{len} bytes at offset {offset} are outside its {size} bytes");
+            return Err(Error::text(ErrorKind::OutOfRange, message).on(rank));
         }
         Ok(base.plus(offset))
     }
@@ -71,7 +77,7 @@ impl<R: Registrar> FixedWindow<R> {
     /// Collective: waits for every rank, then deregisters. Complete your own transfers first.
     /// The window is gone even after an error.
     pub fn free(self, group: &dyn Group) -> Result<(), Error> {
-        let mut part = self.part;
+        let mut part = self.part.into_inner()?;
         let release = || part.exposed.take().map_or(Ok(()), Exposed::release);
         agree::free(group, self.directory.window_id(), release)
     }

@@ -14,6 +14,7 @@ mod process_read;
 mod remote;
 mod table;
 mod thread_group;
+mod unforked;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod windows;

@@ -3,12 +3,11 @@
 use crate::{Error, ErrorKind};
 use mrcache::AddrRange;
 use std::sync::atomic::AtomicU64;
-use std::{io, process, ptr, slice};
+use std::{io, ptr, slice};
 
 /// A zeroed anonymous mapping.
 pub(crate) struct Mapping {
     range: AddrRange,
-    owner: u32,
 }
 
 impl Mapping {
@@ -18,10 +17,10 @@ impl Mapping {
         // SAFETY: the kernel chooses an unused address.
         let addr = unsafe { libc::mmap(ptr::null_mut(), len, rights, flags, -1, 0) };
         if addr == libc::MAP_FAILED {
-            let cause = io::Error::last_os_error();
-            return Err(Error::io(ErrorKind::OutOfMemory, &format!("mapping {len} bytes"), &cause));
+            let cause = Error::from(io::Error::last_os_error());
+            return Err(cause.within(ErrorKind::System, format_args!("mapping {len} bytes")));
         }
-        Ok(Self { range: AddrRange::saturating(addr as usize, len), owner: process::id() })
+        Ok(Self { range: AddrRange::saturating(addr as usize, len) })
     }
 
     pub fn range(&self) -> AddrRange {
@@ -36,10 +35,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // After `ibv_fork_init` a child inherits no registered page, and reuses the addresses.
-        if self.owner == process::id() {
-            // SAFETY: the mapping is ours, and no borrow of it is left.
-            unsafe { libc::munmap(self.range.start() as *mut _, self.range.len()) };
-        }
+        // SAFETY: the mapping is ours, and no borrow of it is left.
+        unsafe { libc::munmap(self.range.start() as *mut _, self.range.len()) };
     }
 }

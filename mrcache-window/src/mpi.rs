@@ -3,7 +3,7 @@
 use crate::{Error, ErrorKind, Group};
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
-use std::{io, ptr};
+use std::ptr;
 
 unsafe extern "C" {
     fn mrcache_window_mpi_open(
@@ -51,7 +51,7 @@ impl MpiGroup {
         let (mut handle, mut rank, mut size) = (0, 0, 0);
         // SAFETY: `comm` is null, or points to an `MPI_Comm`.
         check(unsafe { mrcache_window_mpi_open(comm, &mut handle, &mut rank, &mut size) })
-            .map_err(|cause| Error::io(ErrorKind::Group, "the communicator is unusable", &cause))?;
+            .map_err(|cause| cause.within(ErrorKind::Group, "the communicator is unusable"))?;
         Ok(Self { handle, rank: rank as usize, size: size as usize, on_one_thread: PhantomData })
     }
 }
@@ -65,17 +65,15 @@ impl Group for MpiGroup {
         self.size
     }
 
-    fn reduce_min(&self, values: &mut [i64]) -> io::Result<()> {
-        let count = values.len().try_into().map_err(io::Error::other)?;
+    fn reduce_min(&self, values: &mut [i64]) -> Result<(), Error> {
+        let count = count(values.len())?;
         // SAFETY: the communicator is alive, and there are `count` values.
         check(unsafe { mrcache_window_mpi_reduce_min(self.handle, values.as_mut_ptr(), count) })
     }
 
-    fn gather(&self, mine: &[u8], all: &mut [u8]) -> io::Result<()> {
-        if mine.len().checked_mul(self.size) != Some(all.len()) {
-            return Err(io::Error::other("a gather needs room for exactly one part a rank"));
-        }
-        let len = mine.len().try_into().map_err(io::Error::other)?;
+    fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
+        crate::group::check_gather(self, mine, all)?;
+        let len = count(mine.len())?;
         // SAFETY: the communicator is alive, and `all` has room for every rank's part.
         check(unsafe {
             mrcache_window_mpi_gather(self.handle, mine.as_ptr(), len, all.as_mut_ptr())
@@ -83,11 +81,15 @@ impl Group for MpiGroup {
     }
 }
 
-fn check(status: c_int) -> io::Result<()> {
+fn count(len: usize) -> Result<c_int, Error> {
+    len.try_into().map_err(|_| Error::new(ErrorKind::Group, "it is more than MPI can count"))
+}
+
+fn check(status: c_int) -> Result<(), Error> {
     match status {
         0 => Ok(()),
-        -1 => Err(io::Error::other("MPI is not initialised, or has been finalised")),
-        -2 => Err(io::Error::other("it is null, or an inter-communicator")),
-        code => Err(io::Error::other(format!("MPI returned error code {code}"))),
+        -1 => Err(Error::new(ErrorKind::Group, "MPI is not initialised, or has been finalised")),
+        -2 => Err(Error::new(ErrorKind::Group, "it is null, or an inter-communicator")),
+        code => Err(Error::text(ErrorKind::Group, format_args!("MPI returned error code {code}"))),
     }
 }

@@ -3,6 +3,7 @@
 use crate::agree::Subject;
 use crate::directory::{Descriptor, Directory};
 use crate::{Error, ErrorKind, Group, Remote, RemoteRead};
+use monitor_core::internal::read_file;
 use std::os::unix::fs::MetadataExt;
 use std::{fmt, fs, io, process};
 use xxhash_rust::xxh64::xxh64;
@@ -21,7 +22,7 @@ impl ProcessRead {
     /// Collective: learns each rank's process. Reading a rank on another machine is an error.
     pub fn connect(group: &dyn Group) -> Result<Self, Error> {
         let (namespace, directory) = Directory::exchange(group, Subject::ProcessRead, || {
-            let failed = |cause| Error::io(ErrorKind::Read, "reading /proc failed", &cause);
+            let failed = |cause| Error::from(cause).within(ErrorKind::Read, "reading /proc failed");
             let id = namespace().map_err(failed)?;
             Ok((id, Descriptor { base: Remote::new(0, process::id().into()), len: 0, id }))
         })?;
@@ -40,13 +41,14 @@ impl ProcessRead {
 }
 
 fn namespace() -> io::Result<u64> {
-    let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
-    Ok(xxh64(&boot, fs::metadata("/proc/self/ns/pid")?.ino()))
+    let mut buffer = [0; 64];
+    let boot = read_file(c"/proc/sys/kernel/random/boot_id", &mut buffer)?;
+    Ok(xxh64(boot.as_bytes(), fs::metadata("/proc/self/ns/pid")?.ino()))
 }
 
 impl RemoteRead for ProcessRead {
-    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
-        let pid = self.pid(rank).map_err(io::Error::other)? as libc::pid_t;
+    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
+        let pid = self.pid(rank)? as libc::pid_t;
         let mut done = 0;
         while done < into.len() {
             let (rest, addr) = (&mut into[done..], from.plus(done as u64).addr());
@@ -54,8 +56,8 @@ impl RemoteRead for ProcessRead {
             let remote = libc::iovec { iov_base: addr as *mut _, iov_len: rest.len() };
             // SAFETY: only `rest` is written, and the kernel checks the other side.
             match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
-                ..0 => return Err(io::Error::last_os_error()),
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                ..0 => return Err(io::Error::last_os_error().into()),
+                0 => return Err(Error::new(ErrorKind::Read, "the kernel copied nothing")),
                 count => done += count as usize,
             }
         }

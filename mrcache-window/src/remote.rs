@@ -1,6 +1,6 @@
 //! Places in a peer's memory, and how the embedder reads them.
 
-use std::io;
+use crate::Error;
 use std::sync::Arc;
 
 /// What a transport needs to reach bytes on another rank.
@@ -37,12 +37,13 @@ pub trait RemoteRead: Send + Sync {
     /// never the caller's own.
     ///
     /// The bytes may be read in any order, but each during this call. No lock of the window is
-    /// held, so it may drive progress, and attach, detach and resolve.
-    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()>;
+    /// held, so it may drive progress, and attach, detach and resolve. An error fails the lookup
+    /// with [`ErrorKind::Read`](crate::ErrorKind::Read), which keeps its text and `errno`.
+    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error>;
 }
 
 impl<T: RemoteRead + ?Sized> RemoteRead for Arc<T> {
-    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
+    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
         (**self).read(rank, from, into)
     }
 }

@@ -1,63 +1,85 @@
 //! A group whose ranks are threads.
 
-use crate::Group;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::{io, mem};
+use crate::{Error, ErrorKind, Group};
+use monitor_core::internal::heap::{self, Shared};
+use std::fmt;
+use std::iter::repeat_n;
+use std::ops::Range;
+use std::sync::{Condvar, Mutex, PoisonError};
 
 /// One rank of a group inside one process, for tests and for jobs of a single rank.
 ///
 /// Once a rank is dropped, as when its thread panics, the others' calls fail instead of waiting.
-#[derive(Debug)]
 pub struct ThreadGroup {
     rank: usize,
     size: usize,
-    shared: Arc<(Mutex<Meeting>, Condvar)>,
+    shared: Shared<(Mutex<Meeting>, Condvar)>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Meeting {
     arrived: usize,
-    round: u64,
-    pending: Vec<i64>,
-    /// Of the last round. The next cannot end before every rank has taken this.
-    result: Arc<Vec<i64>>,
+    round: usize,
+    /// Of the call that the first to arrive is making.
+    len: usize,
+    /// By the round's parity. No round can end before every rank has read the one before.
+    least: [Vec<i64>; 2],
     is_broken: bool,
+}
+
+/// How many values one round carries. A longer call takes several, so that none allocates.
+fn round_len(size: usize) -> usize {
+    size.saturating_mul(32).max(128)
 }
 
 impl ThreadGroup {
     /// The ranks of a new group, in order. Give each to a thread.
-    pub fn ranks(size: usize) -> Vec<Self> {
-        let shared = Arc::default();
-        (0..size).map(|rank| Self { rank, size, shared: Arc::clone(&shared) }).collect()
+    pub fn ranks(size: usize) -> Result<Vec<Self>, Error> {
+        let room = || heap::collect(repeat_n(0, round_len(size)));
+        let meeting = Meeting { least: [room()?, room()?], ..Meeting::default() };
+        let shared = Shared::new((Mutex::new(meeting), Condvar::new()))?;
+        Ok(heap::collect((0..size).map(|rank| Self { rank, size, shared: shared.clone() }))?)
     }
 
-    /// The minimum of `len` values, of which this rank has a say in those from `first` on.
-    fn meet(&self, len: usize, first: usize, mine: &[i64]) -> io::Result<Arc<Vec<i64>>> {
-        let (meeting, changed) = &*self.shared;
+    /// Replaces each value with its minimum. This rank has a say only in those at `mine`.
+    fn meet<T>(&self, values: &mut [T], mine: Range<usize>) -> Result<(), Error>
+    where
+        T: Copy + Into<i64> + TryFrom<i64>,
+    {
+        let ((meeting, changed), len) = (&*self.shared, values.len());
         let mut meeting = meeting.lock().unwrap_or_else(PoisonError::into_inner);
-        if meeting.arrived == 0 {
-            meeting.pending = vec![i64::MAX; len];
+        for first in (0..len.max(1)).step_by(round_len(self.size)) {
+            let (round, end) = (meeting.round, len.min(first + round_len(self.size)));
+            if meeting.arrived == 0 {
+                meeting.len = len;
+                meeting.least[round % 2][..end - first].fill(i64::MAX);
+            }
+            for (at, value) in
+                values[..mine.end.min(end)].iter().enumerate().skip(mine.start.max(first))
+            {
+                let least = &mut meeting.least[round % 2][at - first];
+                *least = (*value).into().min(*least);
+            }
+            meeting.is_broken |= meeting.len != len;
+            meeting.arrived += 1;
+            if meeting.is_broken {
+                changed.notify_all();
+            } else if meeting.arrived == self.size {
+                (meeting.arrived, meeting.round) = (0, round + 1);
+                changed.notify_all();
+            }
+            meeting = changed
+                .wait_while(meeting, |meeting| meeting.round == round && !meeting.is_broken)
+                .unwrap_or_else(PoisonError::into_inner);
+            if meeting.round == round {
+                let message = "a rank has left the group, or made another call";
+                return Err(Error::new(ErrorKind::Group, message));
+            }
+            for (value, least) in values[first..end].iter_mut().zip(&meeting.least[round % 2]) {
+                *value = T::try_from(*least).unwrap_or(*value);
+            }
         }
-        meeting.is_broken |= meeting.pending.len() != len;
-        for (least, value) in meeting.pending.iter_mut().skip(first).zip(mine) {
-            *least = (*least).min(*value);
-        }
-        let round = meeting.round;
-        meeting.arrived += 1;
-        if meeting.is_broken {
-            changed.notify_all();
-        } else if meeting.arrived == self.size {
-            meeting.result = Arc::new(mem::take(&mut meeting.pending));
-            (meeting.arrived, meeting.round) = (0, round + 1);
-            changed.notify_all();
-        }
-        let meeting = changed
-            .wait_while(meeting, |meeting| meeting.round == round && !meeting.is_broken)
-            .unwrap_or_else(PoisonError::into_inner);
-        if meeting.round == round {
-            return Err(io::Error::other("a rank has left the group, or made another call"));
-        }
-        Ok(Arc::clone(&meeting.result))
+        Ok(())
     }
 }
 
@@ -70,17 +92,15 @@ impl Group for ThreadGroup {
         self.size
     }
 
-    fn reduce_min(&self, values: &mut [i64]) -> io::Result<()> {
-        let least = self.meet(values.len(), 0, values)?;
-        values.copy_from_slice(&least);
-        Ok(())
+    fn reduce_min(&self, values: &mut [i64]) -> Result<(), Error> {
+        self.meet(values, 0..values.len())
     }
 
-    fn gather(&self, mine: &[u8], all: &mut [u8]) -> io::Result<()> {
-        let mine: Vec<i64> = mine.iter().map(|&byte| byte.into()).collect();
-        let gathered = self.meet(all.len(), self.rank * mine.len(), &mine)?;
-        all.iter_mut().zip(gathered.iter()).for_each(|(byte, value)| *byte = *value as u8);
-        Ok(())
+    fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
+        crate::group::check_gather(self, mine, all)?;
+        let place = self.rank * mine.len()..(self.rank + 1) * mine.len();
+        all[place.clone()].copy_from_slice(mine);
+        self.meet(all, place)
     }
 }
 
@@ -89,5 +109,37 @@ impl Drop for ThreadGroup {
         let (meeting, changed) = &*self.shared;
         meeting.lock().unwrap_or_else(PoisonError::into_inner).is_broken = true;
         changed.notify_all();
+    }
+}
+
+impl fmt::Debug for ThreadGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ThreadGroup")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_may_be_longer_than_a_round_or_empty() {
+        std::thread::scope(|scope| {
+            for group in ThreadGroup::ranks(3).unwrap() {
+                scope.spawn(move || {
+                    let mut values: Vec<_> = (0..300).map(|at| at + group.rank as i64).collect();
+                    group.reduce_min(&mut values).unwrap();
+                    assert_eq!(values, Vec::from_iter(0..300));
+                    group.reduce_min(&mut []).unwrap();
+                    let mut all = [[9; 100]; 3];
+                    group.gather(&[200 + group.rank as u8; 100], all.as_flattened_mut()).unwrap();
+                    assert_eq!(all, [[200; 100], [201; 100], [202; 100]]);
+                    assert_eq!(group.gather(&[0], &mut [0]).unwrap_err().kind(), ErrorKind::Group);
+                });
+            }
+        });
     }
 }

@@ -1,7 +1,9 @@
 //! One-sided reads over RDMA, through `verbs.c`.
 
 use crate::mapping::Mapping;
-use crate::{Error, Remote, RemoteRead};
+use crate::unforked::Unforked;
+use crate::{Error, ErrorKind, Remote, RemoteRead};
+use monitor_core::internal::heap;
 use mrcache::{Access, AcquireOptions, Cache, Handle};
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, PoisonError};
@@ -24,13 +26,15 @@ unsafe extern "C" {
 const BUFFER_LEN: usize = 64 << 10;
 const READ_ID: u64 = u64::from_be_bytes(*b"mrcwread");
 
-type QueuePairs = dyn Fn(usize) -> io::Result<*mut c_void> + Send + Sync;
+type QueuePairs = dyn Fn(usize) -> Result<*mut c_void, Error> + Send + Sync;
 
 /// Reads with `IBV_WR_RDMA_READ` on the caller's reliable-connected queue pairs, one read at a
 /// time, through a buffer of its own. So a lookup registers nothing, and works at the lock limit.
 ///
 /// A transport that shares its completion queues implements [`RemoteRead`] itself.
-pub struct VerbsRead {
+pub struct VerbsRead(Unforked<Reader>);
+
+struct Reader {
     queue_pair: Box<QueuePairs>,
     handle: Handle<Verbs>,
     buffer: Mapping,
@@ -48,19 +52,25 @@ impl VerbsRead {
     /// Its `timeout` must not be zero, or a dead peer is waited for for ever.
     pub unsafe fn new(
         cache: &Cache<Verbs>,
-        queue_pair: impl Fn(usize) -> io::Result<*mut c_void> + Send + Sync + 'static,
+        queue_pair: impl Fn(usize) -> Result<*mut c_void, Error> + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let buffer = Mapping::new(BUFFER_LEN)?;
+        let (queue_pair, buffer) = (heap::boxed(queue_pair)?, Mapping::new(BUFFER_LEN)?);
         let (start, exact) = (buffer.range().start(), AcquireOptions::new().uncached());
         let handle = cache.acquire_with(start, BUFFER_LEN, Access::LOCAL_WRITE, exact)?;
-        Ok(Self { queue_pair: Box::new(queue_pair), handle, buffer, in_flight: Mutex::new(false) })
+        Ok(Self(Unforked::new(Reader { queue_pair, handle, buffer, in_flight: Mutex::new(false) })))
     }
+}
 
-    fn read_part(&self, qp: *mut c_void, from: Remote, into: &mut [u8]) -> io::Result<()> {
-        let rkey = from.key().try_into().map_err(|_| io::Error::other("the key is no rkey"))?;
+fn failed(message: &'static str) -> Error {
+    Error::new(ErrorKind::Read, message)
+}
+
+impl Reader {
+    fn read_part(&self, qp: *mut c_void, from: Remote, into: &mut [u8]) -> Result<(), Error> {
+        let rkey = from.key().try_into().map_err(|_| failed("the key is no rkey"))?;
         let mut in_flight = self.in_flight.lock().unwrap_or_else(PoisonError::into_inner);
         if *in_flight {
-            return Err(io::Error::other("an earlier read never completed; make a new reader"));
+            return Err(failed("an earlier read never completed; make a new reader"));
         }
         let (buffer, lkey) = (self.buffer.range().start(), self.handle.key().lkey());
         let len = into.len() as u32;
@@ -69,7 +79,7 @@ impl VerbsRead {
             mrcache_window_verbs_post(qp, READ_ID, buffer as u64, len, lkey, from.addr(), rkey)
         };
         if errno != 0 {
-            return Err(io::Error::from_raw_os_error(errno));
+            return Err(io::Error::from_raw_os_error(errno).into());
         }
         *in_flight = true;
         let (mut id, mut status) = (0, 0);
@@ -78,13 +88,14 @@ impl VerbsRead {
             match unsafe { mrcache_window_verbs_poll(qp, &mut id, &mut status) } {
                 0 => thread::yield_now(),
                 1 if id == READ_ID => break,
-                1 => return Err(io::Error::other("the completion queue is in use elsewhere")),
-                _ => return Err(io::Error::other("ibv_poll_cq failed")),
+                1 => return Err(failed("the completion queue is in use elsewhere")),
+                _ => return Err(failed("ibv_poll_cq failed")),
             }
         }
         *in_flight = false;
         if status != 0 {
-            return Err(io::Error::other(format!("the read ended with ibv_wc_status {status}")));
+            let message = format_args!("the read ended with ibv_wc_status {status}");
+            return Err(Error::text(ErrorKind::Read, message));
         }
         // SAFETY: the read has ended, and the buffer is at least as long as `into`.
         unsafe { ptr::copy_nonoverlapping(buffer as *const u8, into.as_mut_ptr(), into.len()) };
@@ -93,13 +104,14 @@ impl VerbsRead {
 }
 
 impl RemoteRead for VerbsRead {
-    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
-        let qp = (self.queue_pair)(rank)?;
+    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
+        let reader = self.0.get()?;
+        let qp = (reader.queue_pair)(rank)?;
         if qp.is_null() {
-            return Err(io::Error::other("there is no queue pair to that rank"));
+            return Err(failed("there is no queue pair to that rank"));
         }
         let mut parts = (0..).step_by(BUFFER_LEN).zip(into.chunks_mut(BUFFER_LEN));
-        parts.try_for_each(|(offset, part)| self.read_part(qp, from.plus(offset), part))
+        parts.try_for_each(|(offset, part)| reader.read_part(qp, from.plus(offset), part))
     }
 }
 

@@ -2,38 +2,44 @@
 
 use crate::exposed::Exposed;
 use crate::{DynamicWindow, Error, FixedWindow, Group, Remote, RemoteRead};
+use monitor_core::internal::heap::{self, Shared};
 use mrcache::{Access, AcquireOptions, Cache, Registrar};
+use std::borrow::Borrow;
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 type KeyFunction<K> = dyn Fn(&K) -> u64 + Send + Sync;
+
+/// What the windows of one [`Windows`] have in common.
+struct Source<R: Registrar> {
+    cache: Box<dyn Borrow<Cache<R>> + Send + Sync>,
+    remote_key: Box<KeyFunction<R::Key>>,
+}
 
 /// Makes windows on one cache.
 ///
 /// The calls that take a [`Group`] are collective: every rank makes them, in the same order. They
 /// succeed everywhere, or fail everywhere with the same error and with nothing left pinned.
 pub struct Windows<R: Registrar> {
-    cache: Arc<Cache<R>>,
-    remote_key: Arc<KeyFunction<R::Key>>,
+    source: Shared<Source<R>>,
     offsets: bool,
     pub(crate) capacity: usize,
     pub(crate) timeout: Duration,
 }
 
 impl<R: Registrar> Windows<R> {
-    /// `remote_key` says what a peer needs of a registration: `|key| key.rkey().into()` for verbs.
+    /// `cache` is a [`Cache`], or an `Arc` or a `&'static` of one. `remote_key` says what a peer
+    /// needs of a registration: `|key| key.rkey().into()` for verbs.
+    ///
+    /// This call is local, and fails without memory. Like that of opening the cache, its result
+    /// may be passed through [`agree`](crate::agree).
     pub fn new(
-        cache: impl Into<Arc<Cache<R>>>,
+        cache: impl Borrow<Cache<R>> + Send + Sync + 'static,
         remote_key: impl Fn(&R::Key) -> u64 + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            cache: cache.into(),
-            remote_key: Arc::new(remote_key),
-            offsets: false,
-            capacity: 4096,
-            timeout: Duration::from_secs(5),
-        }
+    ) -> Result<Self, Error> {
+        let source = Source { cache: heap::boxed(cache)?, remote_key: heap::boxed(remote_key)? };
+        let (source, timeout) = (Shared::new(source)?, Duration::from_secs(5));
+        Ok(Self { source, offsets: false, capacity: 4096, timeout })
     }
 
     /// For a transport whose remote addresses count from the start of the registration, as
@@ -57,8 +63,8 @@ impl<R: Registrar> Windows<R> {
     }
 
     /// The cache, for the local buffers of a transfer.
-    pub fn cache(&self) -> &Arc<Cache<R>> {
-        &self.cache
+    pub fn cache(&self) -> &Cache<R> {
+        (*self.source.cache).borrow()
     }
 
     /// Collective: a window over `len` bytes of the caller's at `addr`. The length may differ
@@ -89,7 +95,7 @@ impl<R: Registrar> Windows<R> {
         group: &dyn Group,
         reader: impl RemoteRead + 'static,
     ) -> Result<DynamicWindow<R>, Error> {
-        DynamicWindow::new(self, group, Box::new(reader))
+        DynamicWindow::new(self, group, reader)
     }
 
     pub(crate) fn expose(
@@ -99,16 +105,16 @@ impl<R: Registrar> Windows<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Exposed<R>, Error> {
-        let handle = self.cache.acquire_with(addr, len, access, options)?;
+        let handle = self.cache().acquire_with(addr, len, access, options)?;
         let origin = if self.offsets { handle.range().start() } else { 0 };
-        let key = crate::error::catch(|| Ok((self.remote_key)(handle.key())))?;
+        let key = crate::error::catch(|| Ok((self.source.remote_key)(handle.key())))?;
         Ok(Exposed { handle, remote: Remote::new((addr - origin) as u64, key) })
     }
 }
 
 impl<R: Registrar> Clone for Windows<R> {
     fn clone(&self) -> Self {
-        Self { cache: Arc::clone(&self.cache), remote_key: Arc::clone(&self.remote_key), ..*self }
+        Self { source: self.source.clone(), ..*self }
     }
 }
 

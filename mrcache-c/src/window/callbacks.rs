@@ -3,7 +3,8 @@
 use crate::args::{Growable, Opaque, null, read_struct};
 use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::error::Failure;
-use mrcache_window::{Group, Remote, RemoteRead};
+use monitor_core::internal::heap;
+use mrcache_window::{Error, ErrorKind, Group, Remote, RemoteRead};
 use std::ffi::{c_int, c_void};
 use std::io;
 
@@ -35,7 +36,9 @@ pub struct mrcache_group_t {
 }
 
 // SAFETY: a size, pointers, and two integers that fill a word.
-unsafe impl Growable for mrcache_group_t {}
+unsafe impl Growable for mrcache_group_t {
+    const MIN_SIZE: usize = std::mem::offset_of!(Self, gather) + size_of::<usize>();
+}
 
 /// Remote addresses count from the start of their registration, and are not virtual addresses.
 pub const MRCACHE_TRANSPORT_OFFSETS: u32 = 1;
@@ -74,7 +77,9 @@ pub struct mrcache_transport_t {
 }
 
 // SAFETY: a size, pointers, and integers that fill whole words.
-unsafe impl Growable for mrcache_transport_t {}
+unsafe impl Growable for mrcache_transport_t {
+    const MIN_SIZE: usize = std::mem::offset_of!(Self, timeout_ms) + size_of::<u64>();
+}
 
 /// A copy of the caller's group, with both its callbacks.
 pub(super) struct CGroup(mrcache_group_t);
@@ -104,7 +109,7 @@ impl Group for CGroup {
         self.0.size as usize
     }
 
-    fn reduce_min(&self, values: &mut [i64]) -> io::Result<()> {
+    fn reduce_min(&self, values: &mut [i64]) -> Result<(), Error> {
         // SAFETY: the promise made to `new`.
         let call = |reduce: unsafe extern "C" fn(_, _, _) -> _| unsafe {
             reduce(self.0.context, values.as_mut_ptr(), values.len())
@@ -112,7 +117,7 @@ impl Group for CGroup {
         check(self.0.reduce_min.map(call))
     }
 
-    fn gather(&self, mine: &[u8], all: &mut [u8]) -> io::Result<()> {
+    fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
         // SAFETY: the promise made to `new`; the windows give `all` room for every rank.
         check(self.0.gather.map(|gather| unsafe {
             gather(self.0.context, mine.as_ptr().cast(), mine.len(), all.as_mut_ptr().cast())
@@ -127,7 +132,7 @@ pub(super) struct CRead {
 }
 
 impl RemoteRead for CRead {
-    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
+    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
         let (context, bytes) = (self.context.get(), into.as_mut_ptr().cast());
         // SAFETY: the header makes the callback last as long as the window.
         let status =
@@ -136,10 +141,13 @@ impl RemoteRead for CRead {
     }
 }
 
-fn check(status: Option<c_int>) -> io::Result<()> {
+fn check(status: Option<c_int>) -> Result<(), Error> {
     match status.unwrap_or(-libc::ENOSYS) {
         0 => Ok(()),
-        status @ -4095..0 => Err(io::Error::from_raw_os_error(-status)),
-        status => Err(io::Error::other(format!("the callback returned {status}"))),
+        status @ -4095..0 => Err(io::Error::from_raw_os_error(-status).into()),
+        status => Err(Error::new(
+            ErrorKind::Other,
+            heap::text(format_args!("the callback returned {status}")),
+        )),
     }
 }

@@ -2,20 +2,35 @@
 //! rank strands no other.
 
 use super::callbacks::*;
-use super::codes::guard_window;
 use crate::args::{Opaque, output, read_struct};
 use crate::cache::{mrcache_t, share};
-use crate::error::guard_void;
+use crate::codes::MRCACHE_ERR_FORKED;
+use crate::error::{Failure, guard, guard_void};
 use crate::registrar::{AnyKey, AnyRegistrar};
+use monitor_core::internal::{generation, heap, is_generation};
 use mrcache::Access;
 use mrcache_window::{DynamicWindow, Error, ErrorKind, FixedWindow, ProcessRead, Windows, agree};
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 use std::time::Duration;
 
 /// Memory that the ranks of a group expose to each other: fixed, or dynamic.
-pub struct mrcache_window_t(pub(super) Window);
+/// In a forked child every call on it but `mrcache_window_drop` gives MRCACHE_ERR_FORKED.
+pub struct mrcache_window_t {
+    window: Window,
+    generation: u64,
+}
 
+impl mrcache_window_t {
+    pub(super) fn get(&self) -> Result<&Window, Failure> {
+        let text = "the window belongs to the process that this one was forked from";
+        let is_ours = is_generation(self.generation);
+        is_ours.then_some(&self.window).ok_or_else(|| Failure::new(MRCACHE_ERR_FORKED, text))
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is only ever in a box")]
 pub(super) enum Window {
     Fixed(FixedWindow<AnyRegistrar>),
     Dynamic(DynamicWindow<AnyRegistrar>),
@@ -30,7 +45,7 @@ enum Plan {
 }
 
 fn bad(text: &'static str) -> Error {
-    Error::new(ErrorKind::InvalidArgument, text)
+    Error::new(ErrorKind::BadArgument, text)
 }
 
 fn rights(bits: u32) -> Result<Access, Error> {
@@ -49,7 +64,7 @@ unsafe fn configure(
     let context = Opaque::new(transport.context);
     // SAFETY: the header makes the callback last as long as the window.
     let key = move |key: &AnyKey| unsafe { remote_key(context.get(), key.pointer.get()) };
-    let mut windows = Windows::new(cache, key);
+    let mut windows = Windows::new(cache, key)?;
     if transport.flags & !(MRCACHE_TRANSPORT_OFFSETS | MRCACHE_TRANSPORT_PROCESS_READ) != 0 {
         return Err(bad("`transport->flags` has a bit that is no MRCACHE_TRANSPORT_"));
     }
@@ -74,7 +89,7 @@ unsafe fn make(
     window: *mut *mut mrcache_window_t,
     plan: impl FnOnce(&mrcache_transport_t) -> Result<Plan, Error>,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the caller's promise.
         let (window, group) =
             unsafe { (output(window, "window", null_mut()), &CGroup::new(group)?) };
@@ -83,9 +98,9 @@ unsafe fn make(
             let transport = unsafe { read_struct(transport, "transport") }
                 .map_err(|_| bad("`transport` is null, or has a bad struct_size"))?;
             // SAFETY: the caller's promise.
-            Ok((window, unsafe { configure(cache, &transport) }?, plan(&transport)?))
+            Ok((window, unsafe { configure(cache, &transport) }?, plan(&transport)?, heap::room()?))
         });
-        let (window, windows, plan) = agree(group, checked)?;
+        let (window, windows, plan, room) = agree(group, checked)?;
         let made = match plan {
             Plan::Create(addr, len, access) => {
                 Window::Fixed(windows.create(group, addr, len, access)?)
@@ -96,7 +111,10 @@ unsafe fn make(
                 Window::Dynamic(windows.create_dynamic(group, ProcessRead::connect(group)?)?)
             }
         };
-        *window = Box::into_raw(Box::new(mrcache_window_t(made)));
+        *window = Box::into_raw(Box::write(
+            room,
+            mrcache_window_t { window: made, generation: generation() },
+        ));
         Ok(())
     })
 }
@@ -170,28 +188,33 @@ pub unsafe extern "C" fn mrcache_window_create_dynamic(
 /// Collective: waits for every rank, deregisters, and agrees on how that went. Complete your own
 /// transfers first.
 ///
-/// Ownership: takes `*window` and sets it to null, also if it then fails. After a bad argument
-/// on any rank, every rank keeps its window.
+/// Ownership: takes `*window` and sets it to null, also if it then fails. If it fails before that,
+/// as on all ranks after a bad argument on any, `*window` is unchanged and stays the caller's.
 /// Threads: any that may call the group, once no other call on this window is running.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_window_free(
     window: *mut *mut mrcache_window_t,
     group: *const mrcache_group_t,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
         let (window, group) = unsafe { (window.as_mut(), &CGroup::new(group)?) };
         let window = window.filter(|window| !window.is_null()).ok_or(bad("`window` is null"));
+        if let Ok(window) = &window {
+            // SAFETY: the header's rules. A child must not call the group.
+            unsafe { &***window }.get()?;
+        }
         let window = std::mem::replace(agree(group, window)?, null_mut());
         // SAFETY: `make` boxed it, and the caller has given it up.
-        match unsafe { Box::from_raw(window) }.0 {
+        match unsafe { Box::from_raw(window) }.window {
             Window::Fixed(window) => Ok(window.free(group)?),
             Window::Dynamic(window) => Ok(window.free(group)?),
         }
     })
 }
 
-/// Releases this rank's part of a window at once, and tells nobody. Null does nothing.
+/// Releases this rank's part of a window at once, and tells nobody. In a forked child it leaves the
+/// parent's registrations and memory alone. Null does nothing.
 ///
 /// Ownership: takes the window.
 /// Threads: any, once no other call on this window is running.
@@ -204,7 +227,7 @@ pub unsafe extern "C" fn mrcache_window_drop(window: *mut mrcache_window_t) {
 }
 
 /// Collective, for the caller's own steps: succeeds if `failure` is null on every rank. Otherwise
-/// all get MRCACHE_ERR_RANK_FAILED, with the text of the lowest rank that gave one.
+/// all get MRCACHE_ERR_WINDOW_RANK_FAILED, with the text of the lowest rank that gave one.
 ///
 /// Ownership: nothing is kept.
 /// Threads: any that may call the group.
@@ -213,14 +236,13 @@ pub unsafe extern "C" fn mrcache_window_agree(
     group: *const mrcache_group_t,
     failure: *const c_char,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
         let (group, text) =
             unsafe { (CGroup::new(group)?, (!failure.is_null()).then(|| CStr::from_ptr(failure))) };
-        let failed =
-            |text: &CStr| Error::new(ErrorKind::Other, text.to_string_lossy().into_owned());
+        let text = text.map(|text| heap::text(OsStr::from_bytes(text.to_bytes()).display()));
         // A rank that makes another call takes this vote for the one on its arguments.
         agree(&group, Ok(()))?;
-        Ok(agree(&group, text.map(failed).map_or(Ok(()), Err))?)
+        Ok(agree(&group, text.map_or(Ok(()), |text| Err(Error::new(ErrorKind::Other, text))))?)
     })
 }

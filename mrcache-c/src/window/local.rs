@@ -1,10 +1,9 @@
 //! The calls on a window that involve no other rank's help.
 
-use super::codes::guard_window;
 use super::collective::{Window, mrcache_window_t};
 use crate::args::{self, borrow, output};
 use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
-use crate::error::Failure;
+use crate::error::{Failure, guard};
 use crate::handle::{MRCACHE_ACQUIRE_UNCACHED, lend, mrcache_handle_t};
 use crate::registrar::AnyRegistrar;
 use mrcache::AcquireOptions;
@@ -22,14 +21,14 @@ fn index(rank: c_int) -> Result<usize, Failure> {
 
 impl mrcache_window_t {
     fn fixed(&self) -> Result<&FixedWindow<AnyRegistrar>, Failure> {
-        match &self.0 {
+        match self.get()? {
             Window::Fixed(window) => Ok(window),
             Window::Dynamic(_) => Err(bad("this call is for fixed windows, and this is dynamic")),
         }
     }
 
     fn dynamic(&self) -> Result<&DynamicWindow<AnyRegistrar>, Failure> {
-        match &self.0 {
+        match self.get()? {
             Window::Dynamic(window) => Ok(window),
             Window::Fixed(_) => Err(bad("this call is for dynamic windows, and this is fixed")),
         }
@@ -51,12 +50,12 @@ pub unsafe extern "C" fn mrcache_window_resolve(
     addr: *mut u64,
     key: *mut u64,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
-        let (addr, key, window) = unsafe {
-            (output(addr, "addr", 0)?, output(key, "key", 0)?, borrow(window, "window")?)
-        };
-        let remote = match &window.0 {
+        let (addr, key, window) =
+            unsafe { (output(addr, "addr", 0), output(key, "key", 0), borrow(window, "window")) };
+        let (addr, key, window) = (addr?, key?, window?);
+        let remote = match window.get()? {
             Window::Fixed(window) => window.resolve(index(rank)?, place, len),
             Window::Dynamic(window) => window.resolve(index(rank)?, place, len),
         }?;
@@ -79,7 +78,7 @@ pub unsafe extern "C" fn mrcache_window_attach(
     access: u32,
     flags: u32,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
         let window = unsafe { borrow(window, "window") }?.dynamic()?;
         let options = match flags {
@@ -102,7 +101,7 @@ pub unsafe extern "C" fn mrcache_window_detach(
     addr: *const c_void,
 ) -> c_int {
     // SAFETY: the header's rules.
-    guard_window(|| Ok(unsafe { borrow(window, "window") }?.dynamic()?.detach(addr as usize)?))
+    guard(|| Ok(unsafe { borrow(window, "window") }?.dynamic()?.detach(addr as usize)?))
 }
 
 /// Gives the address of this rank's memory in a fixed window, or null if it has none.
@@ -114,7 +113,7 @@ pub unsafe extern "C" fn mrcache_window_base(
     window: *const mrcache_window_t,
     base: *mut *mut c_void,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
         let (base, window) =
             unsafe { (output(base, "base", null_mut())?, borrow(window, "window")?) };
@@ -133,7 +132,7 @@ pub unsafe extern "C" fn mrcache_window_len(
     rank: c_int,
     len: *mut u64,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
         let (len, window) = unsafe { (output(len, "len", 0)?, borrow(window, "window")?) };
         *len = window.fixed()?.len_of(index(rank)?)?;
@@ -150,7 +149,7 @@ pub unsafe extern "C" fn mrcache_window_handle(
     window: *const mrcache_window_t,
     handle: *mut *mut mrcache_handle_t,
 ) -> c_int {
-    guard_window(|| {
+    guard(|| {
         // SAFETY: the header's rules.
         let (handle, window) =
             unsafe { (output(handle, "handle", null_mut())?, borrow(window, "window")?) };

@@ -105,10 +105,9 @@ static void run(const char *options) {
     CHECK_EQ(entries, 0);
 
     /* The control: the library's own allocations are seen. */
-    __typeof__(&mrcache_options) write_options = CALL(mrcache_options);
-    char text[256];
+    __typeof__(&mrcache_subscribe) subscribe = CALL(mrcache_subscribe);
     prctl(PR_SET_NAME, "changer");
-    CHECK(!write_options(cache, text, sizeof text) && entries > 0);
+    CHECK(!subscribe(NULL, SIZE_MAX, listen, NULL, &subscription) && entries > 0);
 }
 
 static void hooks(void) { run("monitors=memhooks"); }

@@ -79,7 +79,7 @@ static void in_turn(const char *options, long failures, int hooks_are_in) {
     static ledger_t ledger;
     if (hooks_are_in) mrcache_close(ledger_open(&ledger, NULL));
     long finished = 0;
-    for (long first = 0;; first += hooks_are_in ? 1 : 1 + first / 4) {
+    for (long first = 0;; first++) {
         pid_t child = fork();
         if (!child) exit(session(options, first, first + failures - 1));
         int status;
@@ -96,7 +96,6 @@ static void one_fails(void) { in_turn("max_entries=2", 1, 1); }
 static void one_fails_under_uffd(void) { in_turn("max_entries=2,monitors=memhooks+uffd", 1, 1); }
 static void all_fail_from_one_on(void) { in_turn("max_entries=2", FOR_GOOD, 1); }
 
-/* The instruction decoder allocates thousands of times, so here the steps grow. */
 static void all_fail_while_the_hooks_go_in(void) {
     in_turn("max_entries=2,background=off", FOR_GOOD, 0);
 }

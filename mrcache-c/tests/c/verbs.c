@@ -89,6 +89,8 @@ static void bad_arguments_are_refused(void) {
     REFUSED(mrcache_verbs_open_with(&verbs, NULL, &cache), MRCACHE_ERR_NULL_ARGUMENT, "`pds`");
     verbs.pds = pds;
     REFUSED(mrcache_verbs_open_with(&verbs, NULL, &cache), MRCACHE_ERR_BAD_ARGUMENT, "pd_count");
+    verbs.pd_count = 65;
+    REFUSED(mrcache_verbs_open_with(&verbs, NULL, &cache), MRCACHE_ERR_BAD_ARGUMENT, "most is 64");
     verbs.pd_count = 2;
     REFUSED(mrcache_verbs_open_with(&verbs, NULL, &cache), MRCACHE_ERR_NULL_ARGUMENT, "`pd`");
     verbs.pd_count = 1, verbs.flags = 2;

@@ -3,6 +3,7 @@
 #include "ledger.h"
 #include <mrcache_mpi.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define RIGHTS (MRCACHE_ACCESS_REMOTE_READ | MRCACHE_ACCESS_REMOTE_WRITE)
@@ -94,7 +95,7 @@ static void one_rank_fails(int culprit) {
     recovers(culprit);
 
     OK(mrcache_window_agree(&world, NULL));
-    REFUSED(mrcache_window_agree(&world, here ? "no QP" : NULL), MRCACHE_ERR_RANK_FAILED, "no QP");
+    REFUSED(mrcache_window_agree(&world, here ? "no QP" : NULL), MRCACHE_ERR_WINDOW_RANK_FAILED, "no QP");
     recovers(culprit);
 }
 
@@ -109,15 +110,15 @@ static void bad_groups_and_mismatched_calls_are_refused(void) {
     REFUSED(mrcache_window_agree(NULL, NULL), MRCACHE_ERR_NULL_ARGUMENT, "`group`");
     CHECK_EQ(mrcache_window_last_rank(), -1);
     group = world, group.reduce_min = broken_reduce;
-    REFUSED(mrcache_window_create_dynamic(cache, &group, &transport, &window), MRCACHE_ERR_GROUP,
+    REFUSED(mrcache_window_create_dynamic(cache, &group, &transport, &window), MRCACHE_ERR_WINDOW_GROUP,
             "reduction failed");
     REFUSED(me ? mrcache_window_create_dynamic(cache, &world, &transport, &window)
                : mrcache_window_allocate(cache, &world, &transport, 8, RIGHTS, &window),
-            MRCACHE_ERR_MISMATCH, "makes a dynamic window");
+            MRCACHE_ERR_WINDOW_MISMATCH, "makes a dynamic window");
     recovers(0);
     REFUSED(me ? mrcache_window_agree(&world, NULL)
                : mrcache_window_allocate(cache, &world, &transport, 8, RIGHTS, &window),
-            MRCACHE_ERR_MISMATCH, "makes a fixed window");
+            MRCACHE_ERR_WINDOW_MISMATCH, "makes a fixed window");
     recovers(1);
 }
 
@@ -134,7 +135,7 @@ static void fixed_windows_resolve_offsets(void) {
     mrcache_release(handle);
     OK(mrcache_window_len(window, next, &len));
     CHECK_EQ(len, next * 64);
-    REFUSED(mrcache_window_resolve(window, next, len, 1, &addr, &key), MRCACHE_ERR_OUT_OF_RANGE,
+    REFUSED(mrcache_window_resolve(window, next, len, 1, &addr, &key), MRCACHE_ERR_WINDOW_OUT_OF_RANGE,
             "outside");
     if (next) {
         OK(mrcache_window_resolve(window, next, 16, 8, &addr, &key));
@@ -169,20 +170,23 @@ static void dynamic_windows_resolve_addresses(mrcache_transport_t chosen) {
     put(me, addr, 7);
     CHECK(!get(&me, me, addr, key, &value, 8) && value == 7);
 
-    REFUSED(mrcache_window_attach(window, words + 1, 16, RIGHTS, 0), MRCACHE_ERR_OVERLAP, "overlap");
+    REFUSED(mrcache_window_attach(window, words + 1, 16, RIGHTS, 0), MRCACHE_ERR_WINDOW_OVERLAP, "overlap");
     REFUSED(mrcache_window_attach(window, words + 2, 8, 0, 8), MRCACHE_ERR_BAD_ARGUMENT, "flags");
     OK(mrcache_window_attach(window, words + 2, 16, RIGHTS, 0));
-    REFUSED(mrcache_window_attach(window, words + 4, 8, 0, 0), MRCACHE_ERR_TABLE_FULL, "2 regions");
+    REFUSED(mrcache_window_attach(window, words + 4, 8, 0, 0), MRCACHE_ERR_WINDOW_TABLE_FULL, "2 regions");
     REFUSED(mrcache_window_len(window, 0, &value), MRCACHE_ERR_BAD_ARGUMENT, "this is dynamic");
     share((uintptr_t)words, places);
 
 #define RESOLVE(offset, len) mrcache_window_resolve(window, next, places[next] + offset, len, &addr, &key)
-    REFUSED(RESOLVE(8, 16), MRCACHE_ERR_OUT_OF_RANGE, "one region");
+    REFUSED(RESOLVE(8, 16), MRCACHE_ERR_WINDOW_OUT_OF_RANGE, "one region");
     CHECK_EQ(mrcache_window_last_rank(), next);
+    key = 1;
+    REFUSED(mrcache_window_resolve(window, 0, 0, 0, NULL, &key), MRCACHE_ERR_NULL_ARGUMENT, "addr");
+    CHECK(!key);
     REFUSED(mrcache_window_resolve(window, -1, 0, 0, &addr, &key), MRCACHE_ERR_BAD_ARGUMENT, "rank");
     if (chosen.read) {
         read_status = -ETIMEDOUT;
-        REFUSED(RESOLVE(16, 8), MRCACHE_ERR_READ, "reading its table");
+        REFUSED(RESOLVE(16, 8), MRCACHE_ERR_WINDOW_READ, "reading its table");
         CHECK_EQ(mrcache_last_errno(), ETIMEDOUT);
         read_status = 0;
     }
@@ -192,10 +196,51 @@ static void dynamic_windows_resolve_addresses(mrcache_transport_t chosen) {
     CHECK_EQ(words[3], 100 + chosen.flags + me);
 
     OK(mrcache_window_detach(window, words + 2));
-    REFUSED(mrcache_window_detach(window, words + 2), MRCACHE_ERR_NOT_ATTACHED, "no attached");
+    REFUSED(mrcache_window_detach(window, words + 2), MRCACHE_ERR_WINDOW_NOT_ATTACHED, "no attached");
     MPI_Barrier(MPI_COMM_WORLD);
-    REFUSED(RESOLVE(24, 8), MRCACHE_ERR_NOT_ATTACHED, "not attached");
+    REFUSED(RESOLVE(24, 8), MRCACHE_ERR_WINDOW_NOT_ATTACHED, "not attached");
     OK(mrcache_window_free(&window, &world));
+}
+
+static void the_cause_of_a_refused_registration_is_named(void) {
+    mrcache_window_t *window;
+    char *page = map_at(NULL, 4096);
+    CHECK(!mprotect(page, 4096, PROT_NONE));
+    ledger.reg_status = me == 1 ? -EFAULT : 0;
+    REFUSED(mrcache_window_create(cache, &world, &transport, page, 8, RIGHTS, &window),
+            MRCACHE_ERR_PROTECTED, "rank 1");
+    CHECK_EQ(mrcache_window_last_rank(), 1);
+    REFUSED(mrcache_window_create(cache, &world, &transport, (void *)4096, 8, RIGHTS, &window),
+            MRCACHE_ERR_UNMAPPED, "rank 1");
+    ledger.reg_status = 0;
+    REFUSED(mrcache_flush(NULL), MRCACHE_ERR_NULL_ARGUMENT, "null");
+    CHECK_EQ(mrcache_window_last_rank(), -1);
+    CHECK(!mrcache_flush(cache) && ledger.regs == ledger.deregs);
+}
+
+static void a_forked_child_can_only_drop_a_window(void) {
+    mrcache_window_t *fixed, *dynamic;
+    OK(mrcache_window_allocate(cache, &world, &transport, 64, RIGHTS, &fixed));
+    OK(mrcache_window_create_dynamic(cache, &world, &transport, &dynamic));
+    int status, deregs = ledger.deregs;
+    pid_t child = fork();
+    if (!child) {
+        void *base;
+        uint64_t addr, key;
+        mrcache_group_t broken = world;
+        broken.reduce_min = broken_reduce;
+#define FORKED(call) REFUSED(call, MRCACHE_ERR_FORKED, "forked")
+        FORKED(mrcache_window_base(fixed, &base));
+        FORKED(mrcache_window_resolve(dynamic, next, 8, 8, &addr, &key));
+        FORKED(mrcache_window_attach(dynamic, pids, 8, RIGHTS, 0));
+        FORKED(mrcache_window_free(&fixed, &broken));
+        CHECK(fixed);
+        mrcache_window_drop(fixed), mrcache_window_drop(dynamic);
+        _exit(ledger.deregs != deregs);
+    }
+    CHECK(waitpid(child, &status, 0) == child && !status);
+    OK(mrcache_window_free(&fixed, &world));
+    OK(mrcache_window_free(&dynamic, &world));
 }
 
 static void a_window_keeps_its_cache_open(void) {
@@ -218,6 +263,8 @@ int main(void) {
 
     for (int culprit = 0; culprit < world.size; culprit++) one_rank_fails(culprit);
     bad_groups_and_mismatched_calls_are_refused();
+    the_cause_of_a_refused_registration_is_named();
+    a_forked_child_can_only_drop_a_window();
     fixed_windows_resolve_offsets();
     mrcache_transport_t built_in = transport;
     built_in.read = NULL, built_in.flags = MRCACHE_TRANSPORT_PROCESS_READ;

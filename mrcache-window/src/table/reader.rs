@@ -1,17 +1,16 @@
 //! A peer's side of the table. Any bytes at all may come.
 
 use super::layout::{BadHeader, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LEN, Slot};
-use crate::error::try_zeroed;
 use crate::{Error, ErrorKind, Remote};
-use std::sync::Arc;
+use monitor_core::internal::heap::{self, NoMemory, Shared};
+use monitor_core::internal::nap;
+use std::iter::repeat_n;
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use std::thread;
 use std::time::{Duration, Instant};
 
 /// An update takes far less time than this many reads, unless its thread has lost the CPU.
 const EAGER_TRIES: u32 = 16;
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
-const NO_MEMORY: &str = "there is no memory for a copy of its table";
 
 /// Fills a buffer from an offset in the table.
 type Read<'a> = dyn Fn(usize, &mut [u8]) -> Result<(), Error> + 'a;
@@ -34,12 +33,12 @@ pub struct Snapshot {
 
 impl Lookup<'_> {
     /// `known` if it is current, or else a new copy.
-    pub fn refresh(&self, known: Option<&Arc<Snapshot>>) -> Result<Arc<Snapshot>, Error> {
+    pub fn refresh(&self, known: Option<&Shared<Snapshot>>) -> Result<Shared<Snapshot>, Error> {
         let (header, header_bytes) = self.sound_header()?;
         if let Some(known) = known.filter(|known| known.header == Some(header)) {
-            return Ok(Arc::clone(known));
+            return Ok(known.clone());
         }
-        let mut slots = try_zeroed(header.used as usize * SLOT_LEN, NO_MEMORY)?;
+        let mut slots = heap::collect(repeat_n(0, header.used as usize * SLOT_LEN))?;
         if !slots.is_empty() {
             self.fetch(HEADER_LEN, &mut slots)?;
         }
@@ -47,7 +46,7 @@ impl Lookup<'_> {
         if !copy.is_whole() && self.header_bytes()? == header_bytes {
             return Err(corrupt("its slots do not match its header"));
         }
-        Ok(Arc::new(copy))
+        Ok(Shared::new(copy)?)
     }
 
     fn sound_header(&self) -> Result<(Header, [u8; HEADER_LEN]), Error> {
@@ -59,8 +58,9 @@ impl Lookup<'_> {
                 Ok(header) => return Ok((self.check(header)?, bytes)),
                 Err(BadHeader::NotATable) => return Err(corrupt("it does not start as one does")),
                 Err(BadHeader::Newer(version)) => {
-                    let message = format!("its table has version {version}; this release reads 1");
-                    return Err(Error::new(ErrorKind::NewerTable, message));
+                    let message =
+                        format_args!("its table has version {version}; this release reads 1");
+                    return Err(Error::text(ErrorKind::NewerTable, message));
                 }
                 // A read that follows a torn one sees a later generation.
                 Err(BadHeader::Checksum) if previous == Some(bytes) => {
@@ -74,13 +74,13 @@ impl Lookup<'_> {
             }
             let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
             if waited >= self.timeout {
-                let message = format!(
+                let message = format_args!(
                     "its table stayed in mid-update for {:?}; it may have stopped or died",
                     self.timeout
                 );
-                return Err(Error::new(ErrorKind::Busy, message));
+                return Err(Error::text(ErrorKind::Busy, message));
             }
-            thread::sleep(pause.min(self.timeout - waited));
+            nap(pause.min(self.timeout - waited));
             pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
@@ -112,10 +112,9 @@ impl Lookup<'_> {
 }
 
 impl Snapshot {
-    fn decode(header: Header, slots: &[u8]) -> Result<Self, Error> {
+    fn decode(header: Header, slots: &[u8]) -> Result<Self, NoMemory> {
         let mut regions = Vec::new();
-        let no_memory = |_| Error::new(ErrorKind::OutOfMemory, NO_MEMORY);
-        regions.try_reserve_exact(header.used as usize).map_err(no_memory)?;
+        regions.try_reserve_exact(header.used as usize)?;
         let (mut digest, mut is_whole) = (0_u64, true);
         for slot in slots.as_chunks().0 {
             match Slot::decode(slot, header.id) {
@@ -150,17 +149,19 @@ impl Snapshot {
             }
             Some(region) if addr < region.end() => {
                 let Region { start, len: size, .. } = region;
-                let message = format!(
+                let message = format_args!(
                     "{len} bytes at {addr:#x} run past the {size} bytes attached at {start:#x}; \
                      a range must lie in one region"
                 );
-                Err(Error::new(ErrorKind::OutOfRange, message))
+                Err(Error::text(ErrorKind::OutOfRange, message))
             }
-            _ => Err(Error::new(ErrorKind::NotAttached, format!("{addr:#x} is not attached"))),
+            _ => {
+                Err(Error::text(ErrorKind::NotAttached, format_args!("{addr:#x} is not attached")))
+            }
         }
     }
 }
 
 fn corrupt(why: &str) -> Error {
-    Error::new(ErrorKind::CorruptTable, format!("its table is corrupt or gone: {why}"))
+    Error::text(ErrorKind::CorruptTable, format_args!("its table is corrupt or gone: {why}"))
 }

@@ -4,8 +4,8 @@ use super::layout::{HEADER_LEN, Header, SLOT_LEN};
 use super::{Lookup, Region, Snapshot, Table, Writer};
 use crate::{Error, ErrorKind, Remote};
 use fastrand::Rng;
+use monitor_core::internal::heap::Shared;
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
 use std::time::Duration;
 
 const ID: u64 = 0x1122_3344_5566_7788;
@@ -39,9 +39,9 @@ fn bytes_of(table: &Table) -> Vec<u8> {
 /// A lookup in a table whose byte at each offset is what `byte` says at that moment.
 fn refresh(
     len: usize,
-    known: Option<&Arc<Snapshot>>,
+    known: Option<&Shared<Snapshot>>,
     byte: impl Fn(u32, usize) -> u8,
-) -> Result<Arc<Snapshot>, Error> {
+) -> Result<Shared<Snapshot>, Error> {
     let reads = Cell::new(0);
     let read = |offset: usize, into: &mut [u8]| {
         assert!(!into.is_empty() && offset + into.len() <= len, "a read outside the table");
@@ -53,7 +53,7 @@ fn refresh(
     Lookup { read: &read, id: ID, table_len: len as u64, timeout: Duration::ZERO }.refresh(known)
 }
 
-fn parse(bytes: &[u8]) -> Result<Arc<Snapshot>, Error> {
+fn parse(bytes: &[u8]) -> Result<Shared<Snapshot>, Error> {
     refresh(bytes.len(), None, |_, offset| bytes[offset])
 }
 
@@ -249,5 +249,37 @@ fn an_unchanged_table_costs_one_read() {
         assert!(read == 0 && offset < HEADER_LEN);
         bytes[offset]
     });
-    assert!(Arc::ptr_eq(&known, &again.unwrap()));
+    assert!(Shared::ptr_eq(&known, &again.unwrap()));
+}
+
+#[test]
+fn the_writer_refuses_overlaps_and_fills_the_lowest_empty_slot() {
+    const CAPACITY: usize = 12;
+    for seed in 0..200 {
+        let mut rng = Rng::with_seed(seed);
+        let (table, mut writer) = Writer::new(ID, CAPACITY).unwrap();
+        let mut slots = [None::<Region>; CAPACITY];
+        for key in 0..300 {
+            let new = region(rng.u64(1..24) * 8, rng.u64(1..12), 0, key);
+            let find = |wanted: &dyn Fn(Region) -> bool| {
+                slots.iter().position(|slot| slot.is_some_and(wanted))
+            };
+            // It fills up and drains by turns.
+            if rng.u64(..100) < key % 100 {
+                let index = find(&|old| old.start == new.start);
+                let removed = index.and_then(|index| slots[index].take());
+                assert_eq!(writer.remove(&table, new.start).ok(), removed, "seed {seed}");
+            } else {
+                let overlaps = find(&|old| old.start < new.end() && new.start < old.end());
+                let free = slots.iter().position(Option::is_none).filter(|_| overlaps.is_none());
+                assert_eq!(writer.admit(new.start, new.len).is_ok(), free.is_some(), "seed {seed}");
+                free.inspect(|&free| writer.insert(&table, new, *slots[free].insert(new)));
+            }
+            let (bytes, used) = (bytes_of(&table), slots.iter().rposition(Option::is_some));
+            assert_eq!(usize::from(bytes[32]), used.map_or(0, |last| last + 1), "seed {seed}");
+            let words = slots.map(|slot| slot.map_or([0; 5], |region| region.encode(ID)));
+            let expected = words.as_flattened().iter().flat_map(|word| word.to_le_bytes());
+            assert!(expected.eq(bytes[HEADER_LEN..].iter().copied()), "seed {seed}");
+        }
+    }
 }

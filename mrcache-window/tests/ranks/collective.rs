@@ -31,7 +31,7 @@ pub fn one_rank_fails(rank: &Rank) {
         }
         let result = rank.windows.allocate(&rank.group, 1 << 16, RIGHTS);
         assert!((0..rank.size).all(|peer| registrations(peer) == 0), "a rank kept its pin");
-        let error = refusal(result, ErrorKind::Registration, "the NIC said no");
+        let error = refusal(result, ErrorKind::RegistrarFailed, "the NIC said no");
         assert_eq!((error.rank(), error.errno()), (Some(last), Some(libc::EIO)));
         recovers(rank, &error);
     }
@@ -67,19 +67,19 @@ enum Fault {
 pub fn a_failure_at_any_step_on_any_ranks_is_the_same_error_everywhere(rank: &Rank) {
     use Fault::*;
     let faults = [
-        (Arguments, ErrorKind::InvalidArgument, ""),
-        (Descriptors, ErrorKind::OutOfMemory, "descriptors"),
-        (Register, ErrorKind::Registration, "injected"),
+        (Arguments, ErrorKind::BadArgument, ""),
+        (Descriptors, ErrorKind::System, "out of memory"),
+        (Register, ErrorKind::RegistrarFailed, "injected"),
         (RegisterPanics, ErrorKind::Panicked, "panicked"),
         (KeyPanics, ErrorKind::Panicked, "injected"),
-        (RegisterThenRollBack, ErrorKind::Registration, "injected"),
-        (Deregister, ErrorKind::Registration, "injected"),
+        (RegisterThenRollBack, ErrorKind::RegistrarFailed, "injected"),
+        (Deregister, ErrorKind::RegistrarFailed, "injected"),
         (DeregisterPanics, ErrorKind::Panicked, "panicked"),
     ];
     for call in [Call::Create, Call::Allocate, Call::Dynamic] {
         for (fault, kind, words) in faults {
             let cannot_map = (call, fault) == (Call::Allocate, Arguments);
-            let kind = if cannot_map { ErrorKind::OutOfMemory } else { kind };
+            let kind = if cannot_map { ErrorKind::System } else { kind };
             // Each rank alone, and each pair.
             for (low, high) in (0..rank.size).flat_map(|a| (a..rank.size).map(move |b| (a, b))) {
                 let result = attempt(rank, call, fault, rank.me == low || rank.me == high);
@@ -171,7 +171,7 @@ pub fn fixed_windows_have_any_size_on_each_rank(rank: &Rank) {
                 );
             }
         }
-        refusal(window.resolve(rank.size, 0, 0), ErrorKind::InvalidArgument, "no rank");
+        refusal(window.resolve(rank.size, 0, 0), ErrorKind::BadArgument, "no rank");
         rank.barrier();
         if let Some(handle) = window.handle() {
             assert_eq!(rank.probe().range_of(handle.key().0), Some(window.local()));
@@ -217,7 +217,7 @@ pub fn ranks_that_make_different_calls_are_told_so(rank: &Rank) {
 fn a_group_that_fails_leaves_nothing_pinned() {
     testkit::isolated(|| {
         let windows = crate::probe::Probe::windows(false);
-        let deserted = mrcache_window::ThreadGroup::ranks(2).remove(0);
+        let deserted = mrcache_window::ThreadGroup::ranks(2).unwrap().remove(0);
         refusal(windows.allocate(&deserted, 4096, RIGHTS), ErrorKind::Group, "has left");
         let probe = windows.cache().registrar();
         assert_eq!((probe.next_key.load(SeqCst), probe.count.load(SeqCst)), (1, 0));

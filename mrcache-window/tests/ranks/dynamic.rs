@@ -1,9 +1,8 @@
 //! Attaching, resolving and detaching, one step at a time.
 
 use crate::rank::{RIGHTS, Rank, refusal};
-use mrcache::{AcquireOptions, AddrRange};
-use mrcache_window::{ErrorKind, ProcessRead, Remote, RemoteRead};
-use std::io;
+use mrcache::{AcquireOptions, AddrRange, RegistrarError};
+use mrcache_window::{Error, ErrorKind, ProcessRead, Remote, RemoteRead};
 use std::sync::{Arc, OnceLock};
 use testkit::{Pages, page_size};
 
@@ -57,17 +56,26 @@ pub fn bad_requests_get_clear_errors_and_the_window_works_on(rank: &Rank) {
     let error = refusal(window.resolve(rank.next, theirs + 32, 1), NotAttached, "is not attached");
     assert_eq!(error.rank(), Some(rank.next));
     refusal(window.resolve(rank.next, theirs + 8, 16), OutOfRange, "must lie in one region");
-    refusal(window.resolve(rank.size, theirs, 1), InvalidArgument, "there is no rank");
+    refusal(window.resolve(rank.size, theirs, 1), BadArgument, "there is no rank");
     for (addr, len) in [(mine, 16), (mine - 1, 2), (mine + 31, 2), (mine + 4, 4), (mine - 8, 64)] {
         refusal(window.attach(addr, len, RIGHTS), Overlap, "overlap the 16 bytes attached");
     }
-    refusal(window.attach(mine + 64, 0, RIGHTS), InvalidArgument, "empty");
-    refusal(window.attach(mine + 64, usize::MAX, RIGHTS), InvalidArgument, "wrap");
-    refusal(window.attach(0, 8, RIGHTS), InvalidArgument, "null");
+    refusal(window.attach(mine + 64, 0, RIGHTS), BadArgument, "empty");
+    refusal(window.attach(mine + 64, usize::MAX, RIGHTS), BadArgument, "wrap");
+    refusal(window.attach(0, 8, RIGHTS), BadArgument, "null");
     refusal(window.detach(mine + 1), NotAttached, "no attached region starts at");
     let exact = AcquireOptions::new().uncached();
     rank.probe().before_register.set_error();
-    refusal(window.attach_with(mine + 32, 16, RIGHTS, exact), Registration, "injected");
+    refusal(window.attach_with(mine + 32, 16, RIGHTS, exact), RegistrarFailed, "injected");
+    // The cache looks at the memory once the registrar has refused it.
+    let guarded = Pages::new(1);
+    // SAFETY: nothing uses the page.
+    assert_eq!(unsafe { libc::mprotect(guarded.addr as _, guarded.len, libc::PROT_NONE) }, 0);
+    for (addr, kind, words) in [(guarded.addr, Protected, "memory is"), (4096, Unmapped, "mapped")]
+    {
+        rank.probe().before_register.set(|| Err(RegistrarError::new(libc::EFAULT, "")));
+        refusal(window.attach_with(addr, 16, RIGHTS, exact), kind, words);
+    }
     rank.probe().in_key_function.set_panic();
     refusal(window.attach_with(mine + 32, 16, RIGHTS, exact), Panicked, "injected");
     works(0);
@@ -110,7 +118,7 @@ pub fn offsets_count_from_the_start_of_the_cache_entry(rank: &Rank) {
     struct ByOffset(Arc<ProcessRead>, Arc<OnceLock<Vec<u64>>>);
 
     impl RemoteRead for ByOffset {
-        fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
+        fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
             self.0.read(rank, Remote::new(self.1.get().unwrap()[rank] + from.addr(), 0), into)
         }
     }

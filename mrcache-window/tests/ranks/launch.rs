@@ -8,7 +8,7 @@ pub fn threads(scenario: fn(&Rank)) {
     testkit::isolated(|| {
         for size in [2, 4] {
             thread::scope(|scope| {
-                for group in ThreadGroup::ranks(size) {
+                for group in ThreadGroup::ranks(size).unwrap() {
                     scope.spawn(move || scenario(&Rank::new(&group, false)));
                 }
             });

@@ -50,7 +50,7 @@ impl Probe {
             Self { ring: real_pins.then(|| Uring::with_slots(64).unwrap()), ..Self::default() };
         let trap = Arc::clone(&probe.in_key_function);
         let cache = Cache::new(probe, Config::from_env().unwrap()).unwrap();
-        Windows::new(cache, move |key| trap.spring().map(|()| key.0).unwrap())
+        Windows::new(cache, move |key| trap.spring().map(|()| key.0).unwrap()).unwrap()
     }
 
     /// What `key` exposes, if it is still registered.

@@ -3,20 +3,20 @@
 use crate::probe::Probe;
 use crate::rank::{RIGHTS, Rank, refusal};
 use mrcache::AcquireOptions;
-use mrcache_window::{DynamicWindow, ErrorKind, ProcessRead, Remote, RemoteRead};
+use mrcache_window::{DynamicWindow, Error, ErrorKind, ProcessRead, Remote, RemoteRead};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
-use std::{io, thread};
 use testkit::{Pages, eventually, page_size};
 
-type Job = Box<dyn FnOnce() -> io::Result<()> + Send>;
+type Job = Box<dyn FnOnce() -> Result<(), Error> + Send>;
 
 /// A transport that runs other work in the middle of a read.
 struct Progressing(Arc<ProcessRead>, Mutex<Option<Job>>);
 
 impl RemoteRead for Progressing {
-    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> io::Result<()> {
+    fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
         let job = self.1.lock().unwrap().take();
         job.map_or(Ok(()), |job| job())?;
         self.0.read(rank, from, into)
@@ -41,7 +41,7 @@ pub fn lookup_locks_itself_out(rank: &Rank) {
         inner.attach(mine + 8, 8, RIGHTS).unwrap();
         inner.resolve(me, mine as u64 + 8, 8).unwrap();
         inner.detach(mine + 8).unwrap();
-        Err(io::Error::other("the link is down"))
+        Err(std::io::Error::other("the link is down").into())
     }));
     refusal(window.resolve(rank.next, theirs, 8), ErrorKind::Read, "the link is down");
     window.resolve(rank.next, theirs, 8).unwrap();

@@ -8,9 +8,9 @@ use mrcache_window::{
 };
 use std::cell::Cell;
 use std::fmt::Debug;
+use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::{fs, io};
 use xxhash_rust::xxh64::xxh64;
 
 pub const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
@@ -28,7 +28,7 @@ impl<'a> Tally<'a> {
         Self { inner, calls: Cell::new(0), history: Cell::new(0) }
     }
 
-    fn count(&self, what: isize, call: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    fn count(&self, what: isize, call: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
         self.calls.set(self.calls.get() + 1);
         self.history.set(xxh64(&what.to_le_bytes(), self.history.get()));
         let (bytes, result) = (NET_BYTES.get(), call());
@@ -46,11 +46,11 @@ impl Group for Tally<'_> {
         self.inner.size()
     }
 
-    fn reduce_min(&self, values: &mut [i64]) -> io::Result<()> {
+    fn reduce_min(&self, values: &mut [i64]) -> Result<(), Error> {
         self.count(values.len() as isize, || self.inner.reduce_min(values))
     }
 
-    fn gather(&self, mine: &[u8], all: &mut [u8]) -> io::Result<()> {
+    fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
         self.count(-(mine.len() as isize), || self.inner.gather(mine, all))
     }
 }

@@ -23,7 +23,7 @@ fn connect(rank: &Rank, domain: &Domain) -> Arc<Vec<QueuePair>> {
 pub fn puts_and_gets_go_through_resolved_keys_over_rdma(rank: &Rank) {
     let (group, domain) = (&rank.group, Domain::open_first().unwrap());
     let cache = Cache::new(Verbs::new(domain.clone()), Config::from_env().unwrap()).unwrap();
-    let windows = Windows::new(cache, |key| key.rkey().into());
+    let windows = Windows::new(cache, |key| key.rkey().into()).unwrap();
     let (pairs, scratch, cache) = (connect(rank, &domain), Pages::new(1), windows.cache());
     let handle = cache.acquire_addr(scratch.addr, 8, Access::LOCAL_WRITE).unwrap();
     let local = Local { addr: scratch.addr, len: 8, lkey: handle.key().lkey() };

@@ -42,7 +42,7 @@ fn spend(group: &dyn Group, windows: &Windows<Probe>, region: usize) -> Cost {
 fn cost_of_rank_0(size: usize) -> Cost {
     let (own, shared, pages) =
         (Probe::windows(false), Probe::windows(false), testkit::Pages::new(1));
-    let mut groups = ThreadGroup::ranks(size);
+    let mut groups = ThreadGroup::ranks(size).unwrap();
     let (first, shared, region) = (groups.remove(0), &shared, pages.addr);
     thread::scope(move |scope| {
         for group in groups {
