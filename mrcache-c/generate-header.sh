@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Rewrites include/mrcache.h and symbols.txt from the Rust source. With --check, only compares.
+# Rewrites include/mrcache.h and symbols.txt from the Rust source and inline.h.
+# With --check, only compares.
 set -euo pipefail
 cd "$(dirname "$0")"
 
@@ -13,6 +14,8 @@ trap 'rm -r "$fresh"' EXIT
 cbindgen --quiet --config cbindgen.toml --output "$fresh/mrcache.h" src/lib.rs
 grep -v '^ *\(/\?\*\|#\)' "$fresh/mrcache.h" | grep -o '\bmrcache_[a-z0-9_]*(' | tr -d '(' |
     LC_ALL=C sort -u >"$fresh/symbols.txt"
+{ head -n -1 "$fresh/mrcache.h"; cat inline.h; tail -n 2 "$fresh/mrcache.h"; } >"$fresh/whole.h"
+mv "$fresh/whole.h" "$fresh/mrcache.h"
 
 for file in include/mrcache.h symbols.txt; do
     if [[ ${1-} != --check ]]; then

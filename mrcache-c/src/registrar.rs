@@ -6,8 +6,9 @@ use std::any::Any;
 use std::ffi::c_void;
 
 /// The key of every handle. Two words, so the cache keeps it beside the entry's range.
+#[repr(C)]
 pub struct AnyKey {
-    /// What `mrcache_key` returns.
+    /// What `mrcache_key` returns. The header's inline version counts on its coming first.
     pub(crate) pointer: Opaque,
     /// A Rust registrar's own key. The outer box makes the pointer thin.
     inner: Option<Box<Box<dyn Any + Send + Sync>>>,

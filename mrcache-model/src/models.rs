@@ -126,18 +126,31 @@ fn hit(cache: &Cache, block: Option<&'static Block>) -> Option<Hold> {
     Some(cache.index.hold(block, pages(0, 1), ACCESS, |late| cache.release(late))?.0)
 }
 
+fn quick_hit(cache: &Cache, block: &'static Block) -> Option<Hold> {
+    let give_up = |late: Option<Hold>| late.map(|hold| cache.release(hold));
+    cache.index.hold_first(block, 0, 1, ACCESS).map_err(give_up).ok()
+}
+
 #[test]
 fn a_quick_hit_keeps_its_entry_from_the_reclaimer() {
-    let model = || {
-        against_the_reclaimer(|cache, block| {
-            let give_up = |late: Option<Hold>| late.map(|hold| cache.release(hold));
-            cache.index.hold_first(block, pages(0, 1), ACCESS).map_err(give_up).ok()
-        })
-    };
+    let model = || against_the_reclaimer(quick_hit);
     check(
         model,
         &["holder's barrier", "releaser's barrier", "reclaimer's barrier", "quick recheck"],
     );
+}
+
+#[test]
+fn without_membarrier_hits_and_releases_pass_fences() {
+    crate::barrier::HAS_MEMBARRIER.set(false);
+    let model = || {
+        against_the_reclaimer(|cache, block| {
+            quick_hit(cache, block).or_else(|| hit(cache, Some(block)))
+        })
+    };
+    check(model, &["care", "releaser's fence"]);
+    let model = || against_the_reclaimer(|cache, block| hit(cache, Some(block)));
+    check(model, &["holder's fence"]);
 }
 
 #[test]

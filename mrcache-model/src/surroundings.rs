@@ -22,7 +22,28 @@ pub(crate) mod sync {
 }
 
 pub(crate) mod barrier {
-    pub(crate) use super::sync::{fence_after_rmw as heavy, fence_after_rmw as light};
+    use super::sync::fence_after_rmw as fence;
+    use std::cell::Cell;
+
+    thread_local! {
+        pub(crate) static HAS_MEMBARRIER: Cell<bool> = const { Cell::new(true) };
+    }
+
+    pub(crate) fn is_asymmetric() -> bool {
+        HAS_MEMBARRIER.get()
+    }
+
+    pub(crate) fn light() {
+        is_asymmetric().then(fence);
+    }
+
+    pub(crate) fn careful() {
+        (!is_asymmetric()).then(fence);
+    }
+
+    pub(crate) fn heavy(_pairs_with_light: bool) {
+        fence();
+    }
 }
 
 pub(crate) mod details {

@@ -1,7 +1,8 @@
 //! A pair of fences of which one side pays for both.
 //!
 //! `membarrier` makes every running thread of the process pass a full fence, at some point
-//! between the call and its return. Where it is denied, both sides use a plain fence.
+//! between the call and its return. Where it is denied, both sides use a plain fence: entries are
+//! then kept off the quick paths, and the others call [`careful`].
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, compiler_fence, fence};
@@ -13,7 +14,7 @@ const ASYMMETRIC: u8 = 1;
 const SWITCHING: u8 = 2;
 const SYMMETRIC: u8 = 3;
 
-/// Read by every hit, so it shares its cache line with nothing.
+/// Read by many hits, so it shares its cache line with nothing.
 #[repr(align(128))]
 struct Mode(AtomicU8);
 
@@ -39,25 +40,35 @@ pub(crate) fn choose() {
 }
 
 #[inline]
+pub(crate) fn is_asymmetric() -> bool {
+    MODE.0.load(Relaxed) == ASYMMETRIC
+}
+
+#[inline]
 pub(crate) fn light() {
-    compiler_fence(SeqCst);
-    if MODE.0.load(Relaxed) != ASYMMETRIC {
-        std::hint::cold_path();
-        fence(SeqCst);
-    }
     compiler_fence(SeqCst);
 }
 
-pub(crate) fn heavy() {
+/// Follows a light barrier, and makes it a fence if need be.
+#[inline]
+pub(crate) fn careful() {
+    if !is_asymmetric() {
+        fence(SeqCst);
+    }
+}
+
+/// `pairs_with_light` says that the other side may have left out [`careful`].
+pub(crate) fn heavy(pairs_with_light: bool) {
     fence(SeqCst);
     let mode = MODE.0.load(SeqCst);
-    if mode == SYMMETRIC || mode == ASYMMETRIC && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+    if mode == SYMMETRIC && !pairs_with_light
+        || mode == ASYMMETRIC && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
     {
         return;
     }
-    // A seccomp filter has come since. A thread that still read the old mode had already made
-    // its store, and a processor does not keep one to itself for milliseconds.
+    // A seccomp filter has come since. A thread that passed no fence had already made its store,
+    // and a processor does not keep one to itself for milliseconds.
     let _ = MODE.0.compare_exchange(ASYMMETRIC, SWITCHING, SeqCst, SeqCst);
-    monitor_core::internal::nap(Duration::from_millis(20));
+    monitor_core::internal::nap(Duration::from_millis(5));
     MODE.0.store(SYMMETRIC, SeqCst);
 }

@@ -106,14 +106,14 @@ impl<R: Registrar> Cache<R> {
     #[doc(hidden)]
     #[inline(always)]
     pub fn quick_hit(&self, addr: usize, len: usize, access: Access) -> Result<Handle<R>, Attempt> {
+        if len == 0 {
+            std::hint::cold_path();
+            return Err(Attempt(None));
+        }
         // SAFETY: always a store, and those are never freed.
         let store = unsafe { &*self.store.load(Acquire) };
-        match AddrRange::new(addr, len) {
-            Some(range) if len != 0 => {
-                store.quick_hit(range, access).map(Handle::new).map_err(Attempt)
-            }
-            _ => Err(Attempt(None)),
-        }
+        let untagged = AddrRange::saturating(addr, 0).start();
+        store.quick_hit(untagged, len, access).map(Handle::new).map_err(Attempt)
     }
 
     /// The second half.

@@ -21,12 +21,16 @@ impl Default for KeyCell {
 
 /// The key, and the way to the rest, which is kept apart so that entries lie close together.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct Details {
     /// Written by the miss that makes the entry, before anyone else can hold it or find it live.
     pub(crate) key: KeyCell,
     /// Set before the entry is first used, and then the same in every life.
     pub(crate) rest: AtomicPtr<Rest>,
 }
+
+// Compiled into C programs by `mrcache.h`.
+const _: () = assert!(std::mem::offset_of!(Entry, details.key) == size_of::<u64>());
 
 // SAFETY: the key has the one writer that its comment names, and is `Send + Sync`.
 unsafe impl Sync for Details {}

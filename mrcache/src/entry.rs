@@ -10,35 +10,37 @@
 //! An entry's memory is reused, and readers find it without a lock. So its range may be trusted
 //! only by a reader that holds the entry and has then seen it live.
 
-use crate::Access;
 use crate::details::Details;
 use crate::list::Linked;
 use crate::sync::{AtomicPtr, AtomicU64, AtomicUsize};
+use crate::{Access, barrier};
 use monitor_core::AddrRange;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
-// The state, from the low bits up: phase, rights, check, count of holders, life number.
-const PHASE: u64 = 0b111;
-const RIGHTS_SHIFT: u32 = 3;
-const RIGHTS: u64 = 0b1111 << RIGHTS_SHIFT;
-const CHECK_SHIFT: u32 = 7;
-const ONE_HOLDER: u64 = 1 << 9;
+// The state, from the low bits up: rights, phase, care, check, count of holders, life number.
+// So its low byte equals the rights exactly when the entry is live and needs no care.
+const RIGHTS: u64 = 0b1111;
+const PHASE: u64 = 0b111 << 4;
+/// A hit must ask a monitor, or pass a real fence. The quick paths do neither.
+const CARE: u64 = 1 << 7;
+const CHECK_SHIFT: u32 = 8;
+const ONE_HOLDER: u64 = 1 << 10;
 const ONE_LIFE: u64 = 1 << 37;
 /// A count that reaches this stays there, and the entry is leaked.
 const HOLDERS: u64 = ONE_LIFE - ONE_HOLDER;
 
-const FREE: u64 = 0;
+const LIVE: u64 = 0;
+const FREE: u64 = 1 << 4;
 /// In the table, and being registered.
-const PLACEHOLDER: u64 = 1;
+const PLACEHOLDER: u64 = 2 << 4;
 /// A placeholder that an event has hit.
-const SPOILED: u64 = 2;
-const LIVE: u64 = 3;
+const SPOILED: u64 = 3 << 4;
 /// Retired, and on its way to a reclaimer.
-const QUEUED: u64 = 4;
+const QUEUED: u64 = 4 << 4;
 /// Retired and on no list. Whoever releases it queues it again.
-const PARKED: u64 = 5;
+const PARKED: u64 = 5 << 4;
 /// Registered for one request, and held by count alone.
-const UNCACHED: u64 = 6;
+const UNCACHED: u64 = 6 << 4;
 
 /// What a hit must do before it may trust a live entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,14 +92,20 @@ impl State {
         self.0 & HOLDERS != 0
     }
 
-    /// The low bits of a live entry's state.
-    #[inline]
-    fn live_key(access: Access, check: Check) -> u64 {
-        LIVE + (u64::from(access.bits()) << RIGHTS_SHIFT) + ((check as u64) << CHECK_SHIFT)
+    /// Whether the quick paths may have been used on the entry in this life.
+    pub(crate) fn was_ever_quick(self) -> bool {
+        self.0 & CARE == 0
     }
 
+    /// Whether a release has nothing more to do.
+    #[inline]
+    pub(crate) fn is_quick(self) -> bool {
+        self.0 & (PHASE | CARE) == LIVE
+    }
+
+    #[inline]
     pub(crate) fn access(self) -> Access {
-        Access::from_bits(((self.0 & RIGHTS) >> RIGHTS_SHIFT) as u32).unwrap_or_default()
+        Access::from_bits((self.0 & RIGHTS) as u32).unwrap_or_default()
     }
 
     #[inline]
@@ -125,16 +133,19 @@ pub(crate) enum Duty {
     Deregister,
 }
 
-/// One cache line.
+/// One cache line. An entry that has never been used is in no table, so its phase does not matter.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Entry {
     state: AtomicU64,
+    pub(crate) details: Details,
     start: AtomicUsize,
     end: AtomicUsize,
     link: AtomicPtr<Entry>,
-    pub(crate) details: Details,
 }
+
+// Compiled into C programs by `mrcache.h`, as are the tags of a hold and the place of the key.
+const _: () = assert!(std::mem::offset_of!(Entry, state) == 0 && PHASE | CARE == 0xf0 && LIVE == 0);
 
 impl Linked for Entry {
     fn link(&self) -> &AtomicPtr<Self> {
@@ -159,20 +170,17 @@ impl Entry {
     #[inline]
     pub(crate) fn serves(&self, range: AddrRange, access: Access) -> Option<State> {
         let state = self.state();
-        let is_match = state.0 & (PHASE | RIGHTS) == State::live_key(access, Check::Nothing);
-        (is_match && self.contains(range)).then_some(state)
+        (state.is_live() && state.access() == access && self.range().contains(range))
+            .then_some(state)
     }
 
-    /// Whether it [`serves`](Self::serves) the request, with no check beyond [`Check::Backup`].
+    /// Whether it [`serves`](Self::serves) `len` bytes at `start`, and needs no care. That also
+    /// shows that they do not wrap.
     #[inline]
-    pub(crate) fn serves_at_once(&self, range: AddrRange, access: Access) -> bool {
-        const KEY: u64 = (ONE_HOLDER - 1) & !((Check::Backup as u64) << CHECK_SHIFT);
-        self.state().0 & KEY == State::live_key(access, Check::Nothing) && self.contains(range)
-    }
-
-    #[inline]
-    fn contains(&self, range: AddrRange) -> bool {
-        self.start.load(Relaxed) <= range.start() && range.end() <= self.end.load(Relaxed)
+    pub(crate) fn serves_at_once(&self, start: usize, len: usize, access: Access) -> bool {
+        self.state().0 as u8 == access.bits() as u8
+            && self.start.load(Relaxed) <= start
+            && self.end.load(Relaxed).checked_sub(start).is_some_and(|room| len <= room)
     }
 
     /// Makes a free entry a placeholder, with the caller as its one counted holder.
@@ -180,8 +188,12 @@ impl Entry {
         self.start.store(range.start(), Relaxed);
         self.end.store(range.end(), Relaxed);
         let life = (self.state.load(Relaxed) & !(ONE_LIFE - 1)).wrapping_add(ONE_LIFE);
-        let live = State(life | ONE_HOLDER | State::live_key(access, check));
-        self.state.store(live.with_phase(PLACEHOLDER), Release);
+        let is_quick = matches!(check, Check::Nothing | Check::Backup) && barrier::is_asymmetric();
+        let kind = u64::from(access.bits()) | (check as u64) << CHECK_SHIFT;
+        self.state.store(
+            life | ONE_HOLDER | kind | if is_quick { 0 } else { CARE } | PLACEHOLDER,
+            Release,
+        );
     }
 
     /// Makes a placeholder live, unless an event has hit it. Publishes the key.

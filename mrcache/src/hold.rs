@@ -13,17 +13,16 @@ use crate::list::{Linked, address};
 use crate::sync::{AtomicBool, AtomicPtr, AtomicUsize, RECENT, SLOTS};
 use std::hint::cold_path;
 use std::num::NonZeroUsize;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{array, iter};
 
 /// What one thread writes when it hits in one cache. Another thread inherits it, handles and all.
 #[repr(C, align(128))]
 pub(crate) struct Block {
-    /// Also picks the next slot, so that handles which are released in order never collide.
-    hits: AtomicUsize,
     /// Only the owner fills a slot. Any thread may clear one.
     slots: [AtomicPtr<Entry>; SLOTS],
+    hits: AtomicUsize,
     /// The entries of the latest hits, by their number.
     recent: [AtomicPtr<Entry>; RECENT],
     /// How many hits eviction has learnt of.
@@ -52,12 +51,27 @@ impl Linked for Block {
 }
 
 impl Block {
+    /// Notes the entry of the next hit, and returns that hit's number. The number picks the slot,
+    /// so that handles which are released in order never collide.
+    ///
+    /// No address here depends on the entry, so the next hit need not wait for its cache miss.
+    #[inline]
+    pub(crate) fn expect(&self, entry: &'static Entry) -> usize {
+        let turn = self.hits.load(Relaxed);
+        self.recent[turn % RECENT].store(address(entry), Release);
+        turn
+    }
+
     /// Publishes `entry` in the first free one of the next `tries` slots. The caller must then
     /// check the entry.
     #[inline]
-    pub(crate) fn hold(&'static self, entry: &'static Entry, tries: usize) -> Option<Hold> {
-        let next = self.hits.load(Relaxed);
-        let mut slots = (0..tries).map(|skip| &self.slots[next.wrapping_add(skip) % SLOTS]);
+    pub(crate) fn hold(
+        &'static self,
+        turn: usize,
+        entry: &'static Entry,
+        tries: usize,
+    ) -> Option<Hold> {
+        let mut slots = (0..tries).map(|skip| &self.slots[turn.wrapping_add(skip) % SLOTS]);
         // Acquire and Release pass the last holder's release on to the reclaimer.
         let slot = slots.find(|slot| slot.load(Acquire).is_null())?;
         slot.store(address(entry), Release);
@@ -65,12 +79,10 @@ impl Block {
         NonZeroUsize::new(address(slot) as usize).map(Hold)
     }
 
-    /// No address here depends on the entry, so the next hit need not wait for its cache miss.
+    /// Counts the hit that was expected.
     #[inline]
-    pub(crate) fn count_hit(&self, entry: &'static Entry) {
-        let hits = self.hits.load(Relaxed);
-        self.recent[hits % RECENT].store(address(entry), Release);
-        self.hits.store(hits.wrapping_add(1), Release);
+    pub(crate) fn count_hit(&self) {
+        self.hits.store(self.hits.load(Relaxed).wrapping_add(1), Release);
     }
 
     pub(crate) fn disown(&self) {
@@ -114,7 +126,7 @@ impl Blocks {
         for block in self.iter() {
             let (hits, reported) = (block.hits.load(Acquire), block.reported.load(Relaxed));
             for hit in reported.max(hits.saturating_sub(RECENT))..hits {
-                // SAFETY: `count_hit` stored an entry here before it counted the hit.
+                // SAFETY: `expect` stored an entry here before the hit was counted.
                 visit(unsafe { &*block.recent[hit % RECENT].load(Acquire) });
             }
             if hits != reported {
@@ -129,32 +141,41 @@ impl Blocks {
     }
 }
 
-/// The address of a slot, or, with the low bit set, of an entry that is held by its count.
-/// It must be released exactly once.
+/// The address of a slot, or that of an entry with a tag. It must be released exactly once.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 #[must_use]
 pub(crate) struct Hold(pub(crate) NonZeroUsize);
 
+/// The entry is held by its count.
+const COUNTED: usize = 1;
+/// Its slot has just been cleared, and the rest of the release is still to do.
+const CLEARED: usize = 2;
+const TAGS: usize = COUNTED | CLEARED;
+
 impl Hold {
     /// Stands for a count that the caller has added.
     #[inline]
     pub(crate) fn counted(entry: &'static Entry) -> Self {
-        Self(NonZeroUsize::MIN | address(entry) as usize)
+        Self::tagged(entry, COUNTED)
+    }
+
+    #[inline]
+    fn tagged(entry: &'static Entry, tag: usize) -> Self {
+        Self(NonNull::from(entry).expose_provenance() | tag)
     }
 
     #[inline]
     fn slot(self) -> Option<&'static AtomicPtr<Entry>> {
-        // SAFETY: without the tag, the word is the address of a slot, which lives for ever.
-        (self.0.get() & 1 == 0).then(|| unsafe { &*(self.0.get() as *const AtomicPtr<Entry>) })
+        // SAFETY: without a tag, the word is the address of a slot, which lives for ever.
+        (self.0.get() & TAGS == 0).then(|| unsafe { &*(self.0.get() as *const AtomicPtr<Entry>) })
     }
 
     #[inline]
     pub(crate) fn entry(self) -> &'static Entry {
-        let entry =
-            self.slot().map_or_else(|| (self.0.get() - 1) as *mut Entry, |slot| slot.load(Relaxed));
+        let untagged = || (self.0.get() & !TAGS) as *mut Entry;
         // SAFETY: the slot keeps its entry until the hold is released, and entries live for ever.
-        unsafe { &*entry }
+        unsafe { &*self.slot().map_or_else(untagged, |slot| slot.load(Relaxed)) }
     }
 
     pub(crate) fn duplicate(self) -> Self {
@@ -162,35 +183,28 @@ impl Hold {
         Self::counted(self.entry())
     }
 
-    /// Most releases leave nothing to do, and end here.
+    /// Most releases end here. Any other leaves a hold for [`release`](Self::release).
+    /// `mrcache.h` has the same steps.
     #[inline(always)]
-    pub(crate) fn release_quickly(self) -> Option<Unfinished> {
+    pub(crate) fn release_quickly(self) -> Option<Self> {
         let entry = self.entry();
         let Some(slot) = self.slot() else {
             cold_path();
-            return Some(Unfinished { entry, is_counted: true });
+            return Some(self);
         };
         slot.store(null_mut(), Release);
         barrier::light(); // The empty slot is visible before the state is read.
-        entry.state().is_parked().then_some(Unfinished { entry, is_counted: false })
+        (!entry.state().is_quick()).then(|| Self::tagged(entry, CLEARED))
     }
 
+    #[inline]
     pub(crate) fn release(self) -> Option<(&'static Entry, Duty)> {
-        self.release_quickly()?.finish()
-    }
-}
-
-/// A release that must still change its entry's state.
-#[must_use]
-pub(crate) struct Unfinished {
-    entry: &'static Entry,
-    is_counted: bool,
-}
-
-impl Unfinished {
-    pub(crate) fn finish(self) -> Option<(&'static Entry, Duty)> {
-        let duty =
-            if self.is_counted { self.entry.release_count() } else { self.entry.queue_again() };
-        Some((self.entry, duty?))
+        let rest = self.release_quickly()?;
+        let entry = rest.entry();
+        if rest.0.get() & COUNTED != 0 {
+            return Some((entry, entry.release_count()?));
+        }
+        barrier::careful(); // The releaser's, without `membarrier`.
+        Some((entry, entry.queue_again()?))
     }
 }

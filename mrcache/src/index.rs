@@ -57,21 +57,24 @@ impl Index {
     pub(crate) fn hold_first(
         &self,
         block: &'static Block,
-        range: AddrRange,
+        start: usize,
+        len: usize,
         access: Access,
     ) -> Result<Hold, Option<Hold>> {
         // A buffer often shares its first and last page with its neighbours.
-        let entry = self.table.first(range.start() + range.len() / 2);
-        let Some((entry, hold)) = entry.and_then(|entry| Some((entry, block.hold(entry, 1)?)))
-        else {
+        let Some(entry) = self.table.first(start.wrapping_add(len / 2)) else {
             cold_path();
             return Err(None);
         };
-        if !entry.serves_at_once(range, access) {
+        let Some(hold) = block.hold(block.expect(entry), entry, 1) else {
+            cold_path();
+            return Err(None);
+        };
+        if !entry.serves_at_once(start, len, access) {
             cold_path();
             return Err(Some(hold));
         }
-        block.count_hit(entry);
+        block.count_hit();
         Ok(hold)
     }
 
@@ -88,7 +91,8 @@ impl Index {
         for _ in 0..2 {
             let entry =
                 self.table.find(range.start(), |entry| entry.serves(range, access).is_some())?;
-            let in_slot = block.and_then(|block| block.hold(entry, SLOTS));
+            let in_slot = block.and_then(|block| block.hold(block.expect(entry), entry, SLOTS));
+            barrier::careful(); // The holder's, without `membarrier`.
             if let Some(hold) =
                 in_slot.or_else(|| entry.hold_if_live().then(|| Hold::counted(entry)))
             {
@@ -190,10 +194,13 @@ impl Index {
 
     /// Claims those of the candidates that nobody holds, and parks the others.
     pub(crate) fn claim(&self, candidates: &mut [Candidate]) {
+        let mut any_quick = false;
         for candidate in &mut *candidates {
-            candidate.claim = Some(candidate.entry.park());
+            let parked = candidate.entry.park();
+            any_quick |= parked.was_ever_quick();
+            candidate.claim = Some(parked);
         }
-        barrier::heavy(); // The states are visible before the slots are read.
+        barrier::heavy(any_quick); // The states are visible before the slots are read.
         for held in self.blocks.held() {
             if let Some(candidate) =
                 candidates.iter_mut().find(|candidate| std::ptr::eq(candidate.entry, held))

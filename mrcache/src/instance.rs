@@ -103,7 +103,7 @@ impl Instance {
             return self.miss(range, access, options, confirmed.err());
         }
         match block {
-            Some(block) => block.count_hit(entry),
+            Some(block) => block.count_hit(),
             None => drop(self.store.stray_hits.fetch_add(1, Relaxed)),
         }
         Ok(hold)

@@ -2,7 +2,7 @@
 
 use crate::backend::{Backend, Lease};
 use crate::entry::{Duty, Entry};
-use crate::hold::{Hold, Unfinished};
+use crate::hold::Hold;
 use crate::index::Candidate;
 use crate::ledger::Ledger;
 use crate::store::Store;
@@ -21,13 +21,13 @@ pub(crate) const BATCH: usize = 64;
 pub(crate) fn release(hold: Hold) {
     #[cold]
     #[inline(never)]
-    fn finish(unfinished: Unfinished) {
-        if let Some((entry, duty)) = unfinished.finish() {
+    fn finish(rest: Hold) {
+        if let Some((entry, duty)) = rest.release() {
             let _ = discharge(entry, duty); // Failures are counted and logged.
         }
     }
-    if let Some(unfinished) = hold.release_quickly() {
-        finish(unfinished);
+    if let Some(rest) = hold.release_quickly() {
+        finish(rest);
     }
 }
 

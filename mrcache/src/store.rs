@@ -22,10 +22,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[repr(C)]
 pub(crate) struct Store {
+    pub(crate) seats: Seats,
     pub(crate) generation: u64,
     pub(crate) process: &'static Process,
     pub(crate) older: AtomicPtr<Store>,
-    pub(crate) seats: Seats,
     pub(crate) index: Index,
 
     /// Whether a cache, or a handle that has outlived one, is using the store.
@@ -96,10 +96,15 @@ impl Store {
     /// The usual hit: one entry at the address, and the thread's next slot free. It calls
     /// nothing, and writes only to the thread's own block. It may fail with a hold in hand.
     #[inline(always)]
-    pub(crate) fn quick_hit(&self, range: AddrRange, access: Access) -> Result<Hold, Option<Hold>> {
+    pub(crate) fn quick_hit(
+        &self,
+        start: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Hold, Option<Hold>> {
         match self.seats.first_choice() {
             Some(block) if is_generation_at_rest(self.generation) => {
-                self.index.hold_first(block, range, access)
+                self.index.hold_first(block, start, len, access)
             }
             _ => {
                 cold_path();

@@ -40,13 +40,15 @@ impl Table {
         } else {
             std::hint::cold_path();
         }
-        if let Some(leaf) = word.leaf() {
-            word = leaf.at(granule);
-        }
-        word.entry().or_else(|| {
+        if word.entry().is_none() {
             std::hint::cold_path();
-            word.link()?.entry.get().entry()
-        })
+            word = word.leaf().map_or(word, |leaf| leaf.at(granule));
+            if word.entry().is_none() {
+                std::hint::cold_path();
+                word = word.link()?.entry.get();
+            }
+        }
+        word.entry()
     }
 
     /// An entry at `addr` that `accept` likes.
