@@ -15,13 +15,21 @@ const MODULES: [(&str, &str); 9] = [
     ("list", "mrcache/src/list.rs"),
     ("table", "mrcache/src/table/mod.rs"),
 ];
-const SUBMODULES: [&str; 2] = ["mrcache/src/table/node.rs", "mrcache/src/table/writer.rs"];
+const SUBMODULES: [&str; 3] =
+    ["mrcache/src/table/leaf.rs", "mrcache/src/table/node.rs", "mrcache/src/table/writer.rs"];
 
 /// A step's name, the text that follows it, its code, and what stands for it when it is off.
 const STEPS: &[(&str, &str, &str, &str)] = &[
     ("reader's fence", "; // The count is visible", "fence_after_rmw()", "()"),
     ("writer's fence", "; // The unlinking is visible", "fence(SeqCst)", "()"),
     ("grace before reuse", " {", "walkers.poll(&mut self.grace)", "true"),
+    (
+        "leaf's first entry",
+        ";",
+        "leaf.open_way(Span { first: 0, last: usize::MAX }).set(end.get())",
+        "()",
+    ),
+    ("miss's slot", ";\n        if entry.go_live", "slot.store(address(entry), Release)", "()"),
     ("holder's barrier", "; // The slot is visible", "barrier::light()", "()"),
     ("releaser's barrier", "; // The empty slot is visible", "barrier::light()", "()"),
     ("reclaimer's barrier", "; // The states are visible", "barrier::heavy(any_quick)", "()"),
@@ -32,10 +40,15 @@ const STEPS: &[(&str, &str, &str, &str)] = &[
     ("recheck", " {", "entry.serves(range, access)", "Some(entry.state())"),
     ("clone's count", ";", "self.entry().hold_again()", "()"),
     ("miss's fence", "; // The placeholder is visible", "fence(SeqCst)", "()"),
-    ("miss's recheck", ".then(|| state.with_phase(LIVE))", "state.is_placeholder()", "true"),
+    (
+        "miss's recheck",
+        ".then(|| state.with_phase(LIVE) - count)",
+        "state.is_placeholder()",
+        "true",
+    ),
     ("merge's recheck", ");", "other.state().is_live()", "true"),
-    ("walker's fence", "; // The retirements are visible", "fence(SeqCst)", "()"),
-    ("second walk", "\n", "self.changes.merges.load(Acquire) == before", "true"),
+    ("walker's fence", "; // The retirements are visible", "fence_after_rmw()", "()"),
+    ("second walk", " {", "self.changes.merges.load(Acquire) == before", "true"),
 ];
 
 fn main() {

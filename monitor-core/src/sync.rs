@@ -2,8 +2,8 @@
 
 pub(crate) use std::sync::atomic::{AtomicPtr, AtomicUsize, fence};
 
-/// A sequentially consistent fence that directly follows a `SeqCst` read-modify-write.
-/// On x86 the locked instruction is already that fence.
+/// A sequentially consistent fence, where each earlier store that matters is, or is followed by, a
+/// `SeqCst` read-modify-write. On x86 a locked instruction drains stores, and loads keep their order.
 #[inline]
 pub fn fence_after_rmw() {
     use std::sync::atomic::{Ordering::SeqCst, compiler_fence};

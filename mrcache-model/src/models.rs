@@ -37,7 +37,7 @@ impl Cache {
     /// A live entry that nobody holds.
     fn add(&self, writer: &mut Writer, range: AddrRange) -> &'static Entry {
         let entry = placeholder(range);
-        assert!(self.index.publish(writer, entry, [None; 2]).unwrap() && entry.go_live());
+        assert!(self.index.publish(writer, entry, [None; 2]).unwrap() && entry.go_live(false));
         assert!(Hold::counted(entry).release().is_none());
         entry
     }
@@ -94,15 +94,45 @@ fn an_event_reaches_an_entry_whose_neighbours_come_and_go() {
     let model = || {
         let (cache, mut writer) = (leak::<Cache>(), Writer::default());
         // The neighbour's link leads to the target, and is then reused on another page.
-        let [target, neighbour, _] = [0, 0, 1].map(|page| cache.add(&mut writer, pages(page, 1)));
+        let [target, neighbour, _] = [0, 0, 2].map(|page| cache.add(&mut writer, pages(page, 2)));
         let event = spawn(|| cache.event(pages(0, 1)));
         writer.remove(&cache.index.table, neighbour);
         writer.recycle(&cache.readers);
-        writer.insert(&cache.index.table, placeholder(pages(1, 1))).unwrap();
+        writer.insert(&cache.index.table, placeholder(pages(2, 2))).unwrap();
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
     check(model, &["grace before reuse", "reader's fence", "writer's fence"]);
+}
+
+#[test]
+fn an_event_reaches_an_entry_while_leaves_and_their_ways_are_reused() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let [alone, other, neighbour, target] =
+            [0, 1, 2, 2].map(|page| cache.add(&mut writer, pages(page, 1)));
+        let event = spawn(|| cache.event(pages(1, 2)));
+        [alone, other, neighbour].iter().for_each(|old| writer.remove(&cache.index.table, old));
+        for page in [3, 4, 5] {
+            writer.insert(&cache.index.table, placeholder(pages(page, 1))).unwrap();
+        }
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &[]);
+}
+
+#[test]
+fn an_event_reaches_an_entry_that_moves_into_a_leaf() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let target = cache.add(&mut writer, pages(0, 1));
+        let event = spawn(|| cache.event(pages(0, 1)));
+        writer.insert(&cache.index.table, placeholder(pages(1, 1))).unwrap();
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &["leaf's first entry"]);
 }
 
 /// One thread runs `holder` on an entry while another retires and reclaims it. Its key must not
@@ -167,6 +197,23 @@ fn a_clone_takes_over_from_a_slot() {
 }
 
 #[test]
+fn a_miss_hands_its_hold_to_a_slot() {
+    let model = || {
+        let cache: &Cache = leak();
+        let (block, entry) = (cache.block(), placeholder(pages(0, 1)));
+        cache.index.publish(&mut Writer::default(), entry, [None; 2]).unwrap();
+        let reclaimer = spawn(|| {
+            cache.event(pages(0, 1));
+            cache.reclaim()
+        });
+        let hold = Hold::go_live(entry, Some(block));
+        assert_eq!(reclaimer.join().unwrap(), 0);
+        assert_eq!(hold.map(|hold| cache.release(hold)).iter().count(), cache.reclaim());
+    };
+    check(model, &["miss's slot"]);
+}
+
+#[test]
 fn a_counted_hit_needs_no_barrier() {
     check(|| against_the_reclaimer(|cache, _| hit(cache, None)), &[]);
 }
@@ -182,7 +229,7 @@ fn a_miss_never_keeps_the_pages_from_before_an_event() {
         });
         cache.index.publish(&mut Writer::default(), entry, [None; 2]).unwrap();
         let pinned = frame.load(Relaxed);
-        entry.go_live();
+        entry.go_live(false);
         event.join().unwrap();
         assert!(pinned == 1 || !entry.state().is_live());
     };
@@ -195,7 +242,8 @@ fn a_merge_never_keeps_pages_that_an_event_has_announced() {
         let (cache, mut writer) = (leak::<Cache>(), Writer::default());
         let (old, merged) = (cache.add(&mut writer, pages(0, 2)), placeholder(pages(0, 4)));
         let event = spawn(|| cache.event(pages(0, 1)));
-        if cache.index.publish(&mut writer, merged, [Some(old), None]).unwrap() && merged.go_live()
+        if cache.index.publish(&mut writer, merged, [Some(old), None]).unwrap()
+            && merged.go_live(false)
         {
             old.retire(AddrRange::ALL);
             writer.remove(&cache.index.table, old);

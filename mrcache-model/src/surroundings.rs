@@ -1,7 +1,9 @@
 //! What the shipped modules expect of their crates, in loom's terms and in small sizes.
 
 pub(crate) mod sync {
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::sync::atomic::{
+        AtomicBool, AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, fence,
+    };
 
     pub(crate) const GRANULE_BITS: u32 = 12;
     pub(crate) const LEAF_BITS: u32 = 1;
@@ -68,8 +70,8 @@ pub(crate) mod pool {
             Ok(self.0.pop_front().unwrap_or_else(|| Box::leak(Box::default())))
         }
 
-        pub(crate) fn give_all(&mut self, items: List<T>) {
-            self.0.append(items);
+        pub(crate) fn give(&mut self, item: &'static T) {
+            self.0.push_back(item);
         }
     }
 }

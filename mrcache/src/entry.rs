@@ -83,6 +83,11 @@ impl State {
         self.phase() == PARKED
     }
 
+    #[inline]
+    pub(crate) fn can_retire(self) -> bool {
+        matches!(self.phase(), LIVE | PLACEHOLDER)
+    }
+
     pub(crate) fn is_retired(self) -> bool {
         matches!(self.phase(), QUEUED | PARKED)
     }
@@ -196,9 +201,13 @@ impl Entry {
         );
     }
 
-    /// Makes a placeholder live, unless an event has hit it. Publishes the key.
-    pub(crate) fn go_live(&self) -> bool {
-        self.update(|state| state.is_placeholder().then(|| state.with_phase(LIVE))).is_some()
+    /// Makes a placeholder live, unless an event has hit it. Publishes the key, and the slot
+    /// that takes over from the caller's count if it `is_in_slot`.
+    #[inline]
+    pub(crate) fn go_live(&self, is_in_slot: bool) -> bool {
+        let count = if is_in_slot { ONE_HOLDER } else { 0 };
+        self.update(|state| state.is_placeholder().then(|| state.with_phase(LIVE) - count))
+            .is_some()
     }
 
     /// Keeps a placeholder, spoiled or not, for its one request.

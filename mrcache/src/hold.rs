@@ -22,6 +22,8 @@ use std::{array, iter};
 pub(crate) struct Block {
     /// Only the owner fills a slot. Any thread may clear one.
     slots: [AtomicPtr<Entry>; SLOTS],
+    /// One more slot, so that a miss keeps out of the turn of the hits.
+    for_miss: AtomicPtr<Entry>,
     hits: AtomicUsize,
     /// The entries of the latest hits, by their number.
     recent: [AtomicPtr<Entry>; RECENT],
@@ -34,6 +36,7 @@ pub(crate) struct Block {
 impl Default for Block {
     fn default() -> Self {
         Self {
+            for_miss: AtomicPtr::default(),
             hits: 0.into(),
             slots: array::from_fn(|_| AtomicPtr::default()),
             recent: array::from_fn(|_| AtomicPtr::default()),
@@ -115,7 +118,7 @@ impl Blocks {
 
     /// The entries in slots. Only a hint, unless it follows a heavy barrier.
     pub(crate) fn held(&self) -> impl Iterator<Item = &'static Entry> {
-        let slots = self.iter().flat_map(|block| &block.slots);
+        let slots = self.iter().flat_map(|block| block.slots.iter().chain([&block.for_miss]));
         // SAFETY: null, or an entry, and those live for ever.
         slots.filter_map(|slot| unsafe { slot.load(Acquire).as_ref() })
     }
@@ -158,6 +161,23 @@ impl Hold {
     #[inline]
     pub(crate) fn counted(entry: &'static Entry) -> Self {
         Self::tagged(entry, COUNTED)
+    }
+
+    /// Makes the caller's placeholder live, unless an event has hit it. If the thread has a slot
+    /// free, the hold moves there, which spares its release an atomic exchange.
+    #[inline]
+    pub(crate) fn go_live(entry: &'static Entry, block: Option<&'static Block>) -> Option<Self> {
+        let Some(slot) =
+            block.map(|block| &block.for_miss).filter(|slot| slot.load(Acquire).is_null())
+        else {
+            return entry.go_live(false).then(|| Self::counted(entry));
+        };
+        slot.store(address(entry), Release);
+        if entry.go_live(true) {
+            return Some(Self(NonNull::from(slot).expose_provenance()));
+        }
+        slot.store(null_mut(), Release);
+        None
     }
 
     #[inline]

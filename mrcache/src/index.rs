@@ -14,14 +14,14 @@
 use crate::entry::{Entry, State};
 use crate::hold::{Block, Blocks, Hold};
 use crate::list::{Linked, address};
-use crate::sync::{AtomicPtr, AtomicUsize, SLOTS, fence};
+use crate::sync::{AtomicPtr, AtomicUsize, SLOTS, fence, fence_after_rmw};
 use crate::table::{Table, Writer};
 use crate::{Access, barrier};
 use monitor_core::AddrRange;
 use std::hint::cold_path;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::{io, iter};
+use std::{io, iter, mem};
 
 /// Hits read the table and the blocks, and the fields after them are written.
 #[derive(Default)]
@@ -142,30 +142,33 @@ impl Index {
 
     #[inline(never)]
     fn retire_all(&self, range: AddrRange) -> u64 {
-        let mut retired = 0;
-        if !self.retire_once(range, &mut retired) {
-            self.changes.repeating.fetch_add(1, SeqCst);
-            while !self.retire_once(range, &mut retired) {}
+        let (mut retired, mut is_repeating) = (0, false);
+        loop {
+            let before = self.changes.merges.load(Acquire);
+            self.table.walk(range, |entry| {
+                if entry.state().can_retire() {
+                    retired += u64::from(self.retire(entry, range));
+                }
+            });
+            fence_after_rmw(); // The retirements are visible before the count is read.
+            if self.changes.merges.load(Acquire) == before {
+                break;
+            }
+            if !mem::replace(&mut is_repeating, true) {
+                self.changes.repeating.fetch_add(1, SeqCst);
+            }
+        }
+        if is_repeating {
             self.changes.repeating.fetch_sub(1, Relaxed);
         }
         retired
     }
 
-    /// One walk. Returns whether it is sure that no merge has slipped past it.
-    fn retire_once(&self, range: AddrRange, retired: &mut u64) -> bool {
-        let before = self.changes.merges.load(Acquire);
-        let mut met = false;
-        self.table.walk(range, |entry| {
-            met = true;
-            if entry.retire(range) {
-                self.enqueue(entry);
-                *retired += 1;
-            }
-        });
-        if met {
-            fence(SeqCst); // The retirements are visible before the count is read.
-        }
-        self.changes.merges.load(Acquire) == before
+    /// Retires and queues a live entry, or spoils a placeholder, if it overlaps `range`.
+    /// Returns whether it has queued it.
+    #[inline(never)]
+    pub(crate) fn retire(&self, entry: &'static Entry, range: AddrRange) -> bool {
+        entry.retire(range).then(|| self.enqueue(entry)).is_some()
     }
 
     /// Hands over an entry that the caller has made queued.

@@ -3,7 +3,7 @@
 use crate::backend::{Backend, Lease};
 use crate::background::Background;
 use crate::entry::{Check, Entry};
-use crate::hold::Hold;
+use crate::hold::{Block, Hold};
 use crate::ledger::Limits;
 use crate::limits::default_max_bytes;
 use crate::monitors::Monitors;
@@ -86,13 +86,25 @@ impl Instance {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Hold, Error> {
-        if options.uncached {
-            return self.miss(range, access, options, Some(REQUESTED));
-        }
         let block = self.store.block(self.exit);
-        let Some((hold, state)) = self.store.index.hold(block, range, access, release) else {
-            return self.miss(range, access, options, None);
+        let hit = if options.uncached {
+            Err(Some(REQUESTED))
+        } else {
+            self.hit(range, access, options, block)
         };
+        hit.or_else(|uncached| self.miss(range, access, options, block, uncached))
+    }
+
+    /// The error has a reason if the request must then be served uncached.
+    #[inline]
+    fn hit(
+        &self,
+        range: AddrRange,
+        access: Access,
+        options: AcquireOptions,
+        block: Option<&'static Block>,
+    ) -> Result<Hold, Option<Uncached>> {
+        let (hold, state) = self.store.index.hold(block, range, access, release).ok_or(None)?;
         let entry = hold.entry();
         let is_as_stated = options.kind.is_none_or(|kind| {
             kind.is_host() || kind == entry.details.origin.get().location().kind
@@ -100,7 +112,7 @@ impl Instance {
         let confirmed = self.confirm(entry, state.check());
         if confirmed != Ok(true) || !is_as_stated {
             release(hold);
-            return self.miss(range, access, options, confirmed.err());
+            return Err(confirmed.err());
         }
         match block {
             Some(block) => block.count_hit(),

@@ -9,6 +9,7 @@ use crate::pool::{Arena, Pool};
 use crate::store::Store;
 use crate::table::Writer;
 use crate::{Counters, Request};
+use monitor_core::AddrRange;
 use monitor_core::internal::event_readers;
 use std::io;
 
@@ -60,11 +61,12 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    /// A placeholder that the caller holds, not yet in the table.
-    #[inline]
+    /// A placeholder that the caller holds, not yet in the table. It may be wider than its request.
+    #[inline(always)]
     pub(crate) fn new_entry(
         &mut self,
         store: &'static Store,
+        range: AddrRange,
         request: &Request,
         check: Check,
     ) -> io::Result<&'static Entry> {
@@ -77,10 +79,9 @@ impl Ledger {
         entry.details.used.set(false);
         entry.details.origin.set(request.origin);
         entry.details.uncached.set(None);
-        entry.begin(request.range, request.access, check);
+        entry.begin(range, request.access, check);
         self.counters.registrations += 1;
-        self.counters.pinned_bytes =
-            self.counters.pinned_bytes.wrapping_add(request.range.len() as u64);
+        self.counters.pinned_bytes = self.counters.pinned_bytes.wrapping_add(range.len() as u64);
         Ok(entry)
     }
 

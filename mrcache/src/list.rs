@@ -41,24 +41,13 @@ impl<T: Linked> List<T> {
         self.len
     }
 
+    #[inline]
     pub(crate) fn push_back(&mut self, item: &'static T) {
-        self.append(Self { ends: Some((item, item)), len: 1 });
-    }
-
-    pub(crate) fn push_front(&mut self, item: &'static T) {
-        let rest = std::mem::replace(self, Self { ends: Some((item, item)), len: 1 });
-        self.append(rest);
-    }
-
-    pub(crate) fn append(&mut self, other: Self) {
-        self.len += other.len;
-        self.ends = match (self.ends, other.ends) {
-            (Some((first, last)), Some((other_first, other_last))) => {
-                last.set_next(Some(other_first));
-                Some((first, other_last))
-            }
-            (ours, theirs) => ours.or(theirs),
-        };
+        let first = self.ends.map_or(item, |(first, last)| {
+            last.set_next(Some(item));
+            first
+        });
+        (self.ends, self.len) = (Some((first, item)), self.len + 1);
     }
 
     pub(crate) fn pop_front(&mut self) -> Option<&'static T> {

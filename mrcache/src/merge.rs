@@ -153,8 +153,8 @@ impl Ledger {
             {
                 asked = asked.hull(old.details.asked.get());
                 credit = credit.saturating_add(old.details.credit.take());
-                if entry.is_some() && old.retire(plan.range) {
-                    store.index.enqueue(old);
+                if entry.is_some() {
+                    store.index.retire(old, plan.range);
                 }
             }
         });

@@ -2,16 +2,17 @@
 
 use crate::backend::Failure;
 use crate::entry::{Check, Entry};
-use crate::hold::Hold;
+use crate::hold::{Block, Hold};
 use crate::instance::Instance;
 use crate::ledger::Ledger;
 use crate::location::Origin;
 use crate::merge::{Plan, Wish};
 use crate::reclaim::BATCH;
 use crate::{Access, AcquireOptions, Error, ErrorKind, Request, Uncached, UncachedReason};
-use monitor_core::{AddrRange, MemoryKind};
-use std::io;
+use monitor_core::{AddrRange, DeviceMonitor, MemoryKind};
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::{io, mem};
 
 /// Other threads may take the room that a miss has made. It tries this often.
 const TRIES_FOR_ROOM: u32 = 16;
@@ -39,15 +40,43 @@ enum Setback {
 
 impl Instance {
     /// Registers `asked`, for itself alone if there is already a reason in `uncached`.
+    #[inline]
     pub(crate) fn miss(
         &self,
         asked: AddrRange,
         access: Access,
         options: AcquireOptions,
+        block: Option<&'static Block>,
         mut uncached: Option<Uncached>,
     ) -> Result<Hold, Error> {
-        let origin = match options.kind {
-            Some(kind) if kind.is_host() => Origin::default(),
+        let mut request = Request::new(asked.to_pages(), access);
+        let mut on_device = None;
+        if options.kind.is_some() || self.monitors.devices().any(DeviceMonitor::is_in_use) {
+            on_device = self.locate(&mut request, asked, options.kind, &mut uncached)?;
+        }
+        tracing::debug!(range = %asked, ?access, kind = %request.location().kind, "miss");
+        let mut wish = Wish { request, asked, check: Check::Nothing, upheavals: 0 };
+        let watched = match uncached {
+            Some(why) => Err(why),
+            None => self.watch(&mut wish, on_device),
+        };
+        match watched.map_err(Setback::Uncached).and_then(|()| self.cache(&wish, block)) {
+            Ok(hold) => Ok(hold),
+            Err(setback) => self.fall_back(&wish, setback),
+        }
+    }
+
+    /// Asks the drivers where the memory is. For device memory, says whether it can be watched.
+    #[inline(never)]
+    fn locate(
+        &self,
+        request: &mut Request,
+        asked: AddrRange,
+        stated: Option<MemoryKind>,
+        uncached: &mut Option<Uncached>,
+    ) -> Result<Option<Result<Check, Uncached>>, Error> {
+        request.origin = match stated {
+            Some(kind) if kind.is_host() => return Ok(None),
             Some(MemoryKind::Managed) => return Err(managed(asked)),
             Some(kind) => Origin::confirm(self.monitors.devices(), kind, asked.start())
                 .map_err(|error| error.on(asked))?,
@@ -57,49 +86,39 @@ impl Instance {
                 Origin::default()
             }),
         };
-        if origin.location().kind == MemoryKind::Managed {
+        if request.location().kind == MemoryKind::Managed {
             return Err(managed(asked));
         }
-        tracing::debug!(range = %asked, ?access, kind = %origin.location().kind, "miss");
+        if let Some(allocation) = request.origin.allocation() {
+            request.range = allocation.range.intersection(request.range).unwrap_or(request.range);
+        }
+        Ok(self.monitors.watch_device(&request.origin, asked))
+    }
 
-        let pages = asked.to_pages();
-        let range = origin
-            .allocation()
-            .and_then(|allocation| allocation.range.intersection(pages))
-            .unwrap_or(pages);
-        let on_device = self.monitors.watch_device(&origin, asked);
-        let watch = || match uncached {
-            Some(why) => Err(why),
-            None if range.len() > self.limits.largest_entry() => Err(TOO_LARGE),
-            None => on_device.unwrap_or_else(|| self.monitors.watch_host(range)),
-        };
-        let count_upheavals = || self.store.upheavals.load(SeqCst);
-        let (mut upheavals, mut watched) = (count_upheavals(), watch());
-        if upheavals != count_upheavals() {
-            // Most likely the watch itself found something amiss, and has mended it.
-            (upheavals, watched) = (count_upheavals(), watch());
+    /// Has the pages watched, and notes what a hit on them must check.
+    #[inline]
+    fn watch(
+        &self,
+        wish: &mut Wish,
+        on_device: Option<Result<Check, Uncached>>,
+    ) -> Result<(), Uncached> {
+        let range = wish.request.range;
+        if range.len() > self.limits.largest_entry() {
+            return Err(TOO_LARGE);
         }
-        let request = Request { range, access, origin };
-        let cached = watched
-            .map_err(Setback::Uncached)
-            .and_then(|check| self.cache(&Wish { request, asked, check, upheavals }));
-        let result = match cached {
-            Ok(entry) => Ok(entry),
-            Err(Setback::Uncached(why)) => {
-                self.register_alone(&Request { range: asked, ..request }, why)
+        let mut may_repeat = true;
+        loop {
+            wish.upheavals = self.store.upheavals.load(SeqCst);
+            let watched = on_device.unwrap_or_else(|| self.monitors.watch_host(range));
+            // If the count has moved, most likely the watch found something amiss, and mended it.
+            if wish.upheavals == self.store.upheavals.load(SeqCst) || !mem::take(&mut may_repeat) {
+                return watched.map(|check| wish.check = check);
             }
-            Err(Setback::Failed(error)) => Err(error.on(asked)),
-        };
-        match result.as_ref().map(|entry| entry.details.uncached.get()) {
-            Ok(None) => {}
-            Ok(Some(why)) => tracing::debug!(range = %asked, %why, "served uncached"),
-            Err(error) => tracing::debug!(%error, "refused"),
         }
-        result.map(Hold::counted)
     }
 
     #[inline]
-    fn cache(&self, wish: &Wish) -> Result<&'static Entry, Setback> {
+    fn cache(&self, wish: &Wish, block: Option<&'static Block>) -> Result<Hold, Setback> {
         let store = self.store;
         let mut may_merge = true;
         loop {
@@ -107,17 +126,33 @@ impl Instance {
             let registered = self.register(entry, !plan.is_merge());
             let is_sound = registered.is_ok() && store.upheavals.load(SeqCst) == wish.upheavals;
             // With nothing to replace, the books are already right.
-            if is_sound && plan.replaces == 0 && entry.go_live() {
+            if is_sound
+                && plan.replaces == 0
+                && let Some(hold) = Hold::go_live(entry, block)
+            {
                 if wish.check == Check::Device {
                     store.bell.ring(); // The background thread may have to start sweeping.
                 }
-                return Ok(entry);
+                return Ok(hold);
             }
             match self.conclude(wish, entry, &plan, registered, is_sound) {
-                Some(result) => return result.map_err(Setback::Failed),
+                Some(result) => return result.map(Hold::counted).map_err(Setback::Failed),
                 None => may_merge = false,
             }
         }
+    }
+
+    /// Serves a request that the cache cannot keep, or refuses it.
+    #[cold]
+    #[inline(never)]
+    fn fall_back(&self, wish: &Wish, setback: Setback) -> Result<Hold, Error> {
+        let result = match setback {
+            Setback::Uncached(why) => {
+                self.register_alone(&Request { range: wish.asked, ..wish.request }, why)
+            }
+            Setback::Failed(error) => Err(error.on(wish.asked)),
+        };
+        result.map(Hold::counted).inspect_err(|error| tracing::debug!(%error, "refused"))
     }
 
     /// Ends a miss that replaces entries or has gone wrong. `None` means that a merge has failed.
@@ -134,7 +169,7 @@ impl Instance {
         let gives_up_merge = plan.is_merge() && registered.is_err();
         let mut ledger = store.lock();
         ledger.counters.misses += u64::from(plan.is_merge() && !gives_up_merge);
-        if is_sound && entry.go_live() {
+        if is_sound && entry.go_live(false) {
             ledger.absorb(store, wish, plan, Some(entry));
             let is_over = ledger.excess_bytes(store, 0) > 0;
             drop(ledger);
@@ -146,7 +181,7 @@ impl Instance {
         }
         ledger.withdraw(store, entry);
         let Err(failure) = registered else {
-            serve_uncached(&mut ledger, entry, SPOILED);
+            serve_uncached(ledger, entry, SPOILED);
             return Some(Ok(entry));
         };
         ledger.free_entry(entry);
@@ -182,8 +217,9 @@ impl Instance {
                 }
                 continue;
             }
-            let request = Request { range: plan.range, ..wish.request };
-            let entry = ledger.new_entry(store, &request, wish.check).map_err(|_| NO_TABLE)?;
+            let entry = ledger
+                .new_entry(store, plan.range, &wish.request, wish.check)
+                .map_err(|_| NO_TABLE)?;
             let published = store.index.publish(&mut ledger.writer, entry, plan.merged);
             if matches!(published, Ok(true)) {
                 ledger.keep(store, entry);
@@ -213,8 +249,11 @@ impl Instance {
         let no_memory = |cause: io::Error| {
             Error::system("there is no memory for an entry", &cause).on(request.range)
         };
-        let entry =
-            self.store.lock().new_entry(self.store, request, Check::Nothing).map_err(no_memory)?;
+        let entry = self
+            .store
+            .lock()
+            .new_entry(self.store, request.range, request, Check::Nothing)
+            .map_err(no_memory)?;
         let registered = self.register(entry, true);
         let mut ledger = self.store.lock();
         ledger.counters.misses += 1;
@@ -223,7 +262,7 @@ impl Instance {
             drop(ledger);
             return Err(failure.explain(request));
         }
-        serve_uncached(&mut ledger, entry, why);
+        serve_uncached(ledger, entry, why);
         Ok(entry)
     }
 
@@ -250,11 +289,12 @@ impl Instance {
     }
 }
 
-fn serve_uncached(ledger: &mut Ledger, entry: &Entry, why: Uncached) {
+fn serve_uncached(mut ledger: MutexGuard<'_, Ledger>, entry: &Entry, why: Uncached) {
     entry.details.uncached.set(Some(why));
     entry.go_uncached();
-
     ledger.counters.uncached[why.reason() as usize] += 1;
+    drop(ledger);
+    tracing::debug!(range = %entry.range(), %why, "served uncached");
 }
 
 fn managed(range: AddrRange) -> Error {

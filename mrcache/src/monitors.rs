@@ -144,6 +144,17 @@ impl Monitors {
     /// Has the pages of host memory watched, and says what a hit on them must check.
     #[inline]
     pub(crate) fn watch_host(&self, pages: AddrRange) -> Result<Check, Uncached> {
+        // The hooks alone are the usual case, and asking them twice does no harm.
+        match self.running().1 {
+            [only] if only.is_hooks && only.monitor.watch(pages, Role::Sole).is_ok() => {
+                Ok(Check::Nothing)
+            }
+            _ => self.watch_with_each(pages),
+        }
+    }
+
+    #[inline(never)]
+    fn watch_with_each(&self, pages: AddrRange) -> Result<Check, Uncached> {
         let (position, hosts) = self.running();
         let mut outcome =
             Err(UncachedReason::NoMonitor.because("no monitor for host memory is running"));

@@ -1,7 +1,7 @@
 //! Memory that is reused but never unmapped, so that a late reader always finds a value of the
 //! type that it expects. It comes from `mmap`, which keeps the program's allocator out of our lock.
 
-use crate::list::{Linked, List};
+use crate::list::Linked;
 use monitor_core::page_size;
 use std::io;
 use std::marker::PhantomData;
@@ -40,7 +40,8 @@ impl<T: Default> Arena<T> {
 
 #[derive(Default)]
 pub(crate) struct Pool<T: Linked> {
-    free: List<T>,
+    /// The top of a stack.
+    free: Option<&'static T>,
     arena: Arena<T>,
 }
 
@@ -48,15 +49,14 @@ impl<T: Linked + Default> Pool<T> {
     /// A new default value, or one that was given back, as it was left.
     #[inline]
     pub(crate) fn take(&mut self) -> io::Result<&'static T> {
-        self.free.pop_front().map_or_else(|| self.arena.make(), Ok)
+        let Some(item) = self.free else { return self.arena.make() };
+        self.free = item.next();
+        Ok(item)
     }
 
+    #[inline]
     pub(crate) fn give(&mut self, item: &'static T) {
-        self.free.push_front(item);
-    }
-
-    pub(crate) fn give_all(&mut self, items: List<T>) {
-        self.free.append(items);
+        item.set_next(self.free.replace(item));
     }
 }
 

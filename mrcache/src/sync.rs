@@ -1,10 +1,13 @@
 //! The atomics and the sizes of the lock-free structures. The model checker supplies its own
 //! copy of this module, with small sizes.
 
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
+pub(crate) use monitor_core::internal::fence_after_rmw;
+pub(crate) use std::sync::atomic::{
+    AtomicBool, AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, fence,
+};
 
-/// A slot of the table stands for 4 KiB in a leaf, whatever the size of a page, for 64 KiB in a
-/// branch and for 32 MiB in the root.
+/// The table knows granules of 4 KiB, whatever the size of a page. A leaf, like a slot of a
+/// branch, stands for 64 KiB, and a slot of the root for 32 MiB.
 pub(crate) const GRANULE_BITS: u32 = 12;
 pub(crate) const LEAF_BITS: u32 = 4;
 pub(crate) const BRANCH_BITS: u32 = 9;

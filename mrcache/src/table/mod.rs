@@ -1,27 +1,29 @@
 //! A radix table from addresses to entries. Reading takes no lock, and [`Table::walk`] is on the
 //! event path: it does not allocate, wait or panic.
 //!
-//! An entry is put in every slot that its range tiles, at the highest level that fits, so a huge
-//! entry takes few slots. Addresses wrap around the root, which is harmless because every reader
-//! compares ranges. A slot holds a chain: links that each carry an entry, and then a last word
-//! that is an entry or a child node.
+//! An entry is put in every slot that its range fills, at the highest level that fits, so a huge
+//! entry takes few slots. At its ends it takes a branch's slot too, if that is empty, and
+//! otherwise shares it through a leaf. Addresses wrap around the root. None of that does harm,
+//! because every reader compares ranges. A slot holds a chain: links that each carry an entry,
+//! and then a last word that is an entry, a branch or a leaf.
 //!
-//! One writer at a time changes the table, each time by a single store. What it unlinks still
-//! leads to the rest of its chain, and is reused only after the walks of that moment have ended.
-//! A lookup is not waited for. It may stray into reused memory, which keeps its type, and then
-//! finds nothing, or an entry that it goes on to check.
+//! One writer at a time changes the table, each time by a single store. A link that it takes out
+//! still leads to the rest of its chain, and is reused only after the walks of that moment have
+//! ended. A branch or a leaf goes only when it is empty, so a walk that is still in it has nothing
+//! to miss, and it is reused at once. A lookup is not waited for. Any reader may stray into reused
+//! memory, which keeps its type, and then finds nothing, or an entry that it goes on to check.
 
+mod leaf;
 mod node;
 mod writer;
 
 pub(crate) use writer::Writer;
 
 use crate::entry::Entry;
-use crate::list::address;
+
 use crate::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use monitor_core::AddrRange;
-use node::{Root, Slot, Span, View, Word};
-use std::{mem, ptr};
+use node::{Root, Span, Word};
 
 /// All zeroes is the empty table.
 #[derive(Default)]
@@ -42,7 +44,7 @@ impl Table {
         }
         if word.entry().is_none() {
             std::hint::cold_path();
-            word = word.leaf().map_or(word, |leaf| leaf.at(granule));
+            word = word.leaf().map_or(word, |leaf| leaf.hint(granule));
             if word.entry().is_none() {
                 std::hint::cold_path();
                 word = word.link()?.entry.get();
@@ -58,45 +60,33 @@ impl Table {
         addr: usize,
         accept: impl Fn(&Entry) -> bool,
     ) -> Option<&'static Entry> {
-        let (mut node, mut found) = (self.root.view(), None);
-        loop {
-            let slot = node.slot(addr >> GRANULE_BITS);
-            let last =
-                slot.get().follow(|entry| found = found.or_else(|| accept(entry).then_some(entry)));
-            match last.child() {
-                Some(child) if found.is_none() => node = child,
-                _ => return found,
-            }
-        }
+        let (granule, mut found) = (addr >> GRANULE_BITS, None);
+        self.walk_span(Span { first: granule, last: granule }, |entry| {
+            found = found.or_else(|| accept(entry).then_some(entry));
+        });
+        found
     }
 
     /// Visits, perhaps more than once, every entry that overlaps `range` and is in the table
     /// throughout, and perhaps others. The caller is the writer, or one of its `Readers`.
     #[inline]
-    pub(crate) fn walk(&self, range: AddrRange, mut visit: impl FnMut(&'static Entry)) {
-        let mut previous = ptr::null_mut();
-        let mut visit = |entry: &'static Entry| {
-            if mem::replace(&mut previous, address(entry)) != address(entry) {
-                visit(entry);
-            }
-        };
-        if !self.is_clear(range) {
-            let span = Span::of(range);
-            walk(self.start_for(span), span, &mut visit);
+    pub(crate) fn walk(&self, range: AddrRange, visit: impl FnMut(&'static Entry)) {
+        if !range.is_empty() {
+            self.walk_span(Span::of(range), visit);
         }
     }
 
-    /// The root, or the one branch that has all of a span if nothing lies above it.
-    #[inline]
-    fn start_for(&self, span: Span) -> View<'_> {
-        let root = self.root.view();
-        let is_inside_one =
-            (span.first ^ span.last) >> root.shift == 0 && !span.fills_slot_of(root);
-        self.root
-            .at(span.first)
-            .branch()
-            .filter(|_| is_inside_one)
-            .map_or(root, |branch| branch.view())
+    #[inline(always)]
+    fn walk_span(&self, span: Span, mut visit: impl FnMut(&'static Entry)) {
+        for (slot, part) in self.root.parts(span) {
+            let Some(branch) = slot.get().follow(&mut visit).branch() else { continue };
+            for (slot, part) in branch.parts(part) {
+                let Some(leaf) = slot.get().follow(&mut visit).leaf() else { continue };
+                for (_, way) in leaf.ways_in(part) {
+                    way.get().follow(&mut visit);
+                }
+            }
+        }
     }
 
     /// Whether a look at a slot or two shows that a walk would meet nothing.
@@ -113,23 +103,5 @@ impl Table {
                     && branch.at(first) == Word::EMPTY
                     && branch.at(last) == Word::EMPTY
             })
-    }
-}
-
-fn walk(node: View<'_>, span: Span, visit: &mut impl FnMut(&'static Entry)) {
-    for (slot, part) in node.parts(span) {
-        let last = slot.get().follow(&mut *visit);
-        if let Some(leaf) = last.leaf() {
-            // Most slots are empty, or hold nothing but the entry of the slot before.
-            let mut seen = Word::EMPTY;
-            for word in leaf.view().run(part).iter().map(Slot::get) {
-                if word != seen {
-                    let last = word.follow(&mut *visit);
-                    seen = if last == word { word } else { Word::EMPTY };
-                }
-            }
-        } else if let Some(branch) = last.branch() {
-            walk(branch.view(), part, visit);
-        }
     }
 }

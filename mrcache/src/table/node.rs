@@ -1,15 +1,16 @@
 //! The parts of the table, and the words that point to them. Used on the event path: nothing
 //! here allocates, locks, waits or panics.
 
+use super::leaf::Leaf;
 use crate::entry::Entry;
 use crate::list::{Linked, address};
 use crate::sync::{AtomicPtr, AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS};
 use monitor_core::AddrRange;
+use std::iter;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub(super) type Root = Node<{ 1 << ROOT_BITS }, { BRANCH_BITS + LEAF_BITS }>;
 pub(super) type Branch = Node<{ 1 << BRANCH_BITS }, LEAF_BITS>;
-pub(super) type Leaf = Node<{ 1 << LEAF_BITS }, 0>;
 
 /// Addresses this far apart share their slots.
 const REACH: usize = 1 << (ROOT_BITS + BRANCH_BITS + LEAF_BITS + GRANULE_BITS);
@@ -74,12 +75,6 @@ impl Word {
         word
     }
 
-    /// The branch or the leaf.
-    #[inline]
-    pub(super) fn child(self) -> Option<View<'static>> {
-        self.branch().map(Node::view).or_else(|| self.leaf().map(Node::view))
-    }
-
     #[inline]
     fn untag<T>(self, tag: usize) -> Option<&'static T> {
         // SAFETY: each caller pairs the tag with the type of the `&'static` that it was added to.
@@ -104,6 +99,16 @@ impl Slot {
     pub(super) fn set(&self, word: Word) {
         self.0.store(word.0, Release);
     }
+
+    /// The place of the last word of the chain that starts here. Only for the writer.
+    #[inline]
+    pub(super) fn end(&self) -> &Self {
+        let mut slot = self;
+        while let Some(link) = slot.get().link() {
+            slot = &link.rest;
+        }
+        slot
+    }
 }
 
 #[derive(Default)]
@@ -124,6 +129,7 @@ impl Linked for Link {
 #[repr(C, align(16))]
 pub(super) struct Node<const N: usize, const SHIFT: u32> {
     slots: [Slot; N],
+    /// How many slots are not empty. Only the writer uses it.
     used: AtomicUsize,
     spare: AtomicPtr<Self>,
 }
@@ -146,55 +152,45 @@ impl<const N: usize, const SHIFT: u32> Linked for Node<N, SHIFT> {
 
 impl<const N: usize, const SHIFT: u32> Node<N, SHIFT> {
     #[inline]
+    fn slot(&self, granule: usize) -> &Slot {
+        &self.slots[granule >> SHIFT & (N - 1)]
+    }
+
+    #[inline]
     pub(super) fn at(&self, granule: usize) -> Word {
-        self.slots[granule >> SHIFT & (N - 1)].get()
-    }
-
-    #[inline]
-    pub(super) fn view(&self) -> View<'_> {
-        View { slots: &self.slots, shift: SHIFT, used: &self.used }
-    }
-}
-
-/// A node of any level.
-#[derive(Clone, Copy)]
-pub(super) struct View<'a> {
-    slots: &'a [Slot],
-    pub(super) shift: u32,
-    /// How many slots are not empty. Only the writer uses it.
-    used: &'a AtomicUsize,
-}
-
-impl<'a> View<'a> {
-    #[inline]
-    pub(super) fn slot(self, granule: usize) -> &'a Slot {
-        &self.slots[granule >> self.shift & (self.slots.len() - 1)]
-    }
-
-    /// The slots of a leaf that a span within it touches.
-    #[inline]
-    pub(super) fn run(self, span: Span) -> &'a [Slot] {
-        let mask = self.slots.len() - 1;
-        self.slots.get(span.first & mask..(span.last & mask) + 1).unwrap_or_default()
+        self.slot(granule).get()
     }
 
     /// Each slot that the span touches, and the part of the span in it.
     #[inline]
-    pub(super) fn parts(self, span: Span) -> impl Iterator<Item = (&'a Slot, Span)> {
-        let shift = self.shift;
-        (span.first >> shift..(span.last >> shift) + 1).map(move |index| {
-            let (first, last) =
-                (span.first.max(index << shift), span.last.min(((index + 1) << shift) - 1));
-            (self.slot(first), Span { first, last })
+    pub(super) fn parts(&self, span: Span) -> impl Iterator<Item = (&Slot, Span)> {
+        let mut first = span.first;
+        iter::from_fn(move || {
+            let part = Span { first, last: span.last.min(first | ((1 << SHIFT) - 1)) };
+            (first <= span.last).then(|| {
+                first = part.last + 1;
+                (self.slot(part.first), part)
+            })
         })
     }
 
-    pub(super) fn is_empty(self) -> bool {
+    /// Whether one of its [`parts`](Self::parts) is a whole slot.
+    #[inline]
+    pub(super) fn is_filled_by(&self, part: Span) -> bool {
+        part.last - part.first == (1 << SHIFT) - 1
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
         self.used.load(Relaxed) == 0
     }
 
-    pub(super) fn add_used(self, change: isize) {
-        self.used.store(self.used.load(Relaxed).wrapping_add_signed(change), Relaxed);
+    /// Makes a change to one of its slots.
+    #[inline]
+    pub(super) fn change<T>(&self, slot: &Slot, change: impl FnOnce() -> T) -> T {
+        let is_used = || usize::from(slot.get() != Word::EMPTY);
+        let (others, result) = (self.used.load(Relaxed) - is_used(), change());
+        self.used.store(others + is_used(), Relaxed);
+        result
     }
 }
 
@@ -212,9 +208,5 @@ impl Span {
         let (start, end) =
             if range.len() < REACH { (range.start(), range.end()) } else { (0, REACH) };
         Self { first: start >> GRANULE_BITS, last: (end - 1) >> GRANULE_BITS }
-    }
-
-    pub(super) fn fills_slot_of(self, node: View<'_>) -> bool {
-        self.last - self.first == (1 << node.shift) - 1
     }
 }

@@ -1,172 +1,179 @@
 //! Changing the table.
 
 use super::Table;
-use super::node::{Branch, Leaf, Link, Slot, Span, View, Word};
+use super::leaf::Leaf;
+use super::node::{Branch, Link, Slot, Span, Word};
 use crate::entry::Entry;
 use crate::list::List;
 use crate::pool::Pool;
-use crate::sync::LEAF_BITS;
 use monitor_core::internal::{Grace, Readers};
 use std::{io, mem};
-
-#[derive(Default)]
-struct Unlinked {
-    branches: List<Branch>,
-    leaves: List<Leaf>,
-    links: List<Link>,
-}
-
-impl Unlinked {
-    fn is_empty(&self) -> bool {
-        self.branches.len() + self.leaves.len() + self.links.len() == 0
-    }
-}
 
 /// The right to change one table, and its spare parts.
 #[derive(Default)]
 pub(crate) struct Writer {
     branches: Pool<Branch>,
     leaves: Pool<Leaf>,
-    links: Pool<Link>,
-    recent: Unlinked,
-    /// Unlinked before `grace` began.
-    cooling: Unlinked,
-    grace: Grace,
+    links: Links,
 }
 
 impl Writer {
     /// Adds an entry, whose range is not empty.
     #[inline]
     pub(crate) fn insert(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
-        let span = Span::of(entry.range());
-        let result = self.insert_in(table.start_for(span), span, Word::of_entry(entry));
-        result.inspect_err(|_| self.remove(table, entry))
+        self.insert_parts(table, entry).inspect_err(|_| self.remove(table, entry))
     }
 
     #[inline]
-    pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
-        let (span, word) = (Span::of(entry.range()), Word::of_entry(entry));
-        let start = table.start_for(span);
-        self.remove_in(start, span, word);
-        if start.shift == LEAF_BITS && start.is_empty() {
-            self.remove_in(table.root.view(), span, word); // The branch goes too.
-        }
-    }
-
-    /// Reuses the parts that no walker can still be looking at. It never waits.
-    #[inline]
-    pub(crate) fn recycle(&mut self, walkers: &Readers) {
-        if self.cooling.is_empty() {
-            if self.recent.is_empty() {
-                return;
-            }
-            (self.cooling, self.grace) = (mem::take(&mut self.recent), Grace::default());
-        }
-        if walkers.poll(&mut self.grace) {
-            let parts = mem::take(&mut self.cooling);
-            self.branches.give_all(parts.branches);
-            self.leaves.give_all(parts.leaves);
-            self.links.give_all(parts.links);
-        }
-    }
-
-    fn insert_in(&mut self, node: View<'_>, span: Span, entry: Word) -> io::Result<()> {
-        for (slot, part) in node.parts(span) {
-            if part.fills_slot_of(node) {
-                self.chain(node, slot, entry)?;
+    fn insert_parts(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
+        let (root, word, links) = (&table.root, Word::of_entry(entry), &mut self.links);
+        for (slot, part) in root.parts(Span::of(entry.range())) {
+            if root.is_filled_by(part) {
+                root.change(slot, || links.chain(slot, word))?;
                 continue;
             }
-            let child = self.child(node, slot)?;
-            if let Some(leaf) = child.leaf().map(Leaf::view) {
-                leaf.run(part).iter().try_for_each(|slot| self.chain(leaf, slot, entry))?;
-            } else if let Some(branch) = child.branch() {
-                self.insert_in(branch.view(), part, entry)?;
+            let branch = match slot.end().get().branch() {
+                Some(branch) => branch,
+                None => root.change(slot, || links.add_branch(slot, &mut self.branches))?,
+            };
+            for (slot, part) in branch.parts(part) {
+                if slot.get() == Word::EMPTY || branch.is_filled_by(part) {
+                    branch.change(slot, || links.chain(slot, word))?;
+                } else {
+                    links.chain(leaf_in(slot, &mut self.leaves)?.open_way(part), word)?;
+                }
             }
         }
         Ok(())
     }
 
-    #[inline]
-    fn chain(&mut self, node: View<'_>, slot: &Slot, entry: Word) -> io::Result<()> {
-        if slot.get() == Word::EMPTY {
-            slot.set(entry);
-            node.add_used(1);
-        } else {
-            slot.set(self.link(entry, slot.get())?);
+    /// Takes out as much of an entry as is in the table, and what that leaves empty.
+    pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
+        let (root, word, links) = (&table.root, Word::of_entry(entry), &mut self.links);
+        for (slot, part) in root.parts(Span::of(entry.range())) {
+            if root.is_filled_by(part) {
+                root.change(slot, || links.unchain(slot, word));
+                continue;
+            }
+            let Some(branch) = slot.end().get().branch() else { continue };
+            for (slot, part) in branch.parts(part) {
+                branch.change(slot, || {
+                    if !links.unchain(slot, word) {
+                        links.remove_from_leaf(slot, part, word, &mut self.leaves);
+                    }
+                });
+            }
+            if branch.is_empty() {
+                root.change(slot, || links.unchain(slot, Word::of_branch(branch)));
+                self.branches.give(branch);
+            }
         }
+    }
+
+    /// Reuses the links that no walker can still be looking at. It never waits.
+    #[inline]
+    pub(crate) fn recycle(&mut self, walkers: &Readers) {
+        if self.links.recent.len() + self.links.cooling.len() > 0 {
+            self.links.recycle(walkers);
+        }
+    }
+}
+
+/// The leaf at the end of a chain that is not empty. A new one takes in the entry that was there.
+fn leaf_in(slot: &Slot, pool: &mut Pool<Leaf>) -> io::Result<&'static Leaf> {
+    let end = slot.end();
+    if let Some(leaf) = end.get().leaf() {
+        return Ok(leaf);
+    }
+    let leaf = pool.take()?;
+    leaf.open_way(Span { first: 0, last: usize::MAX }).set(end.get());
+    end.set(Word::of_leaf(leaf));
+    Ok(leaf)
+}
+
+/// Builds the chains.
+#[derive(Default)]
+struct Links {
+    free: Pool<Link>,
+    recent: List<Link>,
+    /// Taken out before `grace` began.
+    cooling: List<Link>,
+    grace: Grace,
+}
+
+impl Links {
+    /// Puts an entry at the start of a chain.
+    #[inline]
+    fn chain(&mut self, slot: &Slot, entry: Word) -> io::Result<()> {
+        let rest = slot.get();
+        slot.set(if rest == Word::EMPTY { entry } else { self.link(entry, rest)? });
         Ok(())
     }
 
+    /// Puts a new branch at the end of a chain that has none.
+    #[inline]
+    fn add_branch(&mut self, slot: &Slot, pool: &mut Pool<Branch>) -> io::Result<&'static Branch> {
+        let (end, branch) = (slot.end(), pool.take()?);
+        end.set(match end.get() {
+            Word::EMPTY => Word::of_branch(branch),
+            last => self.link(last, Word::of_branch(branch)).inspect_err(|_| pool.give(branch))?,
+        });
+        Ok(branch)
+    }
+
+    #[inline(never)]
+    fn remove_from_leaf(&mut self, slot: &Slot, part: Span, entry: Word, pool: &mut Pool<Leaf>) {
+        let Some(leaf) = slot.end().get().leaf() else { return };
+        if let Some((way, _)) = leaf.ways_in(part).find(|(_, way)| self.unchain(way, entry)) {
+            leaf.close_way(way, part);
+        }
+        if leaf.is_empty() {
+            self.unchain(slot, Word::of_leaf(leaf));
+            pool.give(leaf);
+        }
+    }
+
+    #[inline(never)]
     fn link(&mut self, entry: Word, rest: Word) -> io::Result<Word> {
-        let link = self.links.take()?;
+        let link = self.free.take()?;
         link.entry.set(entry);
         link.rest.set(rest);
         Ok(Word::of_link(link))
     }
 
-    /// The child at the end of the chain, which is made if there is none.
-    fn child(&mut self, node: View<'_>, mut end: &Slot) -> io::Result<Word> {
-        while let Some(link) = end.get().link() {
-            end = &link.rest;
-        }
-        let last = end.get();
-        if last.child().is_some() {
-            return Ok(last);
-        }
-        let child = match node.shift {
-            LEAF_BITS => Word::of_leaf(self.leaves.take()?),
-            _ => Word::of_branch(self.branches.take()?),
-        };
-        if last == Word::EMPTY {
-            end.set(child);
-            node.add_used(1);
-        } else {
-            end.set(self.link(last, child).inspect_err(|_| self.discard(child))?);
-        }
-        Ok(child)
-    }
-
-    fn remove_in(&mut self, node: View<'_>, span: Span, entry: Word) {
-        for (slot, part) in node.parts(span) {
-            if part.fills_slot_of(node) {
-                self.unchain(node, slot, entry);
-                continue;
-            }
-            let last = slot.get().follow(|_| {});
-            if let Some(leaf) = last.leaf().map(Leaf::view) {
-                leaf.run(part).iter().for_each(|slot| self.unchain(leaf, slot, entry));
-            } else if let Some(branch) = last.branch() {
-                self.remove_in(branch.view(), part, entry);
-            }
-            if last.child().is_some_and(View::is_empty) {
-                self.unchain(node, slot, last);
-                self.discard(last);
-            }
-        }
-    }
-
-    /// Takes an entry or a child out of a chain, if it is there.
+    /// Takes an entry or a child out of a chain, and returns whether it was there.
     #[inline]
-    fn unchain(&mut self, node: View<'_>, mut slot: &Slot, word: Word) {
-        if slot.get() == word {
+    fn unchain(&mut self, slot: &Slot, word: Word) -> bool {
+        let is_alone = slot.get() == word;
+        if is_alone {
             slot.set(Word::EMPTY);
-            return node.add_used(-1);
         }
+        is_alone || self.unlink(slot, word)
+    }
+
+    #[inline]
+    fn unlink(&mut self, mut slot: &Slot, word: Word) -> bool {
         while let Some(link) = slot.get().link() {
             let (entry, rest) = (link.entry.get(), link.rest.get());
             if entry == word || rest == word {
                 slot.set(if entry == word { rest } else { entry });
-                return self.recent.links.push_back(link);
+                self.recent.push_back(link);
+                return true;
             }
             slot = &link.rest;
         }
+        false
     }
 
-    fn discard(&mut self, child: Word) {
-        if let Some(leaf) = child.leaf() {
-            self.recent.leaves.push_back(leaf);
-        } else if let Some(branch) = child.branch() {
-            self.recent.branches.push_back(branch);
+    #[inline(never)]
+    fn recycle(&mut self, walkers: &Readers) {
+        if self.cooling.len() == 0 {
+            (self.cooling, self.grace) = (mem::take(&mut self.recent), Grace::default());
+        }
+        if walkers.poll(&mut self.grace) {
+            while let Some(link) = self.cooling.pop_front() {
+                self.free.give(link);
+            }
         }
     }
 }
