@@ -57,6 +57,7 @@ fn has_listeners() -> bool {
 }
 
 /// Queues an event. In a forked child that has no dispatcher yet, `start` makes up for it.
+#[inline(never)]
 pub(crate) fn enqueue(event: Event) {
     if let Some(dispatcher) = DISPATCHER.peek() {
         if !dispatcher.ring.push(event) {
@@ -67,7 +68,7 @@ pub(crate) fn enqueue(event: Event) {
 }
 
 pub(crate) fn start() -> io::Result<&'static Dispatcher> {
-    crate::resident::keep_library_loaded();
+    crate::resident::keep_library_loaded()?;
     let dispatcher = DISPATCHER.get_or(Dispatcher::new)?;
     let mut thread = dispatcher.thread.lock().unwrap_or_else(PoisonError::into_inner);
     if thread.is_none() {

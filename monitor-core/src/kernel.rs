@@ -1,10 +1,9 @@
 //! Small questions to the kernel. Nothing here allocates, locks or panics.
 
 use std::ffi::CStr;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::FromRawFd;
+
 use std::time::{Duration, Instant};
 
 /// The major and minor version of the running kernel.
@@ -19,15 +18,38 @@ pub fn kernel_version() -> Option<(u32, u32)> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
+/// A file that is open for reading. libc's own `open`, `read` and `close` are cancellation points,
+/// which neither a hook nor a call into the library may add.
+pub(crate) struct RawFile(libc::c_long);
+
+impl RawFile {
+    pub(crate) fn open(path: &CStr) -> io::Result<Self> {
+        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
+        // SAFETY: the path is a C string.
+        match unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) } {
+            -1 => Err(io::Error::last_os_error()),
+            fd => Ok(Self(fd)),
+        }
+    }
+
+    pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the buffer is writable for its length.
+        let count =
+            unsafe { libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error())
+    }
+}
+
+impl Drop for RawFile {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours.
+        unsafe { libc::syscall(libc::SYS_close, self.0) };
+    }
+}
+
 /// As much of a text file as fits `buffer`, up to any byte that is not UTF-8.
 pub fn read_file<'a>(path: &CStr, buffer: &'a mut [u8]) -> io::Result<&'a str> {
-    // SAFETY: the path is a C string, and nobody else has the new descriptor.
-    let mut file = unsafe {
-        match libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) {
-            -1 => return Err(io::Error::last_os_error()),
-            fd => File::from_raw_fd(fd),
-        }
-    };
+    let file = RawFile::open(path)?;
     let mut filled = 0;
     while filled < buffer.len() {
         match file.read(&mut buffer[filled..]) {

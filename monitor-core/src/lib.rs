@@ -43,7 +43,7 @@ pub mod internal {
         is_generation_at_rest, let_reader_finish,
     };
     pub use crate::kernel::{keeping_errno, kernel_version, nap, read_file};
-    pub use crate::maps::{Mapping, for_each_mapping, parse_mappings};
+    pub use crate::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
     pub use crate::readers::{Grace, Readers};
     pub use crate::registry::Registered;
     pub use crate::resident::keep_library_loaded;

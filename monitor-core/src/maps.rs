@@ -2,6 +2,7 @@
 //! panic. It may change `errno`.
 
 use crate::AddrRange;
+use crate::kernel::RawFile;
 use std::io;
 use std::ops::ControlFlow;
 
@@ -22,30 +23,10 @@ pub struct Mapping<'a> {
 
 /// Visits the mappings in rising order. If they change meanwhile, the list may mix old and new.
 pub fn for_each_mapping(visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>) -> io::Result<()> {
-    // libc's `open`, `read` and `close` are cancellation points, which a hook must not add.
     // `/proc/self` is empty once the main thread has exited; `thread-self` needs Linux 3.17.
-    let fd = [c"/proc/thread-self/maps", c"/proc/self/maps"]
-        .into_iter()
-        // SAFETY: the path is a C string.
-        .map(|path| unsafe {
-            libc::syscall(
-                libc::SYS_openat,
-                libc::AT_FDCWD,
-                path.as_ptr(),
-                libc::O_RDONLY | libc::O_CLOEXEC,
-            )
-        })
-        .find(|fd| *fd >= 0)
-        .ok_or_else(io::Error::last_os_error)?;
-    let read = |buffer: &mut [u8]| {
-        // SAFETY: the buffer is writable for its length.
-        let count = unsafe { libc::syscall(libc::SYS_read, fd, buffer.as_mut_ptr(), buffer.len()) };
-        usize::try_from(count).map_err(|_| io::Error::last_os_error())
-    };
-    let result = parse_mappings(read, visit);
-    // SAFETY: the descriptor is ours.
-    unsafe { libc::syscall(libc::SYS_close, fd) };
-    result
+    let file =
+        RawFile::open(c"/proc/thread-self/maps").or_else(|_| RawFile::open(c"/proc/self/maps"))?;
+    parse_mappings(|buffer| file.read(buffer), visit)
 }
 
 /// Parses what `read` yields. A malformed line is an error, so that no mapping is overlooked.
@@ -78,7 +59,8 @@ pub fn parse_mappings(
     }
 }
 
-fn parse_line(line: &[u8]) -> Option<Mapping<'_>> {
+/// Parses one line, without its newline.
+pub fn parse_line(line: &[u8]) -> Option<Mapping<'_>> {
     let number =
         |text: &[u8], radix: u32| u64::from_str_radix(str::from_utf8(text).ok()?, radix).ok();
     let mut fields = line.splitn(6, |&byte| byte == b' ');

@@ -9,6 +9,7 @@ pub fn page_size() -> usize {
     static SIZE: AtomicUsize = AtomicUsize::new(0);
     let mut size = SIZE.load(Relaxed);
     if size == 0 {
+        std::hint::cold_path();
         // SAFETY: no preconditions. For this name libc only reads a variable, and cannot fail.
         size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         SIZE.store(size, Relaxed);
@@ -105,7 +106,7 @@ impl AddrRange {
     }
 
     /// Every page that the range touches. An empty range stays as it is.
-    #[inline]
+    #[inline(always)]
     pub fn to_pages(self) -> Self {
         if self.is_empty() {
             return self;

@@ -1,15 +1,17 @@
 //! Keeping this code mapped: hooks, threads and thread-exit handlers point into it for good.
 
+use crate::heap::NoMemory;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Makes `dlclose` leave the object that contains this crate loaded.
 ///
 /// It takes the dynamic loader's lock, under which constructors run: hold no lock when calling.
-pub fn keep_library_loaded() {
+pub fn keep_library_loaded() -> Result<(), NoMemory> {
     static KEPT: AtomicBool = AtomicBool::new(false);
-    if KEPT.load(Relaxed) {
-        return;
+    // musl unloads nothing.
+    if KEPT.load(Relaxed) || cfg!(target_env = "musl") {
+        return Ok(());
     }
     let mut ours = MaybeUninit::<libc::Dl_info>::zeroed();
     let mut program = MaybeUninit::<libc::Dl_info>::zeroed();
@@ -24,4 +26,6 @@ pub fn keep_library_loaded() {
         ours.dli_fbase == program.dli_fbase || !libc::dlopen(ours.dli_fname, flags).is_null()
     };
     KEPT.store(kept, Relaxed);
+    // The object is loaded, so the loader can have lacked nothing but memory.
+    if kept { Ok(()) } else { Err(NoMemory) }
 }

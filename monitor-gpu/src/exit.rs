@@ -27,7 +27,7 @@ pub(crate) fn close_gate_at_exit() -> Result<(), NoMemory> {
         }
     }
     GATE.get()?;
-    keep_library_loaded();
+    keep_library_loaded()?;
     // SAFETY: the handler stays mapped.
     if unsafe { libc::atexit(close) } == 0 { Ok(()) } else { Err(NoMemory) }
 }

@@ -83,9 +83,9 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
             .running()
             .map_err(|_| Unwatchable::new("the GPU driver is not running"))?;
         // Before anything that needs memory: an uncached registration is used for RDMA too.
-        keep_library_loaded();
+        let is_kept = keep_library_loaded();
         driver.prepare(allocation)?;
-        let watched = self.watched.get().map_err(|_| NO_MEMORY)?;
+        let watched = is_kept.and_then(|()| self.watched.get()).map_err(|_| NO_MEMORY)?;
         if !self.has_exit_handler.load(Relaxed) {
             // Racing callers add it twice, which is harmless.
             exit::close_gate_at_exit().map_err(|_| NO_MEMORY)?;

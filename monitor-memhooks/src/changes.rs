@@ -7,7 +7,8 @@
 //! A discard frees no address, so it gets only the second notice. Allocators discard often.
 
 use crate::call::Call;
-use crate::kernel::{self, Outcome};
+use crate::intercept::Pending;
+use crate::kernel::{self, Outcome, Request};
 use crate::{arch, tripwire};
 use monitor_core::internal::{before_munmap, discards, read_file, segment_at};
 use monitor_core::{AddrRange, Cause, Event, notify, page_size};
@@ -29,18 +30,60 @@ pub(crate) fn learn_page_sizes() {
     }
 }
 
-/// Makes the call, with its notices around it.
+/// Makes the call, with its notices around it, and returns its raw result.
+///
+/// The calls that allocators make all the time are made from this very frame. The kernel may wipe
+/// the processor's return stack, and each frame that is live across it is then a mispredicted return.
 #[inline(always)]
-pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
+pub(crate) fn observe(call: Pending<'_>) -> isize {
+    const KIND: i32 = libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_HUGETLB;
+    let &Request { args: [addr, len, third, flags, ..], number } = call.request();
+    let number = number as u32 as libc::c_long;
+    let (raw, addr, cause) = if number == libc::SYS_madvise && discards(third as i32) {
+        (call.proceed(), addr, Cause::Discarded)
+    } else if number == libc::SYS_munmap {
+        before_unmapping(addr, len);
+        (call.proceed(), addr, Cause::Unmapped)
+    } else if number == libc::SYS_mmap && flags as i32 & KIND == libc::MAP_ANONYMOUS {
+        let raw = call.proceed();
+        let Ok(addr) = kernel::outcome(raw) else { return raw };
+        (raw, addr, Cause::Mapped)
+    } else {
+        return observe_any(call);
+    };
+    report(pages(addr, len), cause);
+    raw
+}
+
+#[inline(always)]
+fn before_unmapping(addr: usize, len: usize) {
+    let range = pages(addr, len);
+    report(range, Cause::Unmapped);
+    if addr & (page_size() - 1) == 0 && len != 0 {
+        before_munmap(range);
+    }
+}
+
+#[inline(never)]
+fn observe_any(call: Pending<'_>) -> isize {
+    let mut raw = 0;
+    let proceed = &mut || {
+        raw = call.proceed();
+        kernel::outcome(raw)
+    };
+    match Call::from_number(call.request().number) {
+        Some(kind) => observe_other(kind, &call.request().args, proceed),
+        None => _ = proceed(),
+    }
+    raw
+}
+
+fn observe_other(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
     let &[a, b, c, d, _, _] = args;
     match call {
-        Call::Munmap => munmap(a, b, proceed),
-        Call::Madvise if discards(c as i32) => {
-            _ = proceed();
-            report(pages(a, b), Cause::Discarded);
-        }
         Call::ProcessMadvise if discards(d as i32) => process_madvise(b, c, proceed),
-        Call::Madvise | Call::ProcessMadvise => _ = proceed(),
+        // `observe` has taken those that change pages.
+        Call::Munmap | Call::Madvise | Call::ProcessMadvise => _ = proceed(),
         Call::Mmap => mmap(args, proceed),
         Call::Mremap => mremap(args, proceed),
         Call::Brk => brk(a, proceed),
@@ -57,7 +100,7 @@ pub(crate) fn observe(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn pages(addr: usize, len: usize) -> AddrRange {
     AddrRange::saturating(addr, len).to_pages()
 }
@@ -70,7 +113,7 @@ fn round_up(len: usize, unit: usize) -> usize {
     len.checked_next_multiple_of(unit).unwrap_or(usize::MAX)
 }
 
-#[inline]
+#[inline(always)]
 fn report(range: AddrRange, cause: Cause) {
     if !range.is_empty() {
         notify(Event::new(range, cause));
@@ -92,17 +135,6 @@ fn replacing(range: AddrRange, proceed: Proceed<'_>) -> Outcome {
     let outcome = proceed();
     report(range, if outcome.is_ok() { Cause::Mapped } else { Cause::Unmapped });
     outcome
-}
-
-#[inline]
-fn munmap(addr: usize, len: usize, proceed: Proceed<'_>) {
-    let range = pages(addr, len);
-    _ = around(range, Cause::Unmapped, &mut || {
-        if addr & (page_size() - 1) == 0 && len != 0 {
-            before_munmap(range);
-        }
-        proceed()
-    });
 }
 
 #[inline(never)]
@@ -188,6 +220,7 @@ fn shmdt(addr: usize, proceed: Proceed<'_>) {
 #[inline(never)]
 fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
     const BATCH: usize = 16;
+    let count = count as u32 as usize; // As for the kernel.
     let count = if count <= libc::UIO_MAXIOV as usize { count } else { 0 };
     // The call may discard the vector itself, so it is read first. A long one is kept as its span.
     let mut span: Option<AddrRange> = None;
@@ -208,7 +241,9 @@ fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
     _ = proceed();
     match span {
         Some(span) if count > BATCH => report(span, Cause::Discarded),
-        _ => batch.iter().take(filled).for_each(|&[a, len]| report(pages(a, len), Cause::Discarded)),
+        _ => {
+            batch.iter().take(filled).for_each(|&[a, len]| report(pages(a, len), Cause::Discarded))
+        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! What runs in place of a hooked system call. On the event path: it only records.
 //!
 //! No frame that is live during the system call has a destructor, so a signal handler may
-//! unwind or jump out of it. The first notice has then been given.
+//! unwind or jump out of it. The call has then not returned, and gets no notice after it.
 
-use crate::call::{Call, IS_HOOKED, NUMBER_LIMIT};
-use crate::kernel::{self, Request};
+use crate::call::{IS_HOOKED, NUMBER_LIMIT};
+use crate::kernel::Request;
 use crate::{arch, changes};
 
 type Intercept = unsafe extern "C-unwind" fn(&Request, &Link) -> isize;
@@ -51,24 +51,35 @@ impl Link {
     }
 }
 
+/// A call that the program was about to make.
+#[derive(Clone, Copy)]
+pub(crate) struct Pending<'a> {
+    request: &'a Request,
+    link: &'a Link,
+}
+
+impl<'a> Pending<'a> {
+    #[inline(always)]
+    pub(crate) fn request(self) -> &'a Request {
+        self.request
+    }
+
+    /// Makes the call, and returns the kernel's raw result. It must be used exactly once.
+    #[inline(always)]
+    pub(crate) fn proceed(self) -> isize {
+        // SAFETY: the promise made to `intercept`.
+        unsafe {
+            match self.link.next {
+                Some(next) => (next.intercept)(self.request, next),
+                None => arch::enter_kernel(self.request),
+            }
+        }
+    }
+}
+
 /// # Safety
 ///
 /// The request is one that the program was about to make.
 unsafe extern "C-unwind" fn intercept(request: &Request, link: &Link) -> isize {
-    let mut raw = 0;
-    let mut proceed = || {
-        // SAFETY: the caller's promise. `observe` calls this exactly once.
-        raw = unsafe {
-            match link.next {
-                Some(next) => (next.intercept)(request, next),
-                None => arch::enter_kernel(request),
-            }
-        };
-        kernel::outcome(raw)
-    };
-    match Call::from_number(request.number) {
-        Some(call) => changes::observe(call, &request.args, &mut proceed),
-        None => _ = proceed(),
-    }
-    raw
+    changes::observe(Pending { request, link })
 }

@@ -99,7 +99,7 @@ fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
 fn install() -> Result<Guard, Refusal> {
     instrumentation::refuse_if_present()?;
     let wrappers = forks::held_off(|| {
-        keep_library_loaded();
+        keep_library_loaded()?;
         Wrappers::find()
     })?;
     changes::learn_page_sizes();

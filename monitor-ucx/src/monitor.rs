@@ -60,7 +60,7 @@ impl Monitor for Ucx {
 fn prove() -> Result<(), Refusal> {
     // The self-test vouches only for the bytes that were there before it began.
     let found = Ucm::find().and_then(|ucm| {
-        keep_library_loaded();
+        keep_library_loaded()?;
         Ok((ucm, heap::boxed(Entries::read()?)?))
     });
     let tested = one_at_a_time(|| {

@@ -56,7 +56,7 @@ impl Monitor for Uffd {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        keep_library_loaded();
+        keep_library_loaded()?;
         handle_forks().map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
         let process = PROCESS.get()?;
         let _starting = process.starting.lock().unwrap_or_else(PoisonError::into_inner);

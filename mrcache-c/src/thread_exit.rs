@@ -54,7 +54,7 @@ unsafe extern "C" fn __cxa_thread_atexit_impl(
     value: *mut c_void,
     _library: *mut c_void,
 ) -> c_int {
-    monitor_core::internal::keep_library_loaded();
+    monitor_core::internal::keep_library_loaded().ok();
     let Some(key) = key() else { return -1 };
     let destructor = Box::into_raw(Box::new(Destructor { run, value, next: null_mut() }));
     // SAFETY: the key exists, and the box is ours unless the key takes it.

@@ -50,7 +50,9 @@ impl Cache {
 
     fn event(&self, range: AddrRange) {
         let _reading = self.readers.enter();
-        self.index.invalidate(range);
+        if !self.index.is_clear(range) {
+            self.index.invalidate(range);
+        }
     }
 
     fn release(&self, hold: Hold) {

@@ -41,7 +41,7 @@ pub fn feed_ucx() -> Result<(), Refusal> {
         let set_external: unsafe extern "C" fn(c_int) = ucs.function(c"ucm_set_external_event")?;
         (set_external, ucs.function(c"ucm_vm_munmap")?)
     };
-    keep_library_loaded();
+    keep_library_loaded()?;
     // Threads that race here subscribe twice, which only repeats events.
     let subscription = subscribe_inline(USER_SPACE, Sink { vm_munmap }).map_err(not_subscribed)?;
     std::mem::forget(subscription);

@@ -99,7 +99,18 @@ impl<R: Registrar> Cache<R> {
         len: usize,
         access: Access,
     ) -> Result<Handle<R>, Error> {
-        self.quick_hit(addr, len, access).or_else(|attempt| self.go_on(addr, len, access, attempt))
+        #[cold]
+        #[inline(never)]
+        fn rest<R: Registrar>(
+            cache: &Cache<R>,
+            addr: usize,
+            len: usize,
+            access: Access,
+            attempt: Attempt,
+        ) -> Result<Handle<R>, Error> {
+            cache.go_on(addr, len, access, attempt)
+        }
+        self.quick_hit(addr, len, access).or_else(|attempt| rest(self, addr, len, access, attempt))
     }
 
     /// The first half of `acquire_addr`, which calls nothing. For the C library; not stable.
@@ -118,8 +129,7 @@ impl<R: Registrar> Cache<R> {
 
     /// The second half.
     #[doc(hidden)]
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     pub fn go_on(
         &self,
         addr: usize,
@@ -134,6 +144,7 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// As [`acquire_addr`](Self::acquire_addr), with options.
+    #[inline(never)]
     pub fn acquire_with(
         &self,
         addr: usize,

@@ -129,19 +129,18 @@ impl Index {
         Ok(intact)
     }
 
+    /// Whether a glance shows that [`invalidate`](Self::invalidate) has nothing to do. Never so
+    /// for a long range. The caller has passed the same fence.
+    #[inline]
+    pub(crate) fn is_clear(&self, range: AddrRange) -> bool {
+        let merges = self.changes.merges.load(Acquire);
+        self.table.is_clear(range) && self.changes.merges.load(Acquire) == merges
+    }
+
     /// Retires every entry that overlaps `range`, and returns how many. The caller is one of the
     /// table's `Readers`, and has passed their fence.
     #[inline]
     pub(crate) fn invalidate(&self, range: AddrRange) -> u64 {
-        let merges = self.changes.merges.load(Acquire);
-        if self.table.is_clear(range) && self.changes.merges.load(Acquire) == merges {
-            return 0;
-        }
-        self.retire_all(range)
-    }
-
-    #[inline(never)]
-    fn retire_all(&self, range: AddrRange) -> u64 {
         let (mut retired, mut is_repeating) = (0, false);
         loop {
             let before = self.changes.merges.load(Acquire);

@@ -40,7 +40,7 @@ pub(crate) struct Instance {
 impl Instance {
     pub(crate) fn open(lease: Lease, config: &Config) -> Result<Box<Self>, Error> {
         let failed = |message: &'static str| move |cause: io::Error| Error::system(message, &cause);
-        keep_library_loaded();
+        keep_library_loaded().map_err(Error::no_memory)?;
         arm_fork_detection()
             .and_then(|()| guard_parent_of_forks())
             .map_err(failed("cannot prepare for forks"))?;

@@ -114,8 +114,20 @@ impl Store {
     }
 
     /// The caller is one of the event path's readers.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn invalidate(&self, range: AddrRange) {
+        if !self.index.is_clear(range) {
+            self.retire_all(range);
+        }
+    }
+
+    #[inline(never)]
+    fn retire_all(&self, range: AddrRange) {
+        if range == AddrRange::ALL {
+            // Either a miss sees the count move, or the walk finds its placeholder.
+            self.upheavals.fetch_add(1, SeqCst);
+            fence_after_rmw();
+        }
         let retired = self.index.invalidate(range);
         if retired > 0 {
             self.invalidations.fetch_add(retired, SeqCst);
@@ -138,11 +150,6 @@ pub(crate) struct Subscriber(pub(crate) &'static Store);
 unsafe impl InlineSubscriber for Subscriber {
     fn on_event(&self, event: Event) {
         if self.0.is_ours() {
-            if event.range() == AddrRange::ALL {
-                // Either a miss sees the count move, or the walk finds its placeholder.
-                self.0.upheavals.fetch_add(1, SeqCst);
-                fence_after_rmw();
-            }
             self.0.invalidate(event.range());
         }
     }
