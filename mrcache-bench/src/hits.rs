@@ -96,5 +96,13 @@ pub fn beside_churn(contender: &Contender, count: usize) -> Result<Vec<f64>> {
         result.and(churn.join().expect("it does not panic"))
     })?;
     times.sort_unstable();
-    Ok([REQUESTS / 2, REQUESTS - REQUESTS / 1000].map(|rank| times[rank].into()).into())
+    Ok(vec![median(&times), times[REQUESTS - REQUESTS / 1000].into()])
+}
+
+/// Some clocks tick every 10 ns, which is longer than a hit. A time between two ticks is read as
+/// either, in proportion, so this averages the readings within a tick of the middle one.
+fn median(sorted: &[u32]) -> f64 {
+    let middle = sorted[sorted.len() / 2];
+    let near = sorted.iter().filter(|time| time.abs_diff(middle) <= 12);
+    near.clone().map(|time| f64::from(*time)).sum::<f64>() / near.count() as f64
 }

@@ -37,6 +37,7 @@ fn main() -> Result<()> {
         "malloc" => changes::malloc(&open(usize::MAX)?)?,
         "start" => vec![open(usize::MAX)?.start_up],
         "entries" => scale::entries_cost(&open(usize::MAX)?, size)?,
+        "array" => scale::plain_array(size)?,
         "handles" => scale::handles(options, size)?,
         "transfer" => transfers::transfer(options, size, name == "bare")?,
         _ => bail!("there is no workload `{workload}`"),

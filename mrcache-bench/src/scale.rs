@@ -5,7 +5,8 @@ use crate::hits::{PASSES, requests};
 use crate::{ENTRY, REQUEST, best, time};
 use anyhow::{Context, Result};
 use mrcache::Access;
-use testkit::page_size;
+use std::hint::black_box;
+use testkit::{Pages, page_size};
 
 fn resident_bytes() -> Result<usize> {
     let text = std::fs::read_to_string("/proc/self/statm")?;
@@ -34,6 +35,27 @@ pub fn entries_cost(contender: &Contender, count: usize) -> Result<Vec<f64>> {
         time(DISCARDS, || requests[..DISCARDS].iter().try_for_each(renew))
     })?;
     Ok(vec![miss, hit, renewal, bytes])
+}
+
+/// The least that a hit can cost: a random look at one of `count` cache lines, through an array
+/// of pointers, in huge pages.
+pub fn plain_array(count: usize) -> Result<Vec<f64>> {
+    const LINE: usize = 8;
+    let memory = Pages::new((count * (1 + LINE) * size_of::<usize>()).div_ceil(page_size()));
+    // SAFETY: the mapping is ours, holds zeroes, and outlives the slice.
+    let words = unsafe {
+        libc::madvise(memory.addr as *mut _, memory.len, libc::MADV_HUGEPAGE);
+        std::slice::from_raw_parts_mut(memory.addr as *mut usize, count * (1 + LINE))
+    };
+    let (lines, pointers) = words.split_at_mut(count * LINE);
+    lines.fill(1);
+    pointers.iter_mut().enumerate().for_each(|(index, pointer)| *pointer = index * LINE);
+    let requests = requests(0, count);
+    let pass = || {
+        black_box(requests.iter().map(|addr| lines[pointers[addr / ENTRY]]).sum::<usize>());
+        Ok(())
+    };
+    Ok(vec![best(PASSES, requests.len(), pass)?])
 }
 
 /// The time of taking, and of dropping, each of `count` handles on as many entries.

@@ -66,7 +66,7 @@ fn life_of_a_cache(options: &str) -> Result<u64, Error> {
     let uncached = AcquireOptions::new().uncached();
     cache.acquire_with(memory.addr, 1, Access::LOCAL_READ, uncached)?.revoke()?;
 
-    let on_device = AcquireOptions::new().kind(MemoryKind::Managed);
+    let on_device = AcquireOptions::new().kind(MemoryKind::Cuda);
     show(cache.acquire_with(memory.addr, 1, Access::LOCAL_READ, on_device).unwrap_err());
     show(cache.acquire_addr(memory.addr, 1, Access::REMOTE_ATOMIC).unwrap_err());
     show(take(0, usize::MAX).unwrap_err());
@@ -95,6 +95,26 @@ fn is_survived(monitors: &'static str) {
 #[test]
 fn under_manual() {
     is_survived("manual");
+}
+
+#[test]
+#[cfg(feature = "memhooks")]
+fn under_the_hooks() {
+    is_survived("memhooks");
+}
+
+#[test]
+#[cfg(feature = "uffd")]
+fn under_userfaultfd() {
+    if let Err(why) = std::fs::metadata("/proc/sys/vm/unprivileged_userfaultfd") {
+        return testkit::skip(&format!("this kernel has no userfaultfd: {why}"));
+    }
+    is_survived("uffd");
+}
+
+#[test]
+fn under_whichever_starts() {
+    is_survived("auto");
 }
 
 #[test]

@@ -81,6 +81,7 @@ pub const SECTIONS: &[Section] = &[
             row("hit, 1 entry", "hit", 1),
             HIT,
             row("hit, 100,000 entries", "hit", 100_000),
+            row("hit, 1,000,000 entries", "hit", 1_000_000),
             row("hit, 1,000 entries that are not aligned", "hit-shifted", 1000),
             row("hit, 100,000 entries that are not aligned", "hit-shifted", 100_000),
             row("hit, 1,000 buffers that share pages", "hit-sharing", 1000),
@@ -153,6 +154,7 @@ pub const SECTIONS: &[Section] = &[
             row("entries: bytes for each", "entries", 100_000).figure(3),
             row("held handles: acquire", "handles", 100_000),
             row("held handles: release", "handles", 100_000).figure(1),
+            row("no cache: a random look into a plain array", "array", 100_000),
         ],
     },
     Section {
