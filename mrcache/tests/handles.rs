@@ -57,6 +57,37 @@ fn a_clone_keeps_what_the_slot_let_go() {
 }
 
 #[test]
+fn holds_work_when_membarrier_is_denied_from_the_start_or_only_later() {
+    testkit::isolated(|| {
+        for is_late in [false, true] {
+            testkit::in_fork(|| {
+                let deny = || testkit::deny(libc::SYS_membarrier, libc::EPERM);
+                (!is_late).then(deny);
+                let (cache, probe) = open("background=off");
+                let is_quick = || {
+                    cache
+                        .quick_hit(page(0), 1, Access::LOCAL_WRITE)
+                        .map_err(|attempt| {
+                            cache.go_on(page(0), 1, Access::LOCAL_WRITE, attempt).unwrap()
+                        })
+                        .is_ok()
+                };
+                for round in 1..=3 {
+                    let [miss, hit] = [0, 1].map(|_| take(&cache, pages(0, 1)));
+                    assert_eq!(is_quick(), is_late && round == 1, "a quick hit needs membarrier");
+                    is_late.then(deny);
+                    cache.flush().unwrap();
+                    drop(miss);
+                    assert!(*hit.key() == round && probe.is_live(round));
+                    drop(hit);
+                    assert_eq!(probe.live(), 0);
+                }
+            });
+        }
+    });
+}
+
+#[test]
 fn releasing_a_retired_entry_from_a_slot_wakes_the_reclaimer() {
     let (cache, probe) = open("");
     key(&cache, pages(0, 1));
