@@ -109,6 +109,31 @@ pub fn let_reader_finish() {
     wait_until(|| PAGE.generation.0.load(Acquire) & 1 == 0 || tries.next().is_none());
 }
 
+/// A lock for rare work. It holds its owner's generation, so it is free in a forked child.
+#[derive(Default)]
+pub struct Turns(AtomicU64);
+
+impl Turns {
+    /// Nobody's turn.
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    /// Runs `body` while no other thread of this process does.
+    pub fn take<T>(&self, body: impl FnOnce() -> T) -> T {
+        struct Turn<'a>(&'a AtomicU64);
+        impl Drop for Turn<'_> {
+            fn drop(&mut self) {
+                self.0.store(0, Release);
+            }
+        }
+        let ours = generation();
+        wait_until(|| self.0.swap(ours, Acquire) != ours);
+        let _turn = Turn(&self.0);
+        body()
+    }
+}
+
 /// A `static` that starts afresh in a forked child. The inherited value is never dropped.
 pub struct PerProcess<T> {
     current: AtomicPtr<(u64, T)>,

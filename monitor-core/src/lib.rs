@@ -39,7 +39,7 @@ pub mod internal {
     pub use crate::bell::Bell;
     pub use crate::changes::{discards, segment_at};
     pub use crate::fork::{
-        PerProcess, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
+        PerProcess, Turns, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
         is_generation_at_rest, let_reader_finish,
     };
     pub use crate::kernel::{keeping_errno, kernel_version, nap, read_file};

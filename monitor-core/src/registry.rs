@@ -11,6 +11,9 @@ inventory::collect!(Registered);
 ///
 /// The linker drops a crate that nothing refers to, and its monitor with it: the program must
 /// name the crate somewhere, if only with `use the_crate as _;`.
+///
+/// The expansion names a target that Rust 1.95 does not know. `#![allow(unexpected_cfgs)]` at the
+/// top of the crate silences that warning.
 #[macro_export]
 macro_rules! register_monitor {
     ($monitor:path) => {

@@ -2,14 +2,15 @@
 
 use crate::chain::Node;
 use crate::dispatch::{self, Listener};
-use crate::fork::{arm_fork_detection, event_readers, generation};
+use crate::fork::{Turns, arm_fork_detection, event_readers};
 use crate::inline::{InlineSubscriber, Kind, SUBSCRIBERS, Subscriber};
-use crate::sync::wait_until;
 use crate::{AddrRange, Event, heap};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io};
+
+static WRITERS: Turns = Turns::new();
 
 /// Dropping it unsubscribes. After that the subscriber is not running and will not run;
 /// dropped from inside the subscriber, it will not run again.
@@ -51,7 +52,7 @@ pub fn subscribe_inline(
 fn add(range: AddrRange, kind: Kind) -> io::Result<Subscription> {
     static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
     let room = heap::room()?;
-    Ok(as_only_writer(|| {
+    Ok(WRITERS.take(|| {
         let subscriber = Subscriber { number: LAST_NUMBER.fetch_add(1, Relaxed) + 1, range, kind };
         let node = NonNull::from(Box::leak(Box::write(room, Node::new(subscriber))));
         // SAFETY: the node is new, and only the subscription's `drop` frees it.
@@ -60,20 +61,10 @@ fn add(range: AddrRange, kind: Kind) -> io::Result<Subscription> {
     }))
 }
 
-/// The lock holds its owner's generation, so it is free in a forked child.
-fn as_only_writer<T>(change: impl FnOnce() -> T) -> T {
-    static LOCK: AtomicU64 = AtomicU64::new(0);
-    let ours = generation();
-    wait_until(|| LOCK.swap(ours, Acquire) != ours);
-    let result = change();
-    LOCK.store(0, Release);
-    result
-}
-
 impl Drop for Subscription {
     fn drop(&mut self) {
         // SAFETY: `add` linked it.
-        as_only_writer(|| unsafe { SUBSCRIBERS.unlink(self.0) });
+        WRITERS.take(|| unsafe { SUBSCRIBERS.unlink(self.0) });
         event_readers().wait();
         // SAFETY: it is our box, which no reader can find now. Only the dispatch thread can still
         // have it, and the listener says when it has not.

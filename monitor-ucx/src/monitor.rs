@@ -6,11 +6,11 @@
 use crate::entries::Entries;
 use crate::sys::{Turn, Ucm};
 use crate::{changes, selftest};
-use monitor_core::internal::{generation, heap, keep_library_loaded, wait_until};
+use monitor_core::internal::{Turns, heap, keep_library_loaded};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify, page_size};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 const STOPPED: Unwatchable =
     Unwatchable::stopped("UCX's hooks are not in use, or another patcher has turned them off");
@@ -63,7 +63,10 @@ fn prove() -> Result<(), Refusal> {
         keep_library_loaded()?;
         Ok((ucm, heap::boxed(Entries::read()?)?))
     });
-    let tested = one_at_a_time(|| {
+    // Inside, nothing may ask the dynamic loader anything: a constructor, which runs under the
+    // loader's lock, may be waiting for its turn.
+    static TURNS: Turns = Turns::new();
+    let tested = TURNS.take(|| {
         if proven().is_some_and(Entries::are_unchanged) {
             return Ok(Ok(()));
         }
@@ -79,17 +82,6 @@ fn prove() -> Result<(), Refusal> {
         tested
     });
     tested?.map_err(|failure| Refusal::new(heap::text(failure)))
-}
-
-/// The lock holds its owner's generation, so it is free in a forked child. `body` must not ask the
-/// dynamic loader anything: a constructor, which runs under the loader's lock, may be waiting here.
-fn one_at_a_time<T>(body: impl FnOnce() -> T) -> T {
-    static LOCK: AtomicU64 = AtomicU64::new(0);
-    let ours = generation();
-    wait_until(|| LOCK.swap(ours, Acquire) != ours);
-    let result = body();
-    LOCK.store(0, Release);
-    result
 }
 
 fn listen_to(ucm: &Ucm) -> Result<(), Refusal> {
