@@ -31,8 +31,7 @@ pub mod peers;
 
 mod args;
 mod details;
-mod heap;
 mod registrar;
+mod reserve;
 mod text;
-mod thread_exit;
 mod thread_key;

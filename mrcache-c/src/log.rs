@@ -3,6 +3,7 @@
 use crate::args::Opaque;
 use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::error::{Failure, guard};
+use crate::reserve::with_reserve;
 use crate::text::write_cut;
 use crate::thread_key::ThreadKey;
 use monitor_core::internal::{PerProcess, Readers, heap};
@@ -128,7 +129,7 @@ pub unsafe extern "C" fn mrcache_set_log(
             sink = Box::into_raw(heap::boxed(Sink { level, callback, context })?);
             if CEILING.fetch_max(level, Relaxed) == 0 {
                 // The library has its own copy of `tracing`, so nobody else has set one.
-                let _ = tracing::subscriber::set_global_default(Forwarder);
+                let _ = with_reserve(|| tracing::subscriber::set_global_default(Forwarder));
             }
         }
         let old = SINK.swap(sink, AcqRel);

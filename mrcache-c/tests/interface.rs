@@ -1,6 +1,6 @@
 //! The C interface, from C.
 
-use mrcache_ctest::{build, compile, has_pins, prefix, run_cases};
+use mrcache_ctest::{build, compile, has_pins, prefix, run_cases, shared_library};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -28,6 +28,12 @@ fn a_failed_malloc_never_aborts() {
     if has_pins() {
         run_cases(&build("mrcache-c/tests/c/no_memory.c", &[]));
     }
+}
+
+#[test]
+fn a_failed_malloc_never_ends_a_program_that_loads_the_library() {
+    let library = format!("-DLIBRARY={:?}", shared_library());
+    run_cases(&compile("mrcache-c/tests/c/loaded.c", &[&library, "-ldl"]));
 }
 
 #[test]

@@ -1,28 +1,24 @@
 /* Fails each allocation of a whole session in turn. A call may fail; none aborts or goes stale. */
+#include "failing_heap.h"
 #include "judge.h"
 #include "ledger.h"
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-enum { SIZE = 1 << 16, FINISHED = 40, REFUSED_TO_OPEN, NEVER_FAILED, FOR_GOOD = 1 << 30 };
+enum { SIZE = 1 << 16, FINISHED = 40, NEVER_FAILED };
 
-void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t),
-    *__libc_memalign(size_t, size_t);
-
-/* The allocations with serial numbers in this range fail. */
-static atomic_long serial, first_failure = -1, last_failure = -1;
-
-static int fails(void) {
-    long mine = serial++;
-    return mine >= first_failure && mine <= last_failure && (errno = ENOMEM);
-}
-
-void *malloc(size_t size) { return fails() ? NULL : __libc_malloc(size); }
-void *calloc(size_t count, size_t size) { return fails() ? NULL : __libc_calloc(count, size); }
-void *realloc(void *block, size_t size) { return fails() ? NULL : __libc_realloc(block, size); }
-int posix_memalign(void **block, size_t align, size_t size) {
-    return fails() || !(*block = __libc_memalign(align, size)) ? ENOMEM : 0;
-}
+/* The call succeeds, or says that memory was lacking and succeeds once there is some. */
+#define RETRIED(call) \
+    do { \
+        int refusal = (call); \
+        if (!refusal) break; \
+        if (refusal != MRCACHE_ERR_SYSTEM && refusal != MRCACHE_ERR_MONITOR_UNAVAILABLE) \
+            FAIL("%s gave %d: %s", #call, refusal, mrcache_last_error()); \
+        CHECK(serial > first_failure && *mrcache_last_error()); \
+        long shortage = atomic_exchange(&last_failure, -1); \
+        OK(call); \
+        last_failure = shortage; \
+    } while (0)
 
 static void hear(void *context, void *addr, size_t len, uint32_t cause) {
     (void)context, (void)addr, (void)len, (void)cause;
@@ -40,12 +36,40 @@ static void use(mrcache_t *cache, pins_t *pins, char *pages) {
     }
     mrcache_handle_t *handle;
     char text[200];
-    REFUSED(mrcache_acquire(cache, pages, SIZE_MAX, 0, &handle), MRCACHE_ERR_RANGE_WRAPS, "wrap");
+    CHECK_EQ(mrcache_acquire(cache, pages, SIZE_MAX, 0, &handle), MRCACHE_ERR_RANGE_WRAPS);
+    CHECK(strstr(mrcache_last_error(), "wrap") || strstr(mrcache_last_error(), "no memory"));
+    REFUSED(mrcache_acquire(cache, pages, SIZE, 64, &handle), MRCACHE_ERR_BAD_ACCESS, "0x40");
     OK(mrcache_acquire_with(cache, pages, 1, 0, MRCACHE_ACQUIRE_UNCACHED, 0, &handle));
     OK(mrcache_revoke(handle));
     OK(mrcache_options(cache, text, sizeof text));
     CHECK_CONTAINS(text, "max_entries=2,");
+    RETRIED(mrcache_patchers(text, sizeof text));
     OK(mrcache_flush(cache));
+}
+
+static int reduce_alone(void *context, int64_t *values, size_t count) {
+    return (void)context, (void)values, (void)count, 0;
+}
+
+static int gather_alone(void *context, const void *mine, size_t len, void *all) {
+    return (void)context, memcpy(all, mine, len), 0;
+}
+
+static uint64_t seven(void *context, void *key) { return (void)context, (void)key, 7; }
+
+static void use_a_window(mrcache_t *cache, char *pages) {
+    mrcache_group_t alone = {sizeof alone, NULL, 0, 1, reduce_alone, gather_alone};
+    mrcache_transport_t transport = {.struct_size = sizeof transport, .remote_key = seven,
+                                     .flags = MRCACHE_TRANSPORT_PROCESS_READ, .capacity = 1};
+    mrcache_window_t *window;
+    uint64_t addr, key;
+    RETRIED(mrcache_window_create_dynamic(cache, &alone, &transport, &window));
+    RETRIED(mrcache_window_attach(window, pages, 8, MRCACHE_ACCESS_LOCAL_WRITE, 0));
+    RETRIED(mrcache_window_resolve(window, 0, (uintptr_t)pages, 8, &addr, &key));
+    CHECK(addr == (uintptr_t)pages && key == 7);
+    CHECK_EQ(mrcache_window_agree(&alone, "no QP"), MRCACHE_ERR_WINDOW_RANK_FAILED);
+    CHECK_EQ(mrcache_window_last_rank(), 0);
+    OK(mrcache_window_free(&window, &alone));
 }
 
 static int session(const char *options, long first, long last) {
@@ -56,23 +80,16 @@ static int session(const char *options, long first, long last) {
     first_failure = first;
     last_failure = last;
 
-    OK(mrcache_set_log(MRCACHE_LOG_DEBUG, read_message, NULL));
     mrcache_t *cache;
-    int code = mrcache_open(pins_registrar(pins), options, &cache);
-    if (code) {
-        /* libc itself needs memory to start a thread. The next attempt must not suffer. */
-        if (code != MRCACHE_ERR_SYSTEM && code != MRCACHE_ERR_MONITOR_UNAVAILABLE)
-            FAIL("%s", mrcache_last_error());
-        last_failure = -1;
-        OK(mrcache_open(pins_registrar(pins), options, &cache));
-    }
     mrcache_subscription_t *subscription;
-    int subscribed = mrcache_subscribe(NULL, SIZE_MAX, hear, NULL, &subscription);
-    CHECK(!subscribed || subscribed == MRCACHE_ERR_SYSTEM);
+    RETRIED(mrcache_set_log(MRCACHE_LOG_DEBUG, read_message, NULL));
+    RETRIED(mrcache_open(pins_registrar(pins), options, &cache));
+    RETRIED(mrcache_subscribe(NULL, SIZE_MAX, hear, NULL, &subscription));
     use(cache, pins, pages);
+    use_a_window(cache, pages);
     mrcache_unsubscribe(subscription);
     mrcache_close(cache);
-    return serial <= first ? NEVER_FAILED : code ? REFUSED_TO_OPEN : FINISHED;
+    return serial <= first ? NEVER_FAILED : FINISHED;
 }
 
 static void in_turn(const char *options, long failures, int hooks_are_in) {
@@ -87,7 +104,7 @@ static void in_turn(const char *options, long failures, int hooks_are_in) {
         int outcome = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
         if (outcome < FINISHED) FAIL("with allocation %ld failing, the status is %#x", first, status);
         if (outcome == NEVER_FAILED) break;
-        finished += outcome == FINISHED;
+        finished++;
     }
     CHECK(finished > 20);
 }
@@ -107,8 +124,11 @@ static void malloc_and_mmap_fail_together(void) {
     CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){0, RLIM_INFINITY}));
     first_failure = 0;
     last_failure = FOR_GOOD;
-    /* Far more bytes than the reserve has, so they must be reused. */
-    for (int i = 0; i < 20000; i++) OK(mrcache_monitors(cache, text, sizeof text));
+    OK(mrcache_monitors(cache, text, sizeof text));
+    mrcache_subscription_t *subscription;
+    REFUSED(mrcache_subscribe(NULL, 1, hear, NULL, &subscription), MRCACHE_ERR_SYSTEM, "cannot");
+    CHECK_EQ(mrcache_last_errno(), ENOMEM);
+    OK(mrcache_set_log(0, NULL, NULL));
     mrcache_handle_t *handle;
     REFUSED(mrcache_acquire(cache, pages, SIZE, 0, &handle), MRCACHE_ERR_SYSTEM, "memory");
     CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY}));

@@ -1,0 +1,29 @@
+/* Takes the place of glibc's allocator, for the whole process, and fails on demand. */
+#ifndef FAILING_HEAP_H
+#define FAILING_HEAP_H
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { FOR_GOOD = 1 << 30 };
+
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t),
+    *__libc_memalign(size_t, size_t);
+
+/* The allocations with serial numbers in this range fail. */
+static atomic_long serial, first_failure = -1, last_failure = -1;
+
+static int fails(void) {
+    long mine = serial++;
+    return mine >= first_failure && mine <= last_failure && (errno = ENOMEM);
+}
+
+void *malloc(size_t size) { return fails() ? NULL : __libc_malloc(size); }
+void *calloc(size_t count, size_t size) { return fails() ? NULL : __libc_calloc(count, size); }
+void *realloc(void *block, size_t size) { return fails() ? NULL : __libc_realloc(block, size); }
+int posix_memalign(void **block, size_t align, size_t size) {
+    return fails() || !(*block = __libc_memalign(align, size)) ? ENOMEM : 0;
+}
+
+#endif
