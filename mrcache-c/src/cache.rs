@@ -86,7 +86,7 @@ pub unsafe extern "C" fn mrcache_open(
     // SAFETY: the header's rules; `open` returns a live cache.
     guard(|| unsafe {
         let cache = output(cache, "cache", null_mut())?;
-        *cache = open(AnyRegistrar::new(Callbacks::new(registrar)?), options)?;
+        *cache = open(AnyRegistrar::new(Callbacks::new(registrar)?)?, options)?;
         (**cache).registrar().downcast().inspect(|ours| Callbacks::adopt_context(ours));
         Ok(())
     })

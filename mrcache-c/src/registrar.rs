@@ -1,6 +1,7 @@
 //! The one registrar type under every `mrcache_t`, which wraps any other.
 
 use crate::args::Opaque;
+use monitor_core::internal::heap::{self, NoMemory};
 use mrcache::{Registrar, RegistrarError, Request};
 use std::any::Any;
 use std::ffi::c_void;
@@ -36,12 +37,15 @@ impl<R: Registrar<Key = AnyKey>> Erased for R {}
 pub struct AnyRegistrar(Box<dyn Erased>);
 
 impl AnyRegistrar {
-    pub(crate) fn new(registrar: impl Registrar<Key = AnyKey>) -> Self {
-        Self(Box::new(registrar))
+    pub(crate) fn new(registrar: impl Registrar<Key = AnyKey>) -> Result<Self, NoMemory> {
+        Ok(Self(heap::boxed(registrar)?))
     }
 
     /// Wraps a Rust registrar. `pointer` says what `mrcache_key` returns for one of its keys.
-    pub(crate) fn wrap<R: Registrar>(registrar: R, pointer: fn(&R::Key) -> *mut c_void) -> Self {
+    pub(crate) fn wrap<R: Registrar>(
+        registrar: R,
+        pointer: fn(&R::Key) -> *mut c_void,
+    ) -> Result<Self, NoMemory> {
         Self::new(Wrapped { registrar, pointer })
     }
 
@@ -77,9 +81,12 @@ impl<R: Registrar> Registrar for Wrapped<R> {
     type Key = AnyKey;
 
     fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
+        let no_memory = |NoMemory| RegistrarError::new(libc::ENOMEM, "the heap is exhausted");
+        let (room, outer) = (heap::room().map_err(no_memory)?, heap::room().map_err(no_memory)?);
         // Boxed first, so that the pointer may point into the key.
-        let key = Box::new(self.registrar.register(request)?);
-        Ok(AnyKey { pointer: Opaque::new((self.pointer)(&key)), inner: Some(Box::new(key)) })
+        let key = Box::write(room, self.registrar.register(request)?);
+        let pointer = Opaque::new((self.pointer)(&key));
+        Ok(AnyKey { pointer, inner: Some(Box::write(outer, key as Box<dyn Any + Send + Sync>)) })
     }
 
     fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {

@@ -85,7 +85,7 @@ impl From<Error> for Failure {
 /// A retirement's keys must fit the stack, because its notice cannot be allowed to fail.
 const MAX_DOMAINS: usize = 64;
 
-fn wrap(verbs: Verbs) -> AnyRegistrar {
+fn wrap(verbs: Verbs) -> Result<AnyRegistrar, NoMemory> {
     AnyRegistrar::wrap(verbs, Key::as_raw)
 }
 
@@ -153,7 +153,7 @@ pub unsafe extern "C" fn mrcache_verbs_open(
     // SAFETY: the header's rules.
     guard(|| unsafe {
         let cache = output(cache, "cache", null_mut())?;
-        *cache = open(wrap(Verbs::new(Domain::from_raw(pd.cast())?)), options)?;
+        *cache = open(wrap(Verbs::new(Domain::from_raw(pd.cast())?))?, options)?;
         Ok(())
     })
 }
@@ -173,7 +173,7 @@ pub unsafe extern "C" fn mrcache_verbs_open_with(
     // SAFETY: the header's rules.
     guard(|| unsafe {
         let cache = output(cache, "cache", null_mut())?;
-        *cache = open(wrap(registrar(read_struct(verbs, "verbs")?)?), options)?;
+        *cache = open(wrap(registrar(read_struct(verbs, "verbs")?)?)?, options)?;
         Ok(())
     })
 }
