@@ -24,6 +24,17 @@ pub(crate) type Handle = mrcache::Handle<AnyRegistrar>;
 /// must see no more. The last release deregisters at once.
 pub const MRCACHE_ACQUIRE_UNCACHED: u32 = 1;
 
+pub(crate) fn acquire_options(flags: u32) -> Result<AcquireOptions, Failure> {
+    match flags {
+        0 => Ok(AcquireOptions::new()),
+        MRCACHE_ACQUIRE_UNCACHED => Ok(AcquireOptions::new().uncached()),
+        _ => {
+            let text = format_args!("the flags {flags:#x} have a bit that is no MRCACHE_ACQUIRE_");
+            Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text))
+        }
+    }
+}
+
 /// What a handle holds.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -153,15 +164,7 @@ pub unsafe extern "C" fn mrcache_acquire_with(
         // SAFETY: the header's rules.
         let (handle, cache) =
             unsafe { (output(handle, "handle", null_mut())?, borrow(cache, "cache")?) };
-        let options = match flags {
-            0 => AcquireOptions::new(),
-            MRCACHE_ACQUIRE_UNCACHED => AcquireOptions::new().uncached(),
-            _ => {
-                let text =
-                    format_args!("the flags {flags:#x} have a bit that is no MRCACHE_ACQUIRE_");
-                return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
-            }
-        };
+        let options = acquire_options(flags)?;
         let options = stated_kind(kind)?.map_or(options, |kind| options.kind(kind));
         *handle = lend(cache.acquire_with(addr as usize, len, args::access(access)?, options)?);
         Ok(())

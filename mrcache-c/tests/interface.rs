@@ -17,6 +17,12 @@ fn bad_input_gets_a_code_and_a_text() {
 }
 
 #[test]
+fn the_inline_functions_do_as_the_librarys() {
+    run_cases(&build("mrcache-c/tests/c/inline.c", &[]));
+    run_cases(&build("mrcache-c/tests/c/inline.c", &["-DMRCACHE_NO_INLINE"]));
+}
+
+#[test]
 fn exits_forks_and_dying_threads_are_safe() {
     if has_pins() {
         run_cases(&build("mrcache-c/tests/c/lifetime.c", &[]));

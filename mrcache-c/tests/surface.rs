@@ -49,6 +49,12 @@ fn the_header_is_strict_c99() {
 }
 
 #[test]
+fn the_header_is_strict_cpp() {
+    let strict = ["-x", "c++", "-std=c++11", "-pedantic", "-Wold-style-cast", "-fsyntax-only"];
+    run(cc().args(strict).arg(prefix().join("include/mrcache.h")));
+}
+
+#[test]
 fn each_function_has_its_ownership_and_thread_rules() {
     for symbol in SYMBOLS.lines() {
         let declares = |item: &&str| {

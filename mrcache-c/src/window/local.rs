@@ -4,9 +4,8 @@ use super::collective::{Window, mrcache_window_t};
 use crate::args::{self, borrow, output};
 use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::error::{Failure, guard};
-use crate::handle::{MRCACHE_ACQUIRE_UNCACHED, lend, mrcache_handle_t};
+use crate::handle::{acquire_options, lend, mrcache_handle_t};
 use crate::registrar::AnyRegistrar;
-use mrcache::AcquireOptions;
 use mrcache_window::{DynamicWindow, FixedWindow};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -81,11 +80,7 @@ pub unsafe extern "C" fn mrcache_window_attach(
     guard(|| {
         // SAFETY: the header's rules.
         let window = unsafe { borrow(window, "window") }?.dynamic()?;
-        let options = match flags {
-            0 => AcquireOptions::new(),
-            MRCACHE_ACQUIRE_UNCACHED => AcquireOptions::new().uncached(),
-            _ => return Err(bad("`flags` has a bit that is no MRCACHE_ACQUIRE_")),
-        };
+        let options = acquire_options(flags)?;
         Ok(window.attach_with(addr as usize, len, args::access(access)?, options)?)
     })
 }
