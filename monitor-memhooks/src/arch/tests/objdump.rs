@@ -73,9 +73,9 @@ fn the_decoder_agrees_with_objdump() {
                 code[*offset] == 0x9b || gap.is_some_and(|gap| gap.iter().all(|byte| *byte == 0)),
                 "{line}"
             );
-            let mut words = line
-                .split(' ')
-                .skip_while(|word| matches!(*word, "notrack" | "bnd" | "repz" | "addr32"));
+            let mut words = line.split(' ').skip_while(|word| {
+                matches!(*word, "notrack" | "bnd" | "repz" | "addr32" | "data16" | "rex.W")
+            });
             let (name, operand) = (words.next().unwrap(), words.next().unwrap_or_default());
             let is_branch = ["j", "call", "loop", "xbegin"].iter().any(|it| name.starts_with(it));
             let leaves = ["ret", "syscall", "hlt", "ud2", "int3", "xabort"].contains(&name);
