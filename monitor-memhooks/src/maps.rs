@@ -3,9 +3,8 @@
 use crate::file::File;
 use crate::refusal::failed;
 use monitor_core::Refusal;
-use monitor_core::internal::{self, Mapping, heap};
-use std::io::{self, Read};
-use std::ops::ControlFlow;
+use monitor_core::internal::{Mapping, heap, parse_line};
+use std::io;
 
 /// Runs `body` on the mappings, in rising order.
 pub(crate) fn with_mappings<T>(
@@ -19,27 +18,13 @@ pub(crate) fn with_mappings<T>(
     if text.is_empty() {
         text = read(b"/proc/thread-self/maps")?;
     }
-    let lines = || text.split_inclusive(|&byte| byte == b'\n');
+    let lines = || text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
     let mut mappings = Vec::new();
     mappings.try_reserve_exact(lines().count()).map_err(heap::NoMemory::from)?;
     for line in lines() {
-        mappings.push(parse_line(line).map_err(cannot)?);
+        mappings.push(parse_line(line).ok_or_else(|| cannot(io::ErrorKind::InvalidData.into()))?);
     }
     body(&mappings)
-}
-
-fn parse_line(line: &[u8]) -> io::Result<Mapping<'_>> {
-    let name = line.splitn(6, |&byte| byte == b' ').nth(5).unwrap_or_default().trim_ascii();
-    let (mut rest, mut parsed) = (line, None);
-    let keep = |&Mapping {
-                    range, readable, writable, executable, shared, offset, inode, ..
-                }: &Mapping<'_>| {
-        parsed =
-            Some(Mapping { range, readable, writable, executable, shared, offset, inode, name });
-        ControlFlow::Break(())
-    };
-    internal::parse_mappings(|buffer| rest.read(buffer), keep)?;
-    parsed.ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// The executable mappings. Patching splits a segment, so the pieces are joined again.

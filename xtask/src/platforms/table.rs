@@ -31,6 +31,8 @@ const EMULATOR: LeftOut = &[
     ("refusals::a_policy", "the emulator has no seccomp"),
     ("a_failing_swap", "the emulator has no seccomp"),
     ("refusals::a_sealed_page", "the emulator has no mseal"),
+    ("no_memory::starting", "the emulator takes minutes for hundreds of starts"),
+    ("no_memory::a_failed_self_test", "the emulator takes minutes for hundreds of starts"),
     ("poked_code", "the emulator does not notice a write through /proc/self/mem"),
     ("huge_pages", "the emulator does not round to huge pages"),
 ];

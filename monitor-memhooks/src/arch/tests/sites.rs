@@ -35,6 +35,18 @@ fn known_shapes_give_their_sites() {
 }
 
 #[test]
+fn a_search_without_memory_says_so() {
+    #[global_allocator]
+    static HEAP: testkit::FailingHeap = testkit::FailingHeap;
+    testkit::isolated(|| {
+        let (_, code, sites) = CASES[1];
+        let (code, expected) = (assemble(code), placed(sites.unwrap(), 0).collect::<Vec<_>>());
+        let check = |found| assert!(found == Err(SearchError::NoMemory) || found == Ok(expected.clone()));
+        assert!(testkit::with_each_allocation_failing(|| find_sites(&code), check) > 1);
+    });
+}
+
+#[test]
 fn shapes_are_found_among_any_other_instructions() {
     let filler: Vec<_> = FILLER.split_whitespace().map(assemble).collect();
     for seed in 0..200 {
