@@ -123,6 +123,8 @@ impl Dispatcher {
 
 /// A callback may change the chain, so each is looked for anew, and runs outside the reading.
 fn deliver(event: Event) {
+    // One that subscribes meanwhile is left out, or a callback that renews itself would never end.
+    let newest = SUBSCRIBERS.items(&event_readers().enter()).last().map_or(0, |it| it.number);
     let mut last = 0;
     loop {
         let reading = event_readers().enter();
@@ -130,11 +132,9 @@ fn deliver(event: Event) {
             // SAFETY: we are reading. After that, `Listener::finish` keeps the node while it runs.
             let subscriber = &unsafe { node.as_ref() }.item;
             let Kind::Ordinary(listener) = &subscriber.kind else { return None };
-            (subscriber.number > last && subscriber.range.overlaps(event.range())).then_some((
-                node,
-                subscriber.number,
-                listener,
-            ))
+            ((last + 1..=newest).contains(&subscriber.number)
+                && subscriber.range.overlaps(event.range()))
+            .then_some((node, subscriber.number, listener))
         });
         let Some((node, number, listener)) = next else { return };
         listener.running_in.store(generation(), SeqCst);

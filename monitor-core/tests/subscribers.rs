@@ -161,6 +161,23 @@ fn a_subscriber_may_subscribe_unsubscribe_itself_and_panic() {
 }
 
 #[test]
+fn a_subscriber_that_renews_itself_hears_an_event_once() {
+    static OWN: Mutex<Option<Subscription>> = Mutex::new(None);
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    fn renew(_: Event) {
+        if CALLS.fetch_add(1, SeqCst) < 100 {
+            *OWN.lock().unwrap() = subscribe(AddrRange::ALL, renew).ok();
+        }
+    }
+    isolated(|| {
+        renew(Event::ANYTHING);
+        [1, 2].into_iter().for_each(|at| notify(unmapped(at, 1)));
+        wait_for_delivery().unwrap();
+        assert_eq!(CALLS.load(SeqCst), 3);
+    });
+}
+
+#[test]
 fn a_forked_child_is_told_what_it_may_have_missed() {
     isolated(|| {
         let (_subscription, heard) = listen(range(0, 100));

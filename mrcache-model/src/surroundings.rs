@@ -2,7 +2,7 @@
 
 pub(crate) mod sync {
     pub(crate) use loom::sync::atomic::{
-        AtomicBool, AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, fence,
+        AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
     };
 
     pub(crate) const GRANULE_BITS: u32 = 12;

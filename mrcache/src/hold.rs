@@ -129,8 +129,8 @@ impl Blocks {
         for block in self.iter() {
             let (hits, reported) = (block.hits.load(Acquire), block.reported.load(Relaxed));
             for hit in reported.max(hits.saturating_sub(RECENT))..hits {
-                // SAFETY: `expect` stored an entry here before the hit was counted.
-                visit(unsafe { &*block.recent[hit % RECENT].load(Acquire) });
+                // SAFETY: null, or an entry, and those live for ever.
+                unsafe { block.recent[hit % RECENT].load(Acquire).as_ref() }.map(&mut visit);
             }
             if hits != reported {
                 block.reported.store(hits, Relaxed);

@@ -130,7 +130,7 @@ impl Index {
     }
 
     /// Whether a glance shows that [`invalidate`](Self::invalidate) has nothing to do. Never so
-    /// for a long range. The caller has passed the same fence.
+    /// for a long range. The caller is one of the table's `Readers`.
     #[inline]
     pub(crate) fn is_clear(&self, range: AddrRange) -> bool {
         let merges = self.changes.merges.load(Acquire);

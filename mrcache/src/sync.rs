@@ -3,7 +3,7 @@
 
 pub(crate) use monitor_core::internal::fence_after_rmw;
 pub(crate) use std::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, fence,
+    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 
 /// The table knows granules of 4 KiB, whatever the size of a page. A leaf, like a slot of a

@@ -71,3 +71,12 @@ fn an_entry_is_on_the_quick_path_again_once_a_later_one_on_its_pages_has_gone() 
     cache.reclaim().unwrap();
     assert!((0..39).all(|index| is_quick(&cache, index)));
 }
+
+#[test]
+fn an_entry_too_many_for_a_leaf_slows_no_other() {
+    let (cache, _) = open("background=off");
+    (0..16).rev().for_each(|index| drop(take(&cache, pages(index, 1))));
+    let extra = || *cache.acquire_addr(page(12), 1, Access::REMOTE_READ).unwrap().key();
+    assert_eq!([extra(), extra()], [17; 2]);
+    assert!((0..16).all(|index| is_quick(&cache, index)));
+}

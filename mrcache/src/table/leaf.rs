@@ -2,27 +2,29 @@
 //! allocates, locks, waits or panics.
 //!
 //! Each takes one *way*, however many pages it has there, so adding it, finding it and removing
-//! it are a few steps. When the ways run out, entries share them in chains.
+//! it are a few steps. When the ways run out, the others share a last one, which is never a hint:
+//! they are kept off the quick path, and keep no other entry off it.
 
 use super::node::{Slot, Span, Word};
 use crate::list::Linked;
-use crate::sync::{AtomicPtr, AtomicU16, AtomicU64, LEAF_BITS};
+use crate::sync::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, LEAF_BITS};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{array, iter};
 
-/// Of granules, and of ways.
+/// Of granules, and of the ways that have one entry each.
 const COUNT: usize = 1 << LEAF_BITS;
+const SHARED: usize = COUNT;
 
 /// A hit reads the hints and one way, which are usually in the first cache line.
 #[repr(C, align(64))]
 pub(super) struct Leaf {
     /// Four bits for each granule: a way that has an entry there, if any has.
     hints: AtomicU64,
-    ways: [Slot; COUNT],
+    ways: [Slot; COUNT + 1],
     /// A bit for each way that is not empty.
-    used: AtomicU16,
-    /// For each way, a bit for each granule of its entries, and perhaps of earlier ones.
-    granules: [AtomicU16; COUNT],
+    used: AtomicU32,
+    /// For each way, a bit for each granule of its entries, and perhaps for more.
+    granules: [AtomicU16; COUNT + 1],
     spare: AtomicPtr<Self>,
 }
 
@@ -45,7 +47,7 @@ impl Linked for Leaf {
 }
 
 impl Leaf {
-    /// The chain that most likely has an entry at `granule`.
+    /// The likeliest entry at `granule`, or the empty word.
     #[inline]
     pub(super) fn hint(&self, granule: usize) -> Word {
         self.ways[(self.hints.load(Relaxed) >> (granule % COUNT * 4)) as usize % COUNT].get()
@@ -61,7 +63,7 @@ impl Leaf {
     fn ways_at(&self, granules: u16) -> impl Iterator<Item = usize> {
         let mut rest = self.used.load(Acquire);
         let used = iter::from_fn(move || {
-            let way = (rest != 0).then(|| rest.trailing_zeros() as usize % COUNT);
+            let way = (rest != 0).then(|| SHARED.min(rest.trailing_zeros() as usize));
             rest &= rest.wrapping_sub(1);
             way
         });
@@ -76,10 +78,8 @@ impl Leaf {
     #[inline]
     pub(super) fn open_way(&self, span: Span) -> &Slot {
         let (used, granules) = (self.used.load(Relaxed), bits_of(span));
-        let (way, others) = match u32::from(used).trailing_ones() as usize {
-            free @ ..COUNT => (free, 0),
-            _ => (span.first % COUNT, self.granules[span.first % COUNT].load(Relaxed)),
-        };
+        let way = SHARED.min(used.trailing_ones() as usize);
+        let others = if used & 1 << way == 0 { 0 } else { self.granules[way].load(Relaxed) };
         self.granules[way].store(others | granules, Relaxed);
         self.used.store(used | 1 << way, Release);
         self.point(granules, way);
@@ -101,6 +101,9 @@ impl Leaf {
     /// Makes `way` the hint from the first of `granules` to the last.
     #[inline]
     fn point(&self, granules: u16, way: usize) {
+        if way == SHARED {
+            return;
+        }
         let from_first = u64::MAX.wrapping_shl(4 * granules.trailing_zeros());
         let run = from_first & u64::MAX.wrapping_shr(4 * granules.leading_zeros());
         let everywhere = way as u64 * 0x1111_1111_1111_1111;

@@ -202,11 +202,14 @@ pub(super) struct Span {
 }
 
 impl Span {
-    /// `range` is not empty. One that goes all the way round the root is in every slot once.
+    /// `range` is not empty. One that could meet a slot of the root twice is in every slot once.
     #[inline]
     pub(super) fn of(range: AddrRange) -> Self {
-        let (start, end) =
-            if range.len() < REACH { (range.start(), range.end()) } else { (0, REACH) };
+        let (start, end) = if range.len() <= REACH - (REACH >> ROOT_BITS) {
+            (range.start(), range.end())
+        } else {
+            (0, REACH)
+        };
         Self { first: start >> GRANULE_BITS, last: (end - 1) >> GRANULE_BITS }
     }
 }
