@@ -48,6 +48,7 @@ const STEPS: &[(&str, &str, &str, &str)] = &[
     ),
     ("merge's recheck", ");", "other.state().is_live()", "true"),
     ("walker's fence", "; // The retirements are visible", "fence_after_rmw()", "()"),
+    ("glance's recheck", "\n", "self.changes.merges.load(Acquire) == merges", "true"),
     ("second walk", " {", "self.changes.merges.load(Acquire) == before", "true"),
 ];
 

@@ -253,5 +253,8 @@ fn a_merge_never_keeps_pages_that_an_event_has_announced() {
         event.join().unwrap();
         assert!(!merged.state().is_live());
     };
-    check(model, &["merge's recheck", "second walk", "miss's fence", "walker's fence"]);
+    check(
+        model,
+        &["merge's recheck", "glance's recheck", "second walk", "miss's fence", "walker's fence"],
+    );
 }

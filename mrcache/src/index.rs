@@ -87,6 +87,9 @@ impl Index {
         access: Access,
         give_up: impl Fn(Hold),
     ) -> Option<(Hold, State)> {
+        if self.table.is_clear(range, |entry| entry.state().is_live()) {
+            return None;
+        }
         // A second try finds the entry that a merge has just put in the place of the first.
         for _ in 0..2 {
             let entry =
@@ -134,7 +137,9 @@ impl Index {
     #[inline]
     pub(crate) fn is_clear(&self, range: AddrRange) -> bool {
         let merges = self.changes.merges.load(Acquire);
-        self.table.is_clear(range) && self.changes.merges.load(Acquire) == merges
+        let is_clear = self.table.is_clear(range, |entry| entry.state().can_retire());
+        fence_after_rmw(); // The glance comes before the second reading, as a walk does.
+        is_clear && self.changes.merges.load(Acquire) == merges
     }
 
     /// Retires every entry that overlaps `range`, and returns how many. The caller is one of the

@@ -77,7 +77,7 @@ impl Ledger {
     #[inline]
     pub(crate) fn plan(&mut self, store: &Store, wish: &Wish, may_merge: bool) -> Option<Plan> {
         let own = wish.request.range;
-        if store.index.table.is_clear(own) {
+        if store.index.table.is_clear(own, |_| true) {
             return Some(Plan { range: own, merged: [None; 2], replaces: 0 });
         }
         self.plan_among_others(store, wish, may_merge)

@@ -89,19 +89,21 @@ impl Table {
         }
     }
 
-    /// Whether a look at a slot or two shows that a walk would meet nothing.
-    #[inline]
-    pub(crate) fn is_clear(&self, range: AddrRange) -> bool {
+    /// Whether a look at a slot or two shows that a walk would meet no entry that `matters`.
+    #[inline(always)]
+    pub(crate) fn is_clear(&self, range: AddrRange, matters: impl Fn(&Entry) -> bool) -> bool {
         if range.is_empty() {
             return true;
         }
+        let is_idle =
+            |word: Word| word == Word::EMPTY || word.entry().is_some_and(|entry| !matters(entry));
         let (first, last) = (range.start() >> GRANULE_BITS, (range.end() - 1) >> GRANULE_BITS);
         let word = self.root.at(first);
         (first ^ last) >> (BRANCH_BITS + LEAF_BITS) == 0
             && word.branch().map_or(word == Word::EMPTY, |branch| {
                 (last >> LEAF_BITS) - (first >> LEAF_BITS) < 2
-                    && branch.at(first) == Word::EMPTY
-                    && branch.at(last) == Word::EMPTY
+                    && is_idle(branch.at(first))
+                    && is_idle(branch.at(last))
             })
     }
 }
