@@ -49,13 +49,13 @@ impl Instance {
         block: Option<&'static Block>,
         mut uncached: Option<Uncached>,
     ) -> Result<Hold, Error> {
-        let mut request = Request::new(asked.to_pages(), access);
+        let request = Request::new(asked.to_pages(), access);
+        let mut wish = Wish { request, asked, check: Check::Nothing, upheavals: 0 };
         let mut on_device = None;
         if options.kind.is_some() || self.monitors.devices().any(DeviceMonitor::is_in_use) {
-            on_device = self.locate(&mut request, asked, options.kind, &mut uncached)?;
+            on_device = self.locate(&mut wish.request, asked, options.kind, &mut uncached)?;
         }
-        tracing::debug!(range = %asked, ?access, kind = %request.location().kind, "miss");
-        let mut wish = Wish { request, asked, check: Check::Nothing, upheavals: 0 };
+        tracing::debug!(range = %asked, ?access, kind = %wish.request.location().kind, "miss");
         let watched = match uncached {
             Some(why) => Err(why),
             None => self.watch(&mut wish, on_device),
@@ -193,8 +193,8 @@ impl Instance {
     }
 
     /// Makes room, and publishes a placeholder.
-    #[inline]
-    fn place(&self, wish: &Wish, mut may_merge: bool) -> Result<(&'static Entry, Plan), Uncached> {
+    #[inline(never)]
+ fn place(&self, wish: &Wish, mut may_merge: bool) -> Result<(&'static Entry, Plan), Uncached> {
         let store = self.store;
         for attempt in 0..TRIES_FOR_ROOM {
             let mut ledger = store.lock();
