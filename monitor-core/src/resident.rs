@@ -1,6 +1,7 @@
 //! Keeping this code mapped: hooks, threads and thread-exit handlers point into it for good.
 
 use crate::heap::NoMemory;
+use crate::unforked::without_forks;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -17,15 +18,17 @@ pub fn keep_library_loaded() -> Result<(), NoMemory> {
     let mut program = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: `dladdr` takes any address and fills the structures, which are valid as zeroes. The
     // name stays valid while this code runs. With `RTLD_NOLOAD` nothing is loaded or initialised.
-    let kept = unsafe {
+    without_forks(|| unsafe {
         libc::dladdr((&raw const KEPT).cast(), ours.as_mut_ptr());
         libc::dladdr(libc::getauxval(libc::AT_PHDR) as *const _, program.as_mut_ptr());
         let (ours, program) = (ours.assume_init(), program.assume_init());
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-        // The program itself, static or not, is never unloaded.
-        ours.dli_fbase == program.dli_fbase || !libc::dlopen(ours.dli_fname, flags).is_null()
-    };
-    KEPT.store(kept, Relaxed);
-    // The object is loaded, so the loader can have lacked nothing but memory.
-    if kept { Ok(()) } else { Err(NoMemory) }
+        // The program itself, static or not, is never unloaded. Any other object is loaded
+        // already, so the loader can lack nothing but memory.
+        if ours.dli_fbase != program.dli_fbase && libc::dlopen(ours.dli_fname, flags).is_null() {
+            return Err(NoMemory);
+        }
+        KEPT.store(true, Relaxed);
+        Ok(())
+    })
 }

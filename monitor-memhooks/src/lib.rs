@@ -18,7 +18,6 @@ cfg_select! {
         mod call;
         mod changes;
         mod file;
-        mod forks;
         mod guard;
         mod instrumentation;
         mod intercept;

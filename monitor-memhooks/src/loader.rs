@@ -3,9 +3,9 @@
 //! glibc holds it while `dl_iterate_phdr` calls back. It keeps out `dlclose`, and is the one lock
 //! that every copy of this library shares. Constructors do not run under it.
 
-use crate::{forks, maps};
+use crate::maps;
 use monitor_core::Refusal;
-use monitor_core::internal::Mapping;
+use monitor_core::internal::{Mapping, without_forks};
 use std::ffi::{c_int, c_void};
 
 /// Runs `body` on the process's mappings, while no library is unloaded and no copy of this one
@@ -18,7 +18,7 @@ pub(crate) fn with_code_at_rest<T>(
         unsafe { (*run.cast::<&mut dyn FnMut()>())() };
         1
     }
-    forks::held_off(|| {
+    without_forks(|| {
         let mut result = Err(Refusal::new("the dynamic loader lists no object"));
         let mut run: &mut dyn FnMut() = &mut || result = maps::with_mappings(&mut body);
         // SAFETY: the callback is used only during the call.

@@ -7,8 +7,8 @@ use crate::loader::with_code_at_rest;
 use crate::maps::with_mappings;
 use crate::text::{self, Text};
 use crate::wrappers::Wrappers;
-use crate::{changes, forks, instrumentation, patch, selftest, tripwire};
-use monitor_core::internal::{Mapping, heap, keep_library_loaded, nap};
+use crate::{changes, instrumentation, patch, selftest, tripwire};
+use monitor_core::internal::{Mapping, heap, keep_library_loaded, nap, without_forks};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -98,10 +98,8 @@ fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
 
 fn install() -> Result<Guard, Refusal> {
     instrumentation::refuse_if_present()?;
-    let wrappers = forks::held_off(|| {
-        keep_library_loaded()?;
-        Wrappers::find()
-    })?;
+    keep_library_loaded()?;
+    let wrappers = without_forks(Wrappers::find)?;
     changes::learn_page_sizes();
     let resident = resident(&wrappers)?;
     resident.iter().for_each(|text| tripwire::cover(text.range));

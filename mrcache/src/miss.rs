@@ -194,7 +194,7 @@ impl Instance {
 
     /// Makes room, and publishes a placeholder.
     #[inline(never)]
- fn place(&self, wish: &Wish, mut may_merge: bool) -> Result<(&'static Entry, Plan), Uncached> {
+    fn place(&self, wish: &Wish, mut may_merge: bool) -> Result<(&'static Entry, Plan), Uncached> {
         let store = self.store;
         for attempt in 0..TRIES_FOR_ROOM {
             let mut ledger = store.lock();

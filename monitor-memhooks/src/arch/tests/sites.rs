@@ -41,7 +41,8 @@ fn a_search_without_memory_says_so() {
     testkit::isolated(|| {
         let (_, code, sites) = CASES[1];
         let (code, expected) = (assemble(code), placed(sites.unwrap(), 0).collect::<Vec<_>>());
-        let check = |found| assert!(found == Err(SearchError::NoMemory) || found == Ok(expected.clone()));
+        let check =
+            |found| assert!(found == Err(SearchError::NoMemory) || found == Ok(expected.clone()));
         assert!(testkit::with_each_allocation_failing(|| find_sites(&code), check) > 1);
     });
 }

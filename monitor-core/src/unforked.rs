@@ -1,22 +1,21 @@
-//! Keeping `fork` out of the middle of an installation.
+//! Keeping `fork` out of the middle of our work with the dynamic loader.
 //!
 //! A child would inherit the loader's lock or half of a `dlopen`, and hang or crash at its own
 //! start. Each side announces itself and then looks for the other. Both waits are bounded, so
 //! this cannot close a cycle with anyone's locks.
 
-use monitor_core::Refusal;
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::nap;
+use crate::heap::NoMemory;
+use crate::kernel::nap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-static INSTALLING: AtomicUsize = AtomicUsize::new(0);
+static WORKING: AtomicUsize = AtomicUsize::new(0);
 static FORKING: AtomicUsize = AtomicUsize::new(0);
 
 const PATIENCE_MS: u32 = 5000;
 
-/// Runs `body` while no other thread forks.
-pub(crate) fn held_off<T>(body: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
+/// Runs `body` while no other thread forks. It must not call this again.
+pub fn without_forks<T, E: From<NoMemory>>(body: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     static ARMED: AtomicBool = AtomicBool::new(false);
     if !ARMED.load(SeqCst) {
         // SAFETY: the handlers only count and sleep. Racing callers add them twice, harmlessly.
@@ -25,14 +24,14 @@ pub(crate) fn held_off<T>(body: impl FnOnce() -> Result<T, Refusal>) -> Result<T
         }
         ARMED.store(true, SeqCst);
     }
-    INSTALLING.fetch_add(1, SeqCst);
+    WORKING.fetch_add(1, SeqCst);
     for _ in (0..PATIENCE_MS).take_while(|_| FORKING.load(SeqCst) != 0) {
-        leave(&INSTALLING);
+        leave(&WORKING);
         nap(Duration::from_millis(1));
-        INSTALLING.fetch_add(1, SeqCst);
+        WORKING.fetch_add(1, SeqCst);
     }
     let result = body();
-    leave(&INSTALLING);
+    leave(&WORKING);
     result
 }
 
@@ -43,7 +42,7 @@ fn leave(count: &AtomicUsize) {
 
 extern "C" fn before() {
     FORKING.fetch_add(1, SeqCst);
-    for _ in (0..PATIENCE_MS).take_while(|_| INSTALLING.load(SeqCst) != 0) {
+    for _ in (0..PATIENCE_MS).take_while(|_| WORKING.load(SeqCst) != 0) {
         nap(Duration::from_millis(1));
     }
 }
@@ -54,5 +53,5 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     FORKING.store(0, SeqCst);
-    INSTALLING.store(0, SeqCst);
+    WORKING.store(0, SeqCst);
 }
