@@ -135,11 +135,10 @@ impl Callbacks {
     }
 }
 
-/// libibverbs returns a positive `errno`, so either sign will do.
 fn check(status: c_int) -> Result<(), RegistrarError> {
     match status {
         0 => Ok(()),
-        _ => Err(RegistrarError::new(status.saturating_abs(), "")),
+        _ => Err(RegistrarError::new(status, "")),
     }
 }
 

@@ -93,8 +93,11 @@ pub struct RegistrarError {
 }
 
 impl RegistrarError {
-    /// A failure with a positive `errno`, and a text, which may be empty, that says what failed.
+    /// A failure with an `errno`, and a text, which may be empty, that says what failed.
+    ///
+    /// Either sign will do, as libibverbs and libfabric differ in it. Zero counts as `EIO`.
     pub fn new(errno: i32, message: impl Into<Cow<'static, str>>) -> Self {
+        let errno = if errno == 0 { libc::EIO } else { errno.saturating_abs() };
         Self { errno: Some(errno), message: message.into() }
     }
 
@@ -103,7 +106,7 @@ impl RegistrarError {
         Self { errno: None, message: message.into() }
     }
 
-    /// The `errno`; `None` for [`forked`](Self::forked).
+    /// The positive `errno`; `None` for [`forked`](Self::forked).
     pub fn errno(&self) -> Option<i32> {
         self.errno
     }

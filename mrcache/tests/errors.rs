@@ -93,3 +93,33 @@ fn each_bad_request_has_its_own_error_and_leaves_nothing_pinned() {
         testkit::eventually("the kernel unpins", || pinned_bytes() < before - page);
     });
 }
+
+/// Fails with the `errno` that it holds.
+struct Refusing(i32);
+
+impl Registrar for Refusing {
+    type Key = ();
+
+    fn register(&self, _: &Request) -> Result<(), RegistrarError> {
+        Err(RegistrarError::new(self.0, ""))
+    }
+
+    fn deregister(&self, _: ()) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+}
+
+#[test]
+fn an_errno_of_either_sign_names_the_cause_and_zero_is_no_success() {
+    for (given, kind, errno) in [
+        (libc::ENOSPC, ErrorKind::RegistrarFull, libc::ENOSPC),
+        (-libc::ENOSPC, ErrorKind::RegistrarFull, libc::ENOSPC),
+        (0, ErrorKind::RegistrarFailed, libc::EIO),
+        (i32::MIN, ErrorKind::RegistrarFailed, i32::MAX),
+    ] {
+        let config = Config::default().with_monitors("manual").unwrap();
+        let cache = Cache::new(Refusing(given), config).unwrap();
+        let error = cache.acquire(&[0_u8; 64], Access::LOCAL_READ).unwrap_err();
+        assert_eq!((error.kind(), error.errno()), (kind, Some(errno)), "{given}");
+    }
+}
