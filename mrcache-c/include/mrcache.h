@@ -8,8 +8,9 @@
  *            changes its meaning. mrcache_last_error() then has the details.
  * Pointers   They are only borrowed for the call. A null one gives MRCACHE_ERR_NULL_ARGUMENT.
  * Structs    Zero a struct and set its `struct_size` to its `sizeof`, also when the library is to
- *            fill it. One from a newer header is accepted if all that this library does not know
- *            of it is zero. Any other size gives MRCACHE_ERR_STRUCT_SIZE.
+ *            fill it. One from an older header is accepted, as is one from a newer header if all
+ *            that this library does not know of it is zero. Any other size gives
+ *            MRCACHE_ERR_STRUCT_SIZE.
  * Threads    Any thread may call any function, several at once, but not from a signal handler.
  *            A thread must not be cancelled while it is inside the library.
  * Callbacks  They must return: no exception, longjmp or pthread_exit may leave one.
@@ -169,7 +170,7 @@ struct ibv_mr;
 #define MRCACHE_ERR_SYSTEM -21
 
 /**
- * In a request: whatever kind the memory turns out to be.
+ * For `mrcache_acquire_with`: whatever kind the memory turns out to be.
  */
 #define MRCACHE_MEMORY_UNKNOWN 0
 

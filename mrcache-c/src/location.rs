@@ -6,7 +6,7 @@ use crate::error::{Failure, guard};
 use mrcache::{Location, MemoryKind};
 use std::ffi::{c_int, c_void};
 
-/// In a request: whatever kind the memory turns out to be.
+/// For `mrcache_acquire_with`: whatever kind the memory turns out to be.
 pub const MRCACHE_MEMORY_UNKNOWN: u32 = 0;
 /// Ordinary host memory.
 pub const MRCACHE_MEMORY_HOST: u32 = 1;
