@@ -12,6 +12,8 @@ fi
 fresh=$(mktemp -d)
 trap 'rm -r "$fresh"' EXIT
 cbindgen --quiet --config cbindgen.toml --output "$fresh/mrcache.h" src/lib.rs
+# Tags have no `_t`. They end up in C++ symbols, so they are kept for good.
+sed -i -E 's/^typedef struct (mrcache_[a-z]+)_t /typedef struct \1 /' "$fresh/mrcache.h"
 grep -v '^ *\(/\?\*\|#\)' "$fresh/mrcache.h" | grep -o '\bmrcache_[a-z0-9_]*(' | tr -d '(' |
     LC_ALL=C sort -u >"$fresh/symbols.txt"
 { head -n -1 "$fresh/mrcache.h"; cat inline.h; tail -n 2 "$fresh/mrcache.h"; } >"$fresh/whole.h"

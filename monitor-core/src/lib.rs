@@ -31,7 +31,6 @@ pub use event::{Cause, Event};
 pub use inline::{InlineSubscriber, notify};
 pub use monitor::{Monitor, Refusal, Role, Unwatchable};
 pub use range::{AddrRange, page_size};
-pub use registry::registered_monitors;
 pub use subscription::{Subscription, subscribe, subscribe_inline};
 
 /// Shared by this workspace's crates, which are released in step. Not a stable interface.
@@ -46,7 +45,7 @@ pub mod internal {
     pub use crate::kernel::{keeping_errno, kernel_version, nap, read_file};
     pub use crate::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
     pub use crate::readers::{Grace, Readers};
-    pub use crate::registry::Registered;
+    pub use crate::registry::{Registered, registered_monitors};
     pub use crate::resident::keep_library_loaded;
     pub use crate::sync::{fence_after_rmw, wait_until};
     pub use crate::thread::Thread;

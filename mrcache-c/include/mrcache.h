@@ -200,7 +200,12 @@ struct ibv_mr;
 #define MRCACHE_MEMORY_MANAGED 5
 
 /**
- * The local device may write. With no rights at all it may only read.
+ * The local device may read. Every registration allows this.
+ */
+#define MRCACHE_ACCESS_LOCAL_READ 0
+
+/**
+ * The local device may write.
  */
 #define MRCACHE_ACCESS_LOCAL_WRITE 1
 
@@ -394,13 +399,13 @@ struct ibv_mr;
 /**
  * Keeps a callback subscribed to events.
  */
-typedef struct mrcache_subscription_t mrcache_subscription_t;
+typedef struct mrcache_subscription mrcache_subscription_t;
 
 /**
  * Memory that the ranks of a group expose to each other: fixed, or dynamic.
  * In a forked child every call on it but `mrcache_window_drop` gives MRCACHE_ERR_FORKED.
  */
-typedef struct mrcache_window_t mrcache_window_t;
+typedef struct mrcache_window mrcache_window_t;
 
 /**
  * What a registrar is asked to register. It lasts until the callback returns.

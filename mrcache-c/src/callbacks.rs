@@ -11,7 +11,9 @@ use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The local device may write. With no rights at all it may only read.
+/// The local device may read. Every registration allows this.
+pub const MRCACHE_ACCESS_LOCAL_READ: u32 = 0;
+/// The local device may write.
 pub const MRCACHE_ACCESS_LOCAL_WRITE: u32 = 1;
 /// A peer may write.
 pub const MRCACHE_ACCESS_REMOTE_WRITE: u32 = 2;

@@ -8,6 +8,11 @@ use std::ffi::{CStr, c_char};
 use std::fmt::{self, Display, Write};
 
 const ENV_PREFIX: &str = "MRCACHE_";
+/// Module systems and package managers set these for any package, to say where it is installed.
+const NOT_OPTIONS: [&str; 12] = [
+    "ROOT", "HOME", "DIR", "PREFIX", "PATH", "VERSION", "BIN", "LIB", "INC", "BINDIR", "LIBDIR",
+    "INCDIR",
+];
 
 #[derive(Clone, Copy, Debug)]
 enum Key {
@@ -128,9 +133,10 @@ impl Config {
             if variable.starts_with(ENV_PREFIX.as_bytes()) {
                 let variable = heap::string(lossy(variable)).map_err(Error::no_memory)?;
                 let (name, value) = variable.split_once('=').unwrap_or((&variable, ""));
-                if !value.trim().is_empty() {
+                let key = &name[ENV_PREFIX.len()..];
+                if !value.trim().is_empty() && !NOT_OPTIONS.contains(&key) {
                     let place = format_args!("environment variable {}: ", quote(name));
-                    config.set(&name[ENV_PREFIX.len()..], value, Source::Environment, place)?;
+                    config.set(key, value, Source::Environment, place)?;
                 }
             }
             Ok(())

@@ -4,8 +4,8 @@ use crate::choice::Choice;
 use crate::entry::Check;
 use crate::location::Origin;
 use crate::{Error, ErrorKind, Uncached, UncachedReason};
-use monitor_core::internal::heap;
-use monitor_core::{AddrRange, DeviceMonitor, Monitor, Refusal, Role, manual, registered_monitors};
+use monitor_core::internal::{heap, registered_monitors};
+use monitor_core::{AddrRange, DeviceMonitor, Monitor, Refusal, Role, manual};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 

@@ -82,6 +82,14 @@ fn code_overrides_the_environment_which_overrides_the_defaults() {
 }
 
 #[test]
+fn a_variable_that_says_where_the_library_is_installed_is_no_option() {
+    isolated_with(
+        |child| _ = child.envs([("MRCACHE_ROOT", "/opt/mrcache"), ("MRCACHE_STRICT", "on")]),
+        || assert!(Config::from_env().unwrap().is_strict()),
+    );
+}
+
+#[test]
 fn a_misspelt_variable_is_an_error() {
     isolated_with(
         |child| _ = child.env("MRCACHE_MAXSIZE", "4G"),

@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+pub const USAGE: &str = "usage: cargo xtask api [--write]";
+
 /// The crates with a stable interface.
 const CRATES: &[&str] = &[
     "monitor-core",
@@ -31,7 +33,7 @@ pub fn run(args: &[String]) -> Result<()> {
     let write = match args {
         [] => false,
         [flag] if flag == "--write" => true,
-        _ => bail!("usage: cargo xtask api [--write]"),
+        _ => bail!("{USAGE}"),
     };
     let mut doc = cargo();
     doc.args(["doc", "--quiet", "--no-deps", "--lib", "--features", FEATURES]);
@@ -106,7 +108,11 @@ fn declarations(page: &str) -> impl Iterator<Item = String> {
     };
     let is_trait = page.contains("class=\"rustdoc trait\"");
     let (methods, traits) = match is_trait {
-        true => ("", ""),
+        // A trait's page lists its implementations on foreign types, which no other page does.
+        true => (
+            "",
+            up_to("implementors").split_once("<h2 id=\"foreign-impls").map_or("", |(_, rest)| rest),
+        ),
         false => (up_to("trait-implementations"), up_to("blanket-implementations")),
     };
     let item = between(page, "<pre class=\"rust item-decl\"", "</pre>");

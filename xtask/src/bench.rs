@@ -12,7 +12,7 @@ use std::fs;
 use std::path::PathBuf;
 use workloads::{Row, SECTIONS};
 
-const USAGE: &str = "usage: cargo xtask bench [--ucx PREFIX] [--rounds N] [--write | WORD...]
+pub const USAGE: &str = "usage: cargo xtask bench [--ucx PREFIX] [--rounds N] [--write | WORD...]
   WORD     run only the rows whose label has one of these
   --write  put the figures and the chart in docs/performance.md";
 const MARKERS: [&str; 2] =

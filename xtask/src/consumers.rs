@@ -28,6 +28,8 @@ const CONSUMERS: &[Consumer] = &[
     ("rust-packaged", rust::from_packages),
 ];
 
+pub const USAGE: &str = "usage: cargo xtask consumers [--debug] [NAME...]";
+
 pub fn run(args: &[String]) -> Result<()> {
     let (debug, wanted): (Vec<_>, Vec<_>) = args.iter().partition(|arg| *arg == "--debug");
     let names: Vec<_> = CONSUMERS.iter().map(|(name, _)| *name).collect();

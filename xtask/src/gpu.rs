@@ -10,7 +10,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const USAGE: &str = "usage: cargo xtask gpu [check [NAME...] | build | grid | link | c | example]
+pub const USAGE: &str =
+    "usage: cargo xtask gpu [check [NAME...] | build | grid | link | c | example]
 
   check    runs the scenarios on this machine's GPU
   build    only builds target/gpu/gpu-check, to copy to a machine with a GPU

@@ -12,7 +12,7 @@ use job::Job;
 use std::io;
 use std::process::Command;
 
-const USAGE: &str = "\
+pub const USAGE: &str = "\
 usage: cargo xtask guest [--timeout SECONDS] -- COMMAND [ARG...]
        cargo xtask guest [--timeout SECONDS] --test [CARGO_TEST_ARG...] [-- TEST_ARG...]
 
@@ -37,10 +37,7 @@ pub fn run(args: &[String]) -> Result<()> {
             let mut parts = rest.splitn(2, |arg| arg == "--");
             Job::tests(parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
         }
-        [flag] if flag == "--help" || flag == "-h" => {
-            println!("{USAGE}");
-            return Ok(());
-        }
+
         _ => bail!("{USAGE}"),
     }?;
     match machine::boot(&job, timeout, &mut io::stdout())? {

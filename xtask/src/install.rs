@@ -10,7 +10,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{self, Path, PathBuf};
 use std::{env, io};
 
-const USAGE: &str =
+pub const USAGE: &str =
     "usage: [DESTDIR=DIR] cargo xtask install --prefix DIR [--debug] [--libraries-only]";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// As in mrcache-c/build.rs.

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const USAGE: &str = "\
+pub const USAGE: &str = "\
 usage: cargo xtask matrix [PART...] [FILTER NAME,...]... [--write]
 
 Parts (all by default; with a filter, `host`):
@@ -33,10 +33,6 @@ pub fn run(args: &[String]) -> Result<()> {
     let mut args = args.iter().map(String::as_str);
     while let Some(arg) = args.next() {
         match arg {
-            "--help" | "-h" => {
-                println!("{USAGE}");
-                return Ok(());
-            }
             "--write" => write = true,
             "--scenario" | "--registrar" | "--allocator" | "--monitors" => {
                 filters.extend([arg, args.next().with_context(|| format!("{arg} needs a name"))?]);

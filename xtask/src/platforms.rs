@@ -29,6 +29,8 @@ const GROUPS: &[&str] = &[
 /// Whether each test passed, by name.
 type Results = BTreeMap<String, bool>;
 
+pub const USAGE: &str = "usage: cargo xtask platforms [PART-OF-A-NAME...] [-- TEST...]";
+
 pub fn run(args: &[String]) -> Result<()> {
     let mut parts = args.splitn(2, |arg| arg == "--");
     let (names, tests) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());

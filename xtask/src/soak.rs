@@ -5,7 +5,7 @@ use crate::shell;
 use anyhow::{Context, Result, bail};
 use std::process::Command;
 
-const USAGE: &str = "\
+pub const USAGE: &str = "\
 usage: cargo xtask soak [--seconds N] [--rounds N] [--load|--allocator|--monitors NAME,...]...
 
 Loads:
@@ -33,10 +33,6 @@ pub fn run(args: &[String]) -> Result<()> {
             number.with_context(|| format!("{} takes a whole number", pair[0]))
         };
         match pair[0].as_str() {
-            "--help" | "-h" => {
-                println!("{USAGE}");
-                return Ok(());
-            }
             "--seconds" => seconds = Some(number()?),
             "--rounds" => rounds = Some(u64::from(number()?)),
             "--load" | "--allocator" | "--monitors" => filters.extend(pair),
