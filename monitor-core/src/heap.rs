@@ -70,6 +70,14 @@ pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>, NoMemory
     Ok(all)
 }
 
+/// `vec![item; len]`.
+pub fn filled<T: Copy>(item: T, len: usize) -> Result<Vec<T>, NoMemory> {
+    let mut all = Vec::new();
+    all.try_reserve_exact(len)?;
+    all.resize(len, item);
+    Ok(all)
+}
+
 /// `ToString::to_string`.
 pub fn string(value: impl fmt::Display) -> Result<String, NoMemory> {
     struct Growing(String);

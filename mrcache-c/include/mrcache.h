@@ -765,7 +765,7 @@ int mrcache_open(const mrcache_registrar_t *registrar, const char *options, mrca
 /**
  * Closes the cache, and deregisters all that no handle holds before it returns. Handles stay
  * valid: the release of the last one deregisters the rest and calls `destroy`. Null does nothing.
- * If windows are using the cache, all this waits until the last of them goes.
+ * If dynamic windows are using the cache, all this waits until the last of them goes.
  *
  * Ownership: takes the cache.
  * Threads: any, once no other call on this cache is running. Not from its own registrar.
@@ -1012,8 +1012,8 @@ int mrcache_window_last_rank(void);
  * nothing left pinned. Any bad argument on any rank gives MRCACHE_ERR_BAD_ARGUMENT on all, except
  * a bad `group`, with which this rank cannot tell the others.
  *
- * Ownership: `transport` is copied, and its `context` must last as long as the window. The window
- * keeps the cache open. Pass it to `mrcache_window_free` or `mrcache_window_drop`.
+ * Ownership: `transport` is copied, and its `context` must last as long as the window. The cache
+ * may be closed first. Pass the window to `mrcache_window_free` or `mrcache_window_drop`.
  * Threads: any that may call the group. All ranks make their collective calls in the same order.
  */
 int mrcache_window_create(mrcache_t *cache,

@@ -94,7 +94,7 @@ pub unsafe extern "C" fn mrcache_open(
 
 /// Closes the cache, and deregisters all that no handle holds before it returns. Handles stay
 /// valid: the release of the last one deregisters the rest and calls `destroy`. Null does nothing.
-/// If windows are using the cache, all this waits until the last of them goes.
+/// If dynamic windows are using the cache, all this waits until the last of them goes.
 ///
 /// Ownership: takes the cache.
 /// Threads: any, once no other call on this cache is running. Not from its own registrar.

@@ -3,7 +3,7 @@
 use crate::thread_key::ThreadKey;
 use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 pub(crate) struct Details {
     pub(crate) errno: c_int,
@@ -23,6 +23,9 @@ const SPARE_COUNT: usize = 16;
 /// How often a spare has been asked for.
 static SHORTAGES: AtomicUsize = AtomicUsize::new(0);
 
+/// Whether some thread has had nowhere to keep a failure.
+static LOST: AtomicBool = AtomicBool::new(false);
+
 impl Details {
     /// The calling thread's, which no other thread has.
     pub(crate) fn ours() -> Option<NonNull<Self>> {
@@ -33,7 +36,7 @@ impl Details {
     pub(crate) fn made() -> Option<NonNull<Self>> {
         // SAFETY: zeroes are valid details, each key gets what it expects, and no two threads get
         // the same index.
-        Self::ours().or_else(|| unsafe {
+        let made = Self::ours().or_else(|| unsafe {
             let fresh = libc::calloc(1, size_of::<Self>());
             if fresh.is_null() || !OWN.set(fresh) {
                 libc::free(fresh);
@@ -41,11 +44,13 @@ impl Details {
                 LENT.set((&raw mut SPARES[index]).cast());
             }
             Self::ours()
-        })
+        });
+        LOST.fetch_or(made.is_none(), Relaxed);
+        made
     }
 
     /// Whether a thread that has none may have had a failure all the same.
     pub(crate) fn may_be_lost() -> bool {
-        SHORTAGES.load(Relaxed) > 0
+        LOST.load(Relaxed)
     }
 }

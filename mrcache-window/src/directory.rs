@@ -4,7 +4,6 @@ use crate::agree::{Subject, vote};
 use crate::error::catch;
 use crate::{Error, ErrorKind, Group, Remote};
 use monitor_core::internal::heap;
-use std::iter::repeat_n;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 use xxhash_rust::xxh64::xxh64;
@@ -36,7 +35,7 @@ impl Directory {
         let prepared = catch(|| {
             check_rank(rank, size)?;
             let len = size.saturating_mul(DESCRIPTOR_LEN);
-            Ok((heap::collect(repeat_n(0, len))?, prepare()?))
+            Ok((heap::filled(0, len)?, prepare()?))
         });
         let (mut bytes, (value, mine)) = vote(group, subject, 0, prepared)?;
         let mine = [mine.base.addr(), mine.base.key(), mine.len, mine.id].map(u64::to_le_bytes);

@@ -3,7 +3,6 @@
 use crate::{Error, ErrorKind, Group};
 use monitor_core::internal::heap::{self, Shared};
 use std::fmt;
-use std::iter::repeat_n;
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -35,7 +34,7 @@ fn round_len(size: usize) -> usize {
 impl ThreadGroup {
     /// The ranks of a new group, in order. Give each to a thread.
     pub fn ranks(size: usize) -> Result<Vec<Self>, Error> {
-        let room = || heap::collect(repeat_n(0, round_len(size)));
+        let room = || heap::filled(0, round_len(size));
         let meeting = Meeting { least: [room()?, room()?], ..Meeting::default() };
         let shared = Shared::new((Mutex::new(meeting), Condvar::new()))?;
         Ok(heap::collect((0..size).map(|rank| Self { rank, size, shared: shared.clone() }))?)

@@ -38,7 +38,7 @@ struct Update {
 
 /// Gives the ring a table of empty slots. The flag for a sparse table would need Linux 5.19.
 pub(crate) fn create_table(ring: BorrowedFd, slots: u16) -> io::Result<()> {
-    let empty = heap::collect(std::iter::repeat_n(EMPTY, slots.into()))?;
+    let empty = heap::filled(EMPTY, slots.into())?;
     let table = Register { count: slots.into(), data: empty.as_ptr() as u64, ..Default::default() };
     register(ring, REGISTER_BUFFERS2, (&raw const table).cast(), size_of::<Register>())
 }

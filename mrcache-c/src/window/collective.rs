@@ -126,8 +126,8 @@ unsafe fn make(
 /// nothing left pinned. Any bad argument on any rank gives MRCACHE_ERR_BAD_ARGUMENT on all, except
 /// a bad `group`, with which this rank cannot tell the others.
 ///
-/// Ownership: `transport` is copied, and its `context` must last as long as the window. The window
-/// keeps the cache open. Pass it to `mrcache_window_free` or `mrcache_window_drop`.
+/// Ownership: `transport` is copied, and its `context` must last as long as the window. The cache
+/// may be closed first. Pass the window to `mrcache_window_free` or `mrcache_window_drop`.
 /// Threads: any that may call the group. All ranks make their collective calls in the same order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_window_create(

@@ -2,6 +2,7 @@
 #include "failing_heap.h"
 #include "judge.h"
 #include "ledger.h"
+#include <pthread.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -136,5 +137,20 @@ static void malloc_and_mmap_fail_together(void) {
     mrcache_close(cache);
 }
 
-CASES(CASE(one_fails), CASE(one_fails_under_uffd), CASE(all_fail_from_one_on),
+static void *has_no_error(void *unused) {
+    CHECK(!*mrcache_last_error());
+    return unused;
+}
+
+static void a_shortage_on_one_thread_is_no_failure_of_another(void) {
+    first_failure = 0;
+    last_failure = FOR_GOOD;
+    REFUSED(mrcache_flush(NULL), MRCACHE_ERR_NULL_ARGUMENT, "cache");
+    last_failure = -1;
+    pthread_t other;
+    CHECK(!pthread_create(&other, NULL, has_no_error, NULL) && !pthread_join(other, NULL));
+}
+
+CASES(CASE(a_shortage_on_one_thread_is_no_failure_of_another), CASE(one_fails),
+      CASE(one_fails_under_uffd), CASE(all_fail_from_one_on),
       CASE(all_fail_while_the_hooks_go_in), CASE(malloc_and_mmap_fail_together))

@@ -4,7 +4,6 @@ use super::layout::{BadHeader, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LE
 use crate::{Error, ErrorKind, Remote};
 use monitor_core::internal::heap::{self, NoMemory, Shared};
 use monitor_core::internal::nap;
-use std::iter::repeat_n;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
@@ -38,7 +37,7 @@ impl Lookup<'_> {
         if let Some(known) = known.filter(|known| known.header == Some(header)) {
             return Ok(known.clone());
         }
-        let mut slots = heap::collect(repeat_n(0, header.used as usize * SLOT_LEN))?;
+        let mut slots = heap::filled(0, header.used as usize * SLOT_LEN)?;
         if !slots.is_empty() {
             self.fetch(HEADER_LEN, &mut slots)?;
         }
