@@ -1,5 +1,5 @@
 //! A list that is read on the event path and changed off it. Readers never wait. Each change is
-//! one store, so a fork finds the list whole, and taking an item out allocates nothing.
+//! one store, and taking an item out allocates nothing.
 
 use crate::readers::Reading;
 use crate::sync::AtomicPtr;
@@ -47,26 +47,26 @@ impl<T: Sync> Chain<T> {
     /// the readers of that moment have left.
     pub(crate) unsafe fn link(&self, node: NonNull<Node<T>>) {
         // SAFETY: the caller's promise.
-        unsafe { self.leading_to(null_mut()) }.store(node.as_ptr(), Release);
+        unsafe { self.replace(null_mut(), node.as_ptr()) }
     }
 
-    /// Takes a node out. It goes on leading its readers to the rest.
+    /// Takes a node out. It goes on leading its readers to the rest. In a forked child it may be
+    /// missing, if the fork copied its predecessor just before it was linked.
     ///
     /// # Safety
-    /// The caller is the only writer, and the node is in the chain.
+    /// The caller is the only writer, and the node is valid.
     pub(crate) unsafe fn unlink(&self, node: NonNull<Node<T>>) {
         // SAFETY: the caller's promise.
-        unsafe { self.leading_to(node.as_ptr()).store(node.as_ref().rest.0.load(Acquire), Release) }
+        unsafe { self.replace(node.as_ptr(), node.as_ref().rest.0.load(Acquire)) }
     }
 
     /// # Safety
-    /// The caller is the only writer, and `node` is null or in the chain.
-    unsafe fn leading_to(&self, node: *mut Node<T>) -> &AtomicPtr<Node<T>> {
-        let mut link = &self.0;
-        while link.load(Acquire) != node {
-            // SAFETY: `node` is still ahead, so this is a linked one, which only we could unlink.
-            link = unsafe { &(*link.load(Acquire)).rest.0 };
-        }
-        link
+    /// The caller is the only writer.
+    unsafe fn replace(&self, old: *mut Node<T>, new: *mut Node<T>) {
+        // SAFETY: null, or a linked node, which only we could unlink.
+        let rest = |chain: &&Self| unsafe { chain.0.load(Acquire).as_ref() }.map(|node| &node.rest);
+        iter::successors(Some(self), rest)
+            .find(|chain| chain.0.load(Acquire) == old)
+            .inspect(|chain| chain.0.store(new, Release));
     }
 }

@@ -109,6 +109,17 @@ pub fn let_reader_finish() {
     wait_until(|| PAGE.generation.0.load(Acquire) & 1 == 0 || tries.next().is_none());
 }
 
+/// Returns once no fork that began before is still copying this process.
+///
+/// A fork copies pinned pages there and then, one by one, while other threads go on writing to
+/// them, and any page of the heap may be pinned. So a child could get a new pointer and the bytes
+/// from before its target was written, or an old pointer and the bytes from after its target was
+/// freed. Whatever a child may follow therefore has this between those two steps.
+pub fn outwait_forks() {
+    // SAFETY: asking for address 0 changes nothing. It takes the lock that a fork has throughout.
+    unsafe { libc::syscall(libc::SYS_brk, 0_usize) };
+}
+
 /// A lock for rare work. It holds its owner's generation, so it is free in a forked child.
 #[derive(Default)]
 pub struct Turns(AtomicU64);
@@ -170,7 +181,7 @@ impl<T: Sync> PerProcess<T> {
             if let Some(value) = Self::if_ours(seen) {
                 return Ok(value);
             }
-            let fresh = Box::into_raw(heap::boxed((generation(), make()?))?);
+            let fresh = heap::publish(heap::boxed((generation(), make()?))?);
             if self.current.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: our own box, which was never published.
                 drop(unsafe { Box::from_raw(fresh) });

@@ -49,6 +49,12 @@ pub fn boxed<T>(value: T) -> Result<Box<T>, NoMemory> {
     Ok(Box::write(room()?, value))
 }
 
+/// `Box::into_raw`, for a pointer that a forked child may find in shared state.
+pub fn publish<T>(value: Box<T>) -> *mut T {
+    crate::fork::outwait_forks();
+    Box::into_raw(value)
+}
+
 /// `Vec::push`.
 pub fn push<T>(items: &mut Vec<T>, item: T) -> Result<(), NoMemory> {
     items.try_reserve(1)?;

@@ -40,7 +40,7 @@ pub mod internal {
     pub use crate::changes::{discards, segment_at};
     pub use crate::fork::{
         PerProcess, Turns, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
-        is_generation_at_rest, let_reader_finish,
+        is_generation_at_rest, let_reader_finish, outwait_forks,
     };
     pub use crate::kernel::{keeping_errno, kernel_version, nap, read_file};
     pub use crate::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};

@@ -2,7 +2,7 @@
 
 use crate::chain::Node;
 use crate::dispatch::{self, Listener};
-use crate::fork::{Turns, arm_fork_detection, event_readers};
+use crate::fork::{Turns, arm_fork_detection, event_readers, outwait_forks};
 use crate::inline::{InlineSubscriber, Kind, SUBSCRIBERS, Subscriber};
 use crate::{AddrRange, Event, heap};
 use std::ptr::NonNull;
@@ -55,6 +55,7 @@ fn add(range: AddrRange, kind: Kind) -> io::Result<Subscription> {
     Ok(WRITERS.take(|| {
         let subscriber = Subscriber { number: LAST_NUMBER.fetch_add(1, Relaxed) + 1, range, kind };
         let node = NonNull::from(Box::leak(Box::write(room, Node::new(subscriber))));
+        outwait_forks();
         // SAFETY: the node is new, and only the subscription's `drop` frees it.
         unsafe { SUBSCRIBERS.link(node) };
         Subscription(node)
@@ -63,9 +64,10 @@ fn add(range: AddrRange, kind: Kind) -> io::Result<Subscription> {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        // SAFETY: `add` linked it.
+        // SAFETY: it is our turn, and our node.
         WRITERS.take(|| unsafe { SUBSCRIBERS.unlink(self.0) });
         event_readers().wait();
+        outwait_forks();
         // SAFETY: it is our box, which no reader can find now. Only the dispatch thread can still
         // have it, and the listener says when it has not.
         unsafe {

@@ -151,7 +151,7 @@ impl<D: Driver> Binding<D> {
     }
 
     fn bind(&self, library: &Library) -> Result<&D, Refusal> {
-        let fresh = Box::into_raw(heap::boxed(D::bind(library)?)?);
+        let fresh = heap::publish(heap::boxed(D::bind(library)?)?);
         let driver = match self.driver.compare_exchange(null_mut(), fresh, AcqRel, Acquire) {
             Ok(_) => fresh,
             Err(earlier) => {

@@ -71,7 +71,7 @@ fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
         }
     }
     match outcome {
-        Ok(guard) => GUARD.store(Box::into_raw(guard), Release),
+        Ok(guard) => GUARD.store(heap::publish(guard), Release),
         Err(reason) => {
             // If another thread has succeeded meanwhile, the monitor runs on under its guard.
             let broken = broken.map_or(null_mut(), |guard| std::ptr::from_ref(guard).cast_mut());
@@ -127,7 +127,7 @@ fn resident(wrappers: &Wrappers) -> Result<&'static [Text], Refusal> {
         with_code_at_rest(|mappings| {
             if TEXTS.load(Acquire).is_null() {
                 let texts = heap::boxed(text::resident(mappings, wrappers.anchors())?)?;
-                TEXTS.store(Box::into_raw(texts), Release);
+                TEXTS.store(heap::publish(texts), Release);
             }
             Ok(())
         })?;

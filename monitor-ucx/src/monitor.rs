@@ -73,7 +73,7 @@ fn prove() -> Result<(), Refusal> {
         let mut passed = null_mut();
         let tested = found.and_then(|(ucm, entries)| {
             listen_to(&ucm)?;
-            Ok(selftest::run(&entries).map(|()| passed = Box::into_raw(entries)))
+            Ok(selftest::run(&entries).map(|()| passed = heap::publish(entries)))
         });
         if proven().is_some() {
             notify(Event::ANYTHING);

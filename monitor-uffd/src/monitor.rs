@@ -8,6 +8,7 @@ use crate::settle::{self, Lull};
 use crate::{sys, unwatch};
 use monitor_core::internal::{
     PerProcess, arm_fork_detection, heap, keep_library_loaded, kernel_version, on_munmap,
+    outwait_forks,
 };
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -65,7 +66,9 @@ impl Monitor for Uffd {
         }
         close_inherited(); // The fork may have skipped the handlers.
         let started = Running::start(&process.launch)?;
-        LATEST.store(ptr::from_ref(process.running.get_or_init(|| started)).cast_mut(), Release);
+        let started = process.running.get_or_init(|| started);
+        outwait_forks();
+        LATEST.store(ptr::from_ref(started).cast_mut(), Release);
         on_munmap(|range| {
             if let Some(running) = running() {
                 unwatch::before_munmap(&running.userfaultfd, range);

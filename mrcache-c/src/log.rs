@@ -126,7 +126,7 @@ pub unsafe extern "C" fn mrcache_set_log(
                 return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
             }
             let context = Opaque::new(context);
-            sink = Box::into_raw(heap::boxed(Sink { level, callback, context })?);
+            sink = heap::publish(heap::boxed(Sink { level, callback, context })?);
             if CEILING.fetch_max(level, Relaxed) == 0 {
                 // The library has its own copy of `tracing`, so nobody else has set one.
                 let _ = with_reserve(|| tracing::subscriber::set_global_default(Forwarder));
@@ -138,6 +138,7 @@ pub unsafe extern "C" fn mrcache_set_log(
         fence(SeqCst);
         READERS.peek().inspect(|readers| readers.wait());
         if !old.is_null() {
+            monitor_core::internal::outwait_forks();
             // SAFETY: we unlinked the box, and its readers have left.
             drop(unsafe { Box::from_raw(old) });
         }

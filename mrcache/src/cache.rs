@@ -222,7 +222,7 @@ impl<R: Registrar> Cache<R> {
 
     #[cold]
     fn reopen(&self, inherited: &Instance) -> Result<&Instance, Error> {
-        let fresh = Box::into_raw(Instance::open(Lease::inherited(self.registrar), &self.config)?);
+        let fresh = heap::publish(Instance::open(Lease::inherited(self.registrar), &self.config)?);
         if self.instance.compare_exchange(address(inherited), fresh, AcqRel, Acquire).is_err() {
             // SAFETY: another thread was first, so our box was never published.
             drop(unsafe { Box::from_raw(fresh) });

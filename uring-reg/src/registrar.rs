@@ -31,7 +31,7 @@ impl State {
     }
 
     fn into_raw(self) -> Result<*mut Self, RegistrarError> {
-        heap::boxed(self).map(Box::into_raw).map_err(explain::no_memory)
+        heap::boxed(self).map(heap::publish).map_err(explain::no_memory)
     }
 }
 
