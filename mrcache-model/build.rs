@@ -30,6 +30,13 @@ const STEPS: &[(&str, &str, &str, &str)] = &[
         "()",
     ),
     ("miss's slot", ";\n        if entry.go_live", "slot.store(address(entry), Release)", "()"),
+    ("leaf's emptiness", " {", "leaf.is_empty()", "true"),
+    (
+        "reclaimer's look at the count",
+        "\n",
+        "self.state.compare_exchange(parked.0, parked.with_phase(FREE), AcqRel, Relaxed).is_ok()",
+        "true",
+    ),
     ("holder's barrier", "; // The slot is visible", "barrier::light()", "()"),
     ("releaser's barrier", "; // The empty slot is visible", "barrier::light()", "()"),
     ("reclaimer's barrier", "; // The states are visible", "barrier::heavy(any_quick)", "()"),

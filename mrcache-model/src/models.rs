@@ -121,7 +121,7 @@ fn an_event_reaches_an_entry_while_leaves_and_their_ways_are_reused() {
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
-    check(model, &[]);
+    check(model, &["leaf's emptiness"]);
 }
 
 #[test]
@@ -217,7 +217,10 @@ fn a_miss_hands_its_hold_to_a_slot() {
 
 #[test]
 fn a_counted_hit_needs_no_barrier() {
-    check(|| against_the_reclaimer(|cache, _| hit(cache, None)), &[]);
+    check(
+        || against_the_reclaimer(|cache, _| hit(cache, None)),
+        &["reclaimer's look at the count"],
+    );
 }
 
 #[test]

@@ -2,17 +2,9 @@
 
 use crate::choice::Choice;
 use crate::limits::default_max_bytes;
-use crate::{Error, ErrorKind, quantity};
+use crate::{Error, ErrorKind, environment, quantity};
 use monitor_core::internal::heap::{self, joined};
-use std::ffi::{CStr, c_char};
 use std::fmt::{self, Display, Write};
-
-const ENV_PREFIX: &str = "MRCACHE_";
-/// Module systems and package managers set these for any package, to say where it is installed.
-const NOT_OPTIONS: [&str; 12] = [
-    "ROOT", "HOME", "DIR", "PREFIX", "PATH", "VERSION", "BIN", "LIB", "INC", "BINDIR", "LIBDIR",
-    "INCDIR",
-];
 
 #[derive(Clone, Copy, Debug)]
 enum Key {
@@ -129,17 +121,9 @@ impl Config {
     /// The defaults, overridden by the `MRCACHE_<KEY>` variables that are not empty.
     pub fn from_env() -> Result<Self, Error> {
         let mut config = Self::default();
-        for_each_variable(|variable| {
-            if variable.starts_with(ENV_PREFIX.as_bytes()) {
-                let variable = heap::string(lossy(variable)).map_err(Error::no_memory)?;
-                let (name, value) = variable.split_once('=').unwrap_or((&variable, ""));
-                let key = &name[ENV_PREFIX.len()..];
-                if !value.trim().is_empty() && !NOT_OPTIONS.contains(&key) {
-                    let place = format_args!("environment variable {}: ", quote(name));
-                    config.set(key, value, Source::Environment, place)?;
-                }
-            }
-            Ok(())
+        environment::for_each_option(|name, key, value| {
+            let place = format_args!("environment variable {}: ", quote(name));
+            config.set(key, value, Source::Environment, place)
         })?;
         Ok(config)
     }
@@ -257,36 +241,6 @@ impl Display for Config {
         let pair = |it| fmt::from_fn(move |f| write!(f, "{}={}", Setting::key(it), it.value()));
         joined(|| self.settings().map(pair), ",").fmt(f)
     }
-}
-
-/// Visits each `NAME=value` of the environment, which `std` could only copy, or else abort.
-fn for_each_variable(mut visit: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
-    unsafe extern "C" {
-        static mut environ: *const *const c_char;
-    }
-    // SAFETY: null, or C strings up to a null pointer. Whoever changes the environment, in C or
-    // in Rust, must see to it that no other thread reads it meanwhile.
-    unsafe {
-        let mut next = environ;
-        while let Some(variable) = next.as_ref().filter(|variable| !variable.is_null()) {
-            visit(CStr::from_ptr(*variable).to_bytes())?;
-            next = next.add(1);
-        }
-    }
-    Ok(())
-}
-
-fn lossy(bytes: &[u8]) -> impl Display {
-    fmt::from_fn(move |f| {
-        bytes.utf8_chunks().try_for_each(|chunk| {
-            write!(
-                f,
-                "{}{}",
-                chunk.valid(),
-                if chunk.invalid().is_empty() { "" } else { "\u{fffd}" }
-            )
-        })
-    })
 }
 
 fn normalise(text: &str) -> impl Iterator<Item = char> {

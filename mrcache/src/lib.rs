@@ -11,6 +11,7 @@ mod counters;
 mod details;
 mod diagnose;
 mod entry;
+mod environment;
 mod error;
 mod evict;
 mod handle;
