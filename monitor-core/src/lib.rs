@@ -49,7 +49,7 @@ pub mod internal {
     pub use crate::resident::keep_library_loaded;
     pub use crate::sync::{fence_after_rmw, wait_until};
     pub use crate::thread::Thread;
-    pub use crate::unforked::without_forks;
+    pub use crate::unforked::{at_exit, without_forks};
     pub use crate::unmapping::{before_munmap, on_munmap};
     pub use inventory;
 

@@ -1,6 +1,6 @@
-//! Keeping `fork` out of the middle of our work with the dynamic loader.
+//! Keeping `fork` out of the middle of our calls to the dynamic loader, and to `atexit`.
 //!
-//! A child would inherit the loader's lock or half of a `dlopen`, and hang or crash at its own
+//! A child would inherit their lock or half of a `dlopen`, and hang or crash at its own
 //! start. Each side announces itself and then looks for the other. Both waits are bounded, so
 //! this cannot close a cycle with anyone's locks.
 
@@ -33,6 +33,13 @@ pub fn without_forks<T, E: From<NoMemory>>(body: impl FnOnce() -> Result<T, E>) 
     let result = body();
     leave(&WORKING);
     result
+}
+
+/// Adds an exit handler. glibc does that under a lock which a child would inherit.
+pub fn at_exit(handler: extern "C" fn()) -> Result<(), NoMemory> {
+    crate::resident::keep_library_loaded()?;
+    // SAFETY: the handler stays mapped.
+    without_forks(|| if unsafe { libc::atexit(handler) } == 0 { Ok(()) } else { Err(NoMemory) })
 }
 
 /// The count is already zero if this thread forked from a signal handler.

@@ -4,7 +4,7 @@
 //! them. Exit handlers run last first, so one added once the driver runs comes before those.
 
 use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::{PerProcess, keep_library_loaded, nap};
+use monitor_core::internal::{PerProcess, at_exit, nap};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -27,9 +27,7 @@ pub(crate) fn close_gate_at_exit() -> Result<(), NoMemory> {
         }
     }
     GATE.get()?;
-    keep_library_loaded()?;
-    // SAFETY: the handler stays mapped.
-    if unsafe { libc::atexit(close) } == 0 { Ok(()) } else { Err(NoMemory) }
+    at_exit(close)
 }
 
 /// Makes one call to a driver, unless the process is exiting or has no gate to close.

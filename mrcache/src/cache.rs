@@ -4,6 +4,7 @@ use crate::backend::Lease;
 use crate::hold::Hold;
 use crate::instance::Instance;
 use crate::list::address;
+use crate::process::add_exit_handler;
 use crate::reclaim::release;
 use crate::store::Store;
 use crate::{Access, Config, Counters, Error, ErrorKind, Handle, Registrar};
@@ -76,6 +77,7 @@ unsafe impl<R: Registrar> Sync for Cache<R> {}
 impl<R: Registrar> Cache<R> {
     /// Starts the monitors that `config` chooses, and opens an empty cache.
     pub fn new(registrar: R, config: Config) -> Result<Self, Error> {
+        add_exit_handler().map_err(Error::no_memory)?; // A forked child inherits it.
         let (lease, registrar) = Lease::owning(heap::boxed(registrar).map_err(Error::no_memory)?);
         let instance = Instance::open(lease, &config)?;
         let store = AtomicPtr::new(address(instance.store));

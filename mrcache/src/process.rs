@@ -3,7 +3,8 @@
 use crate::list::address;
 use crate::nesting::Nesting;
 use crate::store::Store;
-use monitor_core::internal::{Grace, PerProcess, Readers, kernel_version, nap};
+use monitor_core::internal::heap::NoMemory;
+use monitor_core::internal::{Grace, PerProcess, Readers, at_exit, kernel_version, nap};
 use monitor_core::{Event, notify};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -44,14 +45,6 @@ impl Process {
 
     /// A store that no cache is using.
     pub(crate) fn take_store(&'static self) -> io::Result<&'static Store> {
-        // Handlers run last first, so each cache adds one, ahead of its registrar's destructors.
-        // None can be taken out again, so a program that opens caches for ever stops adding them.
-        static HANDLERS: AtomicU64 = AtomicU64::new(0);
-        let adds_one = HANDLERS.fetch_add(1, Relaxed) < 1024;
-        // SAFETY: the library stays loaded.
-        if adds_one && unsafe { libc::atexit(stop_background_work) } != 0 {
-            return Err(io::ErrorKind::OutOfMemory.into());
-        }
         if let Some(store) = self.stores().find(|store| !store.taken.swap(true, Acquire)) {
             return Ok(store);
         }
@@ -68,6 +61,13 @@ impl Process {
         let _working = self.working.enter();
         (!self.exiting.load(SeqCst)).then(work).is_some()
     }
+}
+
+/// Handlers run last first, so each new cache adds one, ahead of its registrar's destructors.
+/// None can be taken out again, so a program that opens caches for ever stops adding them.
+pub(crate) fn add_exit_handler() -> Result<(), NoMemory> {
+    static HANDLERS: AtomicU64 = AtomicU64::new(0);
+    if HANDLERS.fetch_add(1, Relaxed) < 1024 { at_exit(stop_background_work) } else { Ok(()) }
 }
 
 /// Keeps background threads out of libraries whose destructors are about to run. The wait is

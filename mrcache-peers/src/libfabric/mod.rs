@@ -64,8 +64,7 @@ pub fn feed_libfabric(config: &Config) -> Result<(), Refusal> {
     feed.import(open)?;
     std::mem::forget(subscriptions);
     IMPORTED.store(Shared::into_raw(feed).cast_mut(), SeqCst);
-    // SAFETY: subscribing has made this library stay loaded.
-    unsafe { libc::atexit(withdraw) };
+    let _ = monitor_core::internal::at_exit(withdraw); // The feed works without it.
     Ok(())
 }
 
