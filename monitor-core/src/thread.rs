@@ -6,6 +6,13 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
 
+/// Not 0, and no other live thread has the same. Safe on the event path.
+#[inline]
+pub fn this_thread() -> usize {
+    // SAFETY: no preconditions. It only reads the thread pointer.
+    unsafe { libc::pthread_self() as usize }
+}
+
 /// A running thread. It must be joined, or else run until the process ends.
 pub struct Thread(usize);
 
@@ -43,8 +50,7 @@ impl Thread {
 
     /// Whether the caller is this thread.
     pub fn is_current(&self) -> bool {
-        // SAFETY: no preconditions.
-        unsafe { libc::pthread_self() as usize == self.0 }
+        this_thread() == self.0
     }
 
     /// Waits for the thread to end; the thread itself only detaches. Not for a forked child.

@@ -7,6 +7,7 @@ use crate::refusal::{because, failed};
 use crate::scratch::Scratch;
 use crate::wrappers::{Functions, Wrappers};
 use libc::{c_int, c_long, c_void};
+use monitor_core::internal::this_thread;
 use monitor_core::{AddrRange, Event, InlineSubscriber, Refusal, page_size, subscribe_inline};
 use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,11 +25,6 @@ type Syscall = unsafe extern "C" fn(c_long, ...) -> c_long;
 struct Ear {
     thread: usize,
     heard: &'static AtomicBool,
-}
-
-fn this_thread() -> usize {
-    // SAFETY: no preconditions. It reads a register.
-    unsafe { libc::pthread_self() as usize }
 }
 
 // SAFETY: it only stores to an atomic.

@@ -6,7 +6,7 @@
 
 use crate::entries::Entries;
 use crate::{loader, sys};
-use monitor_core::internal::heap;
+use monitor_core::internal::{heap, this_thread};
 use monitor_core::page_size;
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
@@ -34,11 +34,6 @@ pub(crate) fn hear(call: c_int) {
     if TESTER.load(Relaxed) == this_thread() {
         HEARD.fetch_or(call, Relaxed);
     }
-}
-
-fn this_thread() -> usize {
-    // SAFETY: no preconditions. It only reads the thread pointer.
-    unsafe { libc::pthread_self() as usize }
 }
 
 /// Showing it takes the dynamic loader's lock.

@@ -4,6 +4,7 @@ use crate::codes::{MRCACHE_ERR_INTERNAL, MRCACHE_ERR_SYSTEM, MRCACHE_OK, code_of
 use crate::details::Details;
 use crate::text::write_cut;
 use monitor_core::internal::heap::{NoMemory, shown};
+use monitor_core::internal::panic_message;
 use std::any::Any;
 use std::ffi::{c_char, c_int};
 use std::fmt::Display;
@@ -53,8 +54,7 @@ impl Failure {
     #[cold]
     #[inline(never)]
     fn panicked(payload: Box<dyn Any + Send>) -> Self {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref().copied()).unwrap_or("no message");
+        let text = panic_message(&*payload).unwrap_or("no message");
         Self::new(MRCACHE_ERR_INTERNAL, format_args!("a bug in mrcache: {text}"))
     }
 }

@@ -1,6 +1,7 @@
 //! Memory for the one step whose allocations cannot be allowed to fail: `tracing` makes two when
 //! it takes a subscriber, and aborts without them.
 
+use monitor_core::internal::this_thread;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,11 +13,6 @@ static mut BYTES: [u8; SIZE] = [0; _];
 static USED: AtomicUsize = AtomicUsize::new(0);
 /// The thread that may use them, or 0.
 static USER: AtomicUsize = AtomicUsize::new(0);
-
-fn this_thread() -> usize {
-    // SAFETY: no preconditions.
-    unsafe { libc::pthread_self() as usize }
-}
 
 /// Runs `step`, which gets the reserve if `malloc` fails. It is enough for one call.
 pub(crate) fn with_reserve<T>(step: impl FnOnce() -> T) -> T {

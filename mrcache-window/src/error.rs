@@ -1,6 +1,7 @@
 //! What can go wrong, in a form that can travel to the other ranks.
 
 use monitor_core::internal::heap::{self, NoMemory};
+use monitor_core::internal::panic_message;
 use std::borrow::Cow;
 use std::{error, fmt, io};
 
@@ -212,8 +213,7 @@ impl error::Error for Error {}
 /// Runs the embedder's code, and turns a panic into an error.
 pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        let text = panic_message(&*panic).unwrap_or("no message");
         Err(Error::text(ErrorKind::Panicked, format_args!("a callback panicked: {text}")))
     })
 }

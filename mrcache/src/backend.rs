@@ -3,7 +3,7 @@
 use crate::details::KeyCell;
 use crate::entry::Entry;
 use crate::{Registrar, RegistrarError};
-use monitor_core::internal::heap;
+use monitor_core::internal::{heap, panic_message};
 use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
@@ -84,8 +84,7 @@ pub(crate) unsafe fn key<K>(entry: &Entry) -> &K {
 
 fn guarded<T>(call: impl FnOnce() -> Result<T, RegistrarError>) -> Result<T, Failure> {
     let outcome = catch_unwind(AssertUnwindSafe(call)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        Failure::Panic(heap::text(text.or(payload.downcast_ref().copied()).unwrap_or_default()))
+        Failure::Panic(heap::text(panic_message(&*payload).unwrap_or_default()))
     });
     outcome?.map_err(Failure::Error)
 }
