@@ -115,7 +115,7 @@ fn compile(dir: &Path, name: &str, prefix: &Path, libraries: &[&str]) -> Result<
     let mut cc = Command::new("cc");
     cc.args(["-Wall", "-Wextra", "-Werror", "-O2", "-shared", "-fPIC", "-isystem"])
         .arg(prefix.join("include"));
-    cc.arg(root().join(format!("mrcache-bench/contenders/{name}.c")))
+    cc.arg(root().join(format!("testing/mrcache-bench/contenders/{name}.c")))
         .arg("-o")
         .arg(dir.join(format!("{name}.so")));
     shell::run(cc.arg("-L").arg(&lib).arg(format!("-Wl,-rpath,{}", lib.display())).args(libraries))

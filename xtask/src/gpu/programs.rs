@@ -36,7 +36,7 @@ pub fn c_test(standins: &StandIns) -> Result<()> {
         let mut compile = cc();
         compile
             .current_dir(root())
-            .args(["mrcache-gpu-check/c/device.c", "-Imrcache-ctest/include"]);
+            .args(["testing/mrcache-gpu-check/c/device.c", "-Itesting/mrcache-ctest/include"]);
         compile.arg("-I").arg(prefix.join("include")).arg("-isystem").arg(headers);
         compile.arg("-L").arg(driver).arg("-L").arg(prefix.join("lib"));
         compile.env("LD_LIBRARY_PATH", &libraries);

@@ -75,7 +75,7 @@ fn library(dir: &Path, name: &str, version: u32, sources: &[&str]) -> Result<Com
     let soname = format!("{name}.{version}");
     link(Path::new(&soname), &dir.join(name))?;
     let mut command = cc();
-    command.current_dir(root().join("mrcache-gpu-check/standins")).args(sources);
+    command.current_dir(root().join("testing/mrcache-gpu-check/standins")).args(sources);
     command
         .args(["-shared", "-fPIC", &format!("-Wl,-soname,{soname}"), "-o"])
         .arg(dir.join(soname));

@@ -13,5 +13,5 @@ pub use work::{Completion, Local, Remote, Status};
 
 /// Compiles the manual's Rust here, as a published crate cannot include a file from outside itself.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../../docs/embedding.md")]
 struct Embedding;

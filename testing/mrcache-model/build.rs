@@ -63,8 +63,8 @@ fn main() {
     let out = env::var("OUT_DIR").expect("cargo sets it");
     let mut found = [0; STEPS.len()];
     for file in MODULES.map(|(_, file)| file).into_iter().chain(SUBMODULES) {
-        println!("cargo::rerun-if-changed=../{file}");
-        let mut text = fs::read_to_string(Path::new("..").join(file)).expect("the source exists");
+        println!("cargo::rerun-if-changed=../../{file}");
+        let mut text = fs::read_to_string(Path::new("../..").join(file)).expect("the source exists");
         for ((name, after, code, off), found) in STEPS.iter().zip(&mut found) {
             let step = format!("{code}{after}");
             *found += text.matches(&step).count();

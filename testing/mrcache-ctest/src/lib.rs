@@ -41,7 +41,7 @@ pub fn shared_library() -> PathBuf {
 pub fn cc() -> Command {
     let mut command = testkit::cc();
     command.current_dir(workspace_root()).arg("-I").arg(prefix().join("include"));
-    command.args(["-Imrcache-ctest/include", "-Iexamples/c"]);
+    command.args(["-Itesting/mrcache-ctest/include", "-Iexamples/c"]);
     command
 }
 
