@@ -33,6 +33,34 @@ pub trait Monitor: Sync {
         true
     }
 
+    /// Whether a deferred monitor learns of its events, and publishes them, only inside
+    /// `hold_hits`. In [`Role::Backup`] a hit then need not call [`settle`](Self::settle) unless
+    /// it meets such a span.
+    fn holds_hits(&self) -> bool {
+        false
+    }
+
+    /// Whether the monitor reports every mapping that libc makes, before the call returns. An
+    /// address then cannot be reused unnoticed, so a deferred monitor beside this one may take
+    /// [`Role::Backup`].
+    fn reports_reuse(&self) -> bool {
+        false
+    }
+
+    /// Whether the monitor hears from the kernel itself, and so sees a call however it was made.
+    /// The `strict` option runs one such monitor, and one that
+    /// [`reports_reuse`](Self::reports_reuse).
+    fn sees_every_call(&self) -> bool {
+        false
+    }
+
+    /// Offers a monitor of host memory to `monitors=auto` and to `strict`, which try the lowest
+    /// rank first. `memhooks` has 100, `ucx` 200 and `uffd` 300. A monitor without a rank runs
+    /// only when it is named.
+    fn rank(&self) -> Option<u32> {
+        None
+    }
+
     /// The monitor's device side. A monitor that has one is never asked to watch host memory.
     fn as_device(&self) -> Option<&dyn DeviceMonitor> {
         None

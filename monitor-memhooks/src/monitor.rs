@@ -35,6 +35,14 @@ impl Monitor for Memhooks {
         crate::NAME
     }
 
+    fn rank(&self) -> Option<u32> {
+        Some(100)
+    }
+
+    fn reports_reuse(&self) -> bool {
+        true
+    }
+
     fn start(&self) -> Result<(), Refusal> {
         match current() {
             Some(guard) if guard.holds() => Ok(()),

@@ -33,6 +33,10 @@ impl Monitor for Ucx {
         "ucx"
     }
 
+    fn rank(&self) -> Option<u32> {
+        Some(200)
+    }
+
     fn start(&self) -> Result<(), Refusal> {
         if proven().is_some_and(Entries::are_unchanged) { Ok(()) } else { prove() }
     }

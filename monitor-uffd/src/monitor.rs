@@ -56,6 +56,18 @@ impl Monitor for Uffd {
         "uffd"
     }
 
+    fn rank(&self) -> Option<u32> {
+        Some(300)
+    }
+
+    fn sees_every_call(&self) -> bool {
+        true
+    }
+
+    fn holds_hits(&self) -> bool {
+        true
+    }
+
     fn start(&self) -> Result<(), Refusal> {
         keep_library_loaded()?;
         handle_forks().map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
