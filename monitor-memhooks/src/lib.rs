@@ -1,8 +1,12 @@
 #![doc = include_str!("../README.md")]
 
-// A patched site jumps to a trampoline (`patch`), which enters the processor's stub (`arch`),
-// which calls `intercept`. That and what it uses (`changes`, `kernel`, `tripwire`) are the event
-// path. The rest runs at start, and again whenever `guard` finds that libc's code has changed.
+// Each folder uses only those above it in this list:
+//
+// - `arch` knows the processor: where system calls are in its code, and how to jump out of one.
+// - `sys` asks the kernel and the dynamic loader, without passing through the hooks.
+// - `hook` runs in place of a hooked call, and publishes the events. It is the event path.
+// - `patch` finds the code that needs hooks, and puts them in.
+// - `monitor` decides when to patch, and checks that the hooks work.
 
 use monitor_core::Monitor;
 
@@ -15,23 +19,11 @@ cfg_select! {
         any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "powerpc64"),
     ) => {
         mod arch;
-        mod call;
-        mod changes;
-        mod file;
-        mod guard;
-        mod instrumentation;
-        mod intercept;
-        mod kernel;
-        mod loader;
-        mod maps;
+        mod hook;
         mod monitor;
         mod patch;
         mod refusal;
-        mod scratch;
-        mod selftest;
-        mod text;
-        mod tripwire;
-        mod wrappers;
+        mod sys;
     }
     _ => {
         #[path = "unsupported.rs"]

@@ -1,6 +1,9 @@
 //! All that depends on the processor. Each module provides the names that are imported below.
 
-use crate::call::Call;
+pub(crate) mod call;
+pub(crate) mod link;
+
+use call::Call;
 use monitor_core::internal::heap::NoMemory;
 
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
@@ -20,8 +23,6 @@ pub(crate) use native::ENTRY_LEN;
 pub(crate) use native::enter_kernel;
 /// The sites in some code, in rising order. A pure function of the bytes.
 pub(crate) use native::find_sites;
-/// The protection bits of the code at an address that `/proc/self/maps` does not show.
-pub(crate) use native::hardening_of;
 /// Makes what was stored to a range visible to the fetching of instructions.
 pub(crate) use native::make_fetchable;
 /// Saves the registers that a system call keeps, and calls the link's `intercept`.

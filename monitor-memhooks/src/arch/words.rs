@@ -2,7 +2,7 @@
 //! system call itself gives way to the jump.
 
 use super::{SearchError, Site, Trampoline, occurrences};
-use crate::call::Call;
+use crate::arch::call::Call;
 use monitor_core::internal::heap::{self, NoMemory};
 
 pub(super) const WORD: usize = 4;

@@ -8,14 +8,11 @@ pub(crate) use sites::find_sites;
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};
-use crate::call::NUMBER_LIMIT;
-use crate::file::File;
-use crate::intercept::Link;
-use crate::kernel::Request;
+use crate::arch::call::NUMBER_LIMIT;
+use crate::arch::link::Link;
+use crate::arch::link::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
-use std::io;
-use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = WORD;
 pub(crate) const BREAKPOINT_LEN: usize = WORD;
@@ -25,7 +22,6 @@ pub(crate) const DIVERSION_LEN: usize = 32;
 pub(crate) const SMALLEST_HUGE_PAGE: usize = 64 << 10;
 pub(crate) const LARGEST_HUGE_PAGE: usize = 16 << 30;
 
-pub(super) const PROT_BTI: i32 = 0x10;
 const B: u32 = 0x1400_0000;
 
 pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
@@ -50,45 +46,23 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampolin
         // This is `syscall()`, a function, so the flags and `x16` are free.
         code.add(&original[..WORD]);
         code.add_words(&[
-            0x5800_0010 | to_link(&code, offset_of!(Link, is_hooked)), // ldr x16, is_hooked
-            0x7100_011f | (NUMBER_LIMIT as u32) << 10,                 // cmp w8, #NUMBER_LIMIT
-            0x5400_0062,                                               // b.hs .+12
-            0x3868_4a10,                                               // ldrb w16, [x16, w8, uxtw]
-            0x3500_0050,                                               // cbnz w16, .+8
+            0x5800_0010 | to_link(&code, Link::IS_HOOKED_AT), // ldr x16, is_hooked
+            0x7100_011f | (NUMBER_LIMIT as u32) << 10,        // cmp w8, #NUMBER_LIMIT
+            0x5400_0062,                                      // b.hs .+12
+            0x3868_4a10,                                      // ldrb w16, [x16, w8, uxtw]
+            0x3500_0050,                                      // cbnz w16, .+8
         ]);
         code.add(&jump(code.here(), site + WORD));
     }
     code.add_words(&[0xa9bf_7bf0]); // stp x16, x30, [sp, #-16]!
     code.add_words(&[0x1000_0010 | to_link(&code, 0)]); // adr x16, link
     code.add_words(&[
-        0x5800_001e | to_link(&code, offset_of!(Link, stub)), // ldr x30, stub
-        0xd63f_03c0,                                          // blr x30
-        0xa8c1_7bf0,                                          // ldp x16, x30, [sp], #16
+        0x5800_001e | to_link(&code, Link::STUB_AT), // ldr x30, stub
+        0xd63f_03c0,                                 // blr x30
+        0xa8c1_7bf0,                                 // ldp x16, x30, [sp], #16
     ]);
     code.add(&jump(code.here(), site + original.len()));
     code
-}
-
-pub(crate) fn hardening_of(addr: usize) -> io::Result<i32> {
-    const HWCAP2_BTI: libc::c_ulong = 1 << 17;
-    // SAFETY: no preconditions.
-    let has_bti = unsafe { libc::getauxval(libc::AT_HWCAP2) } & HWCAP2_BTI != 0;
-    let is_guarded = has_bti && is_guarded(&File::open(b"/proc/self/smaps")?.read_all()?, addr);
-    Ok(if is_guarded { PROT_BTI } else { 0 })
-}
-
-/// Whether `smaps` says that branch targets are enforced at `addr`.
-pub(super) fn is_guarded(smaps: &[u8], addr: usize) -> bool {
-    let starts_entry = |line: &str| {
-        let mut bounds = line.split(['-', ' ']).map(|text| usize::from_str_radix(text, 16).ok());
-        Some((bounds.next()??..bounds.next()??).contains(&addr))
-    };
-    // A path need not be UTF-8, and comes last in its line.
-    let lines = smaps.split(|&byte| byte == b'\n').filter_map(|line| line.utf8_chunks().next());
-    let mut entry =
-        lines.map(|line| line.valid()).skip_while(|line| starts_entry(line) != Some(true));
-    let flags = entry.find_map(|line| line.strip_prefix("VmFlags:"));
-    flags.is_some_and(|flags| flags.split_whitespace().any(|flag| flag == "bt"))
 }
 
 pub(crate) fn make_fetchable(range: AddrRange) {
@@ -157,8 +131,8 @@ pub(crate) unsafe extern "C" fn stub() {
         ".cfi_undefined x17",
         "ret",
         ".cfi_endproc",
-        resume = const offset_of!(Link, resume),
-        intercept = const offset_of!(Link, intercept),
+        resume = const Link::RESUME_AT,
+        intercept = const Link::INTERCEPT_AT,
     )
 }
 

@@ -10,13 +10,11 @@ pub(crate) use sites::find_sites;
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};
-use crate::call::NUMBER_LIMIT;
-use crate::intercept::Link;
-use crate::kernel::Request;
+use crate::arch::call::NUMBER_LIMIT;
+use crate::arch::link::Link;
+use crate::arch::link::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
-use std::io;
-use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = WORD;
 pub(crate) const BREAKPOINT_LEN: usize = WORD;
@@ -58,21 +56,21 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampolin
         // This is `syscall()`.
         code.add(&original[..WORD]);
         code.add_words(&[
-            0x2820_0000 | NUMBER_LIMIT as u32, // cmpldi r0, NUMBER_LIMIT
-            0x4080_0014,                       // bge .+20
-            0xe98b_0000 | offset_of!(Link, is_hooked) as u32, // ld r12, is_hooked(r11)
-            0x7d8c_00ae,                       // lbzx r12, r12, r0
-            0x2c0c_0000,                       // cmpwi r12, 0
-            0x4082_0008,                       // bne .+8
+            0x2820_0000 | NUMBER_LIMIT as u32,       // cmpldi r0, NUMBER_LIMIT
+            0x4080_0014,                             // bge .+20
+            0xe98b_0000 | Link::IS_HOOKED_AT as u32, // ld r12, is_hooked(r11)
+            0x7d8c_00ae,                             // lbzx r12, r12, r0
+            0x2c0c_0000,                             // cmpwi r12, 0
+            0x4082_0008,                             // bne .+8
         ]);
         code.add(&jump(code.here(), site + WORD));
     }
     code.add_words(&[
-        0xe98b_0000 | offset_of!(Link, stub) as u32, // ld r12, stub(r11)
-        0x7d89_03a6,                                 // mtctr r12
-        0x7d48_02a6,                                 // mflr r10
-        0x4e80_0421,                                 // bctrl
-        0x7d48_03a6,                                 // mtlr r10
+        0xe98b_0000 | Link::STUB_AT as u32, // ld r12, stub(r11)
+        0x7d89_03a6,                        // mtctr r12
+        0x7d48_02a6,                        // mflr r10
+        0x4e80_0421,                        // bctrl
+        0x7d48_03a6,                        // mtlr r10
     ]);
     if original.ends_with(&sites::SC.to_le_bytes()) {
         code.add_words(&[
@@ -85,10 +83,6 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampolin
     }
     code.add(&jump(code.here(), site + original.len()));
     code
-}
-
-pub(crate) fn hardening_of(_: usize) -> io::Result<i32> {
-    Ok(0)
 }
 
 pub(crate) fn make_fetchable(range: AddrRange) {
@@ -164,8 +158,8 @@ pub(crate) unsafe extern "C" fn stub() {
         ".cfi_undefined 12",
         "blr",
         ".cfi_endproc",
-        resume = const offset_of!(Link, resume),
-        intercept = const offset_of!(Link, intercept),
+        resume = const Link::RESUME_AT,
+        intercept = const Link::INTERCEPT_AT,
     )
 }
 

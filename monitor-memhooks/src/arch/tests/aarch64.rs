@@ -3,10 +3,10 @@
 use super::registers::State;
 use super::sites::{Case, assemble};
 use crate::arch;
-use crate::arch::native::{PROT_BTI, is_guarded};
-use crate::call::Call::{Mremap, Munmap};
-use crate::intercept::Link;
-use crate::scratch::Scratch;
+use crate::arch::call::Call::{Mremap, Munmap};
+use crate::arch::link::Link;
+use crate::sys::hardening::{PROT_BTI, is_guarded};
+use crate::sys::scratch::Scratch;
 use std::arch::naked_asm;
 
 pub(super) const SYSTEM_CALLS: &str = "d4000001";
@@ -126,8 +126,8 @@ fn a_hooked_call_needs_no_missing_landing_pad() {
         let entry = LINK + size_of::<Link>();
         // bti c; mov x8, #233; svc #0; ret
         let wrapper = assemble("d503245f d2801d28 d4000001 d65f03c0");
-        let mut link = Link::new(base + SITE + 4, None);
-        link.stub = base + STUB;
+        let mut link = crate::hook::link(base + SITE + 4, None);
+        (&raw mut link).byte_add(Link::STUB_AT).cast::<usize>().write(base + STUB);
         ((base + LINK) as *mut Link).write(link);
         page.write(PAD, &wrapper);
         page.write(SITE, &arch::jump(base + SITE, base + entry));

@@ -10,9 +10,9 @@ mod objdump;
 mod registers;
 mod sites;
 
-use crate::maps::with_mappings;
-use crate::text::{self, Text};
-use crate::wrappers::Wrappers;
+use crate::patch::text::{self, Text};
+use crate::sys::maps::with_mappings;
+use crate::sys::wrappers::Wrappers;
 
 /// All of this process's code that needs hooks.
 fn texts() -> Vec<Text> {

@@ -1,8 +1,8 @@
 //! The sites in this process's libc and loader are those that a reader of objdump would find.
 
 use super::native::{is_system_call, loaded_number};
-use crate::call::Call;
-use crate::text::Text;
+use crate::arch::call::Call;
+use crate::patch::text::Text;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -14,14 +14,14 @@ fn listing(text: &Text) -> Option<Vec<(usize, String)>> {
     let mut command = Command::new(program);
     command
         .args(["-d", "-F", "--no-show-raw-insn"])
-        .arg(OsStr::from_bytes(&text.path))
+        .arg(OsStr::from_bytes(text.path()))
         .env("LC_ALL", "C");
     let output = String::from_utf8(command.output().ok()?.stdout).unwrap();
     let hex = |digits: &str| usize::from_str_radix(digits.trim(), 16).ok();
     // As in `0000000000026000 <name> (File Offset: 0x26000):`.
     let heading = output.lines().find(|line| line.ends_with("):")).unwrap();
     let in_file = hex(heading.rsplit_once("0x").unwrap().1.trim_end_matches("):")).unwrap();
-    let start = hex(heading.split_once(' ').unwrap().0).unwrap() - in_file + text.offset as usize;
+    let start = hex(heading.split_once(' ').unwrap().0).unwrap() - in_file + text.offset() as usize;
     let parse = |line: &str| {
         let (addr, instruction) = line.split_once(":\t")?;
         let words = instruction.split_whitespace().take_while(|word| !matches!(*word, "//" | "#"));
@@ -47,9 +47,9 @@ fn the_sites_in_musl_agree_with_objdump() {
         file[offset..][..2].copy_from_slice(&[0xcd, 0x80]); // `int 0x80`, to get past it
         unknown.push(offset);
     }
-    let sites = crate::arch::find_sites(&file).unwrap().into_iter().map(|site| (site, [0; _]));
-    let range = monitor_core::AddrRange::of(&file);
-    compare(&[Text { range, path: path.into(), offset: 0, sites: sites.collect() }], &unknown);
+    let line = format!("1000-2000 r-xp 0 0:0 0 {path}");
+    let segment = monitor_core::internal::parse_line(line.as_bytes()).unwrap();
+    compare(&[Text::new(&segment, &file).unwrap()], &unknown);
 }
 
 /// Every instruction, and not only those around the sites: libc's string functions use AVX-512.
@@ -62,8 +62,8 @@ fn the_decoder_agrees_with_objdump() {
         let Some(listing) = listing(&text) else {
             return testkit::skip("objdump is not installed");
         };
-        let file = std::fs::read(OsStr::from_bytes(&text.path)).unwrap();
-        let code = &file[text.offset as usize..];
+        let file = std::fs::read(OsStr::from_bytes(text.path())).unwrap();
+        let code = &file[text.offset() as usize..];
         let mut bias = None;
         for [(offset, line), (next, _)] in listing.array_windows() {
             let ours = Instruction::at(code, *offset);
@@ -114,7 +114,7 @@ fn compare(texts: &[Text], unknown: &[usize]) {
             unknown.iter().all(|&offset| is_system_call(&listing[index_of(offset).unwrap()].1))
         );
         let mut found = BTreeSet::new();
-        for (site, _) in &text.sites {
+        for (site, _) in text.sites() {
             assert!(index_of(site.at).is_ok(), "{site:x?} starts inside an instruction");
             let (offset, instruction) =
                 &listing[index_of(site.end).unwrap_or_else(|next| next) - 1];
@@ -122,7 +122,7 @@ fn compare(texts: &[Text], unknown: &[usize]) {
             found.extend(site.call.map(|call| format!("{call:?} at {offset:#x}")));
             calls.push(site.call);
         }
-        assert_eq!(found, expected, "{}", crate::refusal::named(&text.path));
+        assert_eq!(found, expected, "{}", crate::refusal::named(text.path()));
     }
     for call in [None, Some(Call::Mmap), Some(Call::Munmap), Some(Call::Mremap), Some(Call::Brk)] {
         assert!(calls.contains(&call), "no site for {call:?}");

@@ -2,7 +2,7 @@
 
 use super::registers::State;
 use super::sites::Case;
-use crate::call::Call::{Ipc, Mmap, Munmap};
+use crate::arch::call::Call::{Ipc, Mmap, Munmap};
 use std::arch::naked_asm;
 
 pub(super) const SYSTEM_CALLS: &str = "44000002 44000001";

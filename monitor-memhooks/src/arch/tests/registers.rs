@@ -1,9 +1,9 @@
 //! A hooked call leaves every register as the bare instruction does.
 
 use super::native;
-use crate::loader::with_code_at_rest;
-use crate::wrappers::Wrappers;
-use crate::{patch, text};
+use crate::patch::{self, text};
+use crate::sys::loader::with_code_at_rest;
+use crate::sys::wrappers::Wrappers;
 use monitor_core::{AddrRange, Event, InlineSubscriber, subscribe_inline};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

@@ -1,8 +1,8 @@
 //! Site finding, on code that is put together or damaged at random.
 
 use super::native::{CASES, FILLER, SYSTEM_CALLS};
+use crate::arch::call::Call;
 use crate::arch::{self, SearchError, Site, find_sites};
-use crate::call::Call;
 
 /// Hexadecimal instructions, and the `at`, `end` and `call` of their sites, or `None` if they
 /// are to be refused.
@@ -75,9 +75,10 @@ pub(super) fn rounds() -> u64 {
 fn damaged_code_gives_sound_sites_or_a_refusal() {
     let mut corpus: Vec<Vec<u8>> = CASES.iter().map(|case| assemble(case.1)).collect();
     for text in super::texts() {
-        let all = unsafe { std::slice::from_raw_parts(text.range.start() as _, text.range.len()) };
+        let all =
+            unsafe { std::slice::from_raw_parts(text.range().start() as _, text.range().len()) };
         let around = |site: &Site| site.at.saturating_sub(600)..all.len().min(site.end + 64);
-        corpus.extend(text.sites.iter().map(|(site, _)| all[around(site)].to_vec()));
+        corpus.extend(text.sites().iter().map(|(site, _)| all[around(site)].to_vec()));
     }
     let mut found = 0;
     for seed in 0..rounds() {

@@ -2,8 +2,8 @@
 
 use super::registers::State;
 use super::sites::Case;
+use crate::arch::call::Call::{Brk, Mmap, Munmap};
 use crate::arch::native::instruction::Instruction;
-use crate::call::Call::{Brk, Mmap, Munmap};
 use std::arch::naked_asm;
 use yaxpeax_x86::long_mode::RegSpec;
 

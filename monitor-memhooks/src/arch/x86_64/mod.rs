@@ -10,13 +10,11 @@ mod sites;
 pub(crate) use sites::find_sites;
 
 use super::Trampoline;
-use crate::call::NUMBER_LIMIT;
-use crate::intercept::Link;
-use crate::kernel::Request;
+use crate::arch::call::NUMBER_LIMIT;
+use crate::arch::link::Link;
+use crate::arch::link::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
-use std::io;
-use std::mem::offset_of;
 
 pub(crate) const JUMP_LEN: usize = 5;
 pub(crate) const JUMP_REACH: usize = 1 << 31;
@@ -61,12 +59,8 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampolin
     };
     add_relative(&LEA_RCX, site + original.len());
     add_relative(&LEA_R11, link);
-    add_relative(&JMP_INDIRECT, link + offset_of!(Link, stub));
+    add_relative(&JMP_INDIRECT, link + Link::STUB_AT);
     code
-}
-
-pub(crate) fn hardening_of(_: usize) -> io::Result<i32> {
-    Ok(0)
 }
 
 /// Instruction fetch is coherent with stores.
@@ -152,21 +146,21 @@ pub(crate) unsafe extern "C" fn stub() {
         "jmp rcx",
         ".cfi_endproc",
         limit = const NUMBER_LIMIT,
-        is_hooked = const offset_of!(Link, is_hooked),
-        intercept = const offset_of!(Link, intercept),
+        is_hooked = const Link::IS_HOOKED_AT,
+        intercept = const Link::INTERCEPT_AT,
     )
 }
 
 #[inline]
 pub(crate) unsafe fn enter_kernel(request: &Request) -> isize {
-    let [a, b, c, d, e, f] = request.args;
+    let [a, b, c, d, e, f] = *request.args();
     let result;
     // SAFETY: the caller's promise. The number comes from memory so that this is no site.
     unsafe {
         asm!(
             "mov rax, [rax]",
             "syscall",
-            inout("rax") &raw const request.number as usize => result,
+            inout("rax") std::ptr::from_ref(request) as usize + Request::NUMBER_AT => result,
             in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
             lateout("rcx") _, lateout("r11") _,
             options(nostack),

@@ -5,8 +5,8 @@
 
 use super::instruction::{Flow, Instruction, whole};
 use super::{JUMP_LEN, SYSCALL};
+use crate::arch::call::Call;
 use crate::arch::{SearchError, Site, occurrences};
-use crate::call::Call;
 use monitor_core::internal::heap;
 use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
 

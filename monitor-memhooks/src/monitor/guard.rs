@@ -1,8 +1,9 @@
 //! The check, on every miss, that libc's code is still what passed the self-test.
 
-use crate::text::Text;
-use crate::wrappers::Wrappers;
-use crate::{arch, tripwire};
+use crate::arch;
+use crate::hook::tripwire;
+use crate::patch::text::Text;
+use crate::sys::wrappers::Wrappers;
 use monitor_core::internal::heap::{self, NoMemory};
 
 const WORD: usize = size_of::<u64>();
@@ -25,8 +26,8 @@ impl Guard {
         trips: u64,
     ) -> Result<Self, NoMemory> {
         let patches = resident.iter().flat_map(|text| {
-            let last = text.range.end() - WORD;
-            text.sites.iter().map(move |(site, _)| last.min(text.range.start() + site.at))
+            let last = text.range().end() - WORD;
+            text.sites().iter().map(move |(site, _)| last.min(text.range().start() + site.at))
         });
         let entries = wrappers.entries().flat_map(|at| (at..at + arch::ENTRY_LEN).step_by(WORD));
         let mut addresses = heap::collect(patches.chain(entries))?;

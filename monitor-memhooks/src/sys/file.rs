@@ -1,6 +1,6 @@
 //! Reading files, without `std`'s allocations for a long path or a file of unknown length.
 
-use crate::kernel::try_call;
+use super::kernel::try_call;
 use monitor_core::internal::heap::NoMemory;
 use std::io;
 

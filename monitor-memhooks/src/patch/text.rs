@@ -3,32 +3,23 @@
 //! Sites are looked for in the file, where no other patcher or debugger has been.
 
 use crate::arch::{self, SearchError, Site};
-use crate::file::File;
-use crate::maps::segments;
+use crate::hook::tripwire::needs_hooks;
 use crate::refusal::{because, failed, named};
-use crate::scratch::Scratch;
+use crate::sys::file::File;
+use crate::sys::maps::segments;
+use crate::sys::scratch::Scratch;
 use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal};
 use std::io;
 
 /// The executable segment of one object.
 pub(crate) struct Text {
-    pub(crate) range: AddrRange,
-    pub(crate) path: Vec<u8>,
+    range: AddrRange,
+    path: Vec<u8>,
     /// Where the segment starts in the file.
-    pub(crate) offset: u64,
+    offset: u64,
     /// Each site, with its original bytes and then zeroes.
-    pub(crate) sites: Vec<(Site, [u8; arch::LONGEST_TRAMPOLINE])>,
-}
-
-/// Whether the library at `path` makes memory calls on libc's behalf. Safe on the event path.
-///
-/// Old glibc has wrappers in libpthread. UCX diverts `brk` to an instruction of its own.
-pub(crate) fn needs_hooks(path: &[u8]) -> bool {
-    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "libucm.so"]
-        .iter()
-        .any(|prefix| name.starts_with(prefix.as_bytes()))
+    sites: Vec<(Site, [u8; arch::LONGEST_TRAMPOLINE])>,
 }
 
 /// The segments that contain the `anchors`, which are in objects that stay loaded.
@@ -90,7 +81,24 @@ fn unreadable(segment: &Mapping<'_>, error: &io::Error) -> Refusal {
 }
 
 impl Text {
-    fn new(segment: &Mapping<'_>, code: &[u8]) -> Result<Self, Refusal> {
+    pub(crate) fn range(&self) -> AddrRange {
+        self.range
+    }
+
+    pub(crate) fn path(&self) -> &[u8] {
+        &self.path
+    }
+
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    pub(crate) fn sites(&self) -> &[(Site, [u8; arch::LONGEST_TRAMPOLINE])] {
+        &self.sites
+    }
+
+    /// Finds the sites in `code`, which is what the `segment` held when it was loaded.
+    pub(crate) fn new(segment: &Mapping<'_>, code: &[u8]) -> Result<Self, Refusal> {
         let found = arch::find_sites(code).map_err(|error| match error {
             SearchError::NoMemory => heap::NoMemory.into(),
             SearchError::UnknownCode { offset } => because(format_args!(

@@ -1,8 +1,8 @@
 //! Mappings made without libc, in which code is prepared.
 
+use super::file::File;
+use super::kernel::{self, try_call};
 use crate::arch;
-use crate::file::File;
-use crate::kernel::{self, try_call};
 use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, page_size};
 use std::io;

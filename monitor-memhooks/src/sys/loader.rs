@@ -3,7 +3,7 @@
 //! glibc holds it while `dl_iterate_phdr` calls back. It keeps out `dlclose`, and is the one lock
 //! that every copy of this library shares. Constructors do not run under it.
 
-use crate::maps;
+use super::maps;
 use monitor_core::Refusal;
 use monitor_core::internal::{Mapping, without_forks};
 use std::ffi::{c_int, c_void};

@@ -1,8 +1,8 @@
 //! Tools that keep their own picture of memory and code, and must not be patched under.
 
-use crate::maps::with_mappings;
 use crate::refusal::because;
-use crate::wrappers::symbol;
+use crate::sys::maps::with_mappings;
+use crate::sys::wrappers::symbol;
 use monitor_core::Refusal;
 use monitor_core::internal::Mapping;
 use std::ffi::CStr;

@@ -1,6 +1,6 @@
 //! The process's list of mappings, with whole paths: package managers for clusters make long ones.
 
-use crate::file::File;
+use super::file::File;
 use crate::refusal::failed;
 use monitor_core::Refusal;
 use monitor_core::internal::{Mapping, heap, parse_line};

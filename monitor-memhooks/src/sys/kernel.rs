@@ -1,19 +1,12 @@
 //! System calls that pass by the hooks and leave `errno` alone. On the event path: nothing here
 //! allocates, locks or panics, and nothing is a cancellation point.
 
-use crate::arch;
+use crate::arch::{self, link::Request};
 use libc::c_long;
 use monitor_core::internal::keeping_errno;
 use monitor_core::page_size;
 use std::io;
 use std::mem::MaybeUninit;
-
-/// A system call's registers. The stubs, and other copies of this library, know the layout.
-#[repr(C)]
-pub(crate) struct Request {
-    pub(crate) args: [usize; 6],
-    pub(crate) number: usize,
-}
 
 /// A result, or an error number.
 pub(crate) type Outcome = Result<usize, i32>;
@@ -30,7 +23,7 @@ pub(crate) fn outcome(raw: isize) -> Outcome {
 pub(crate) unsafe fn call<const N: usize>(number: c_long, given: [usize; N]) -> Outcome {
     let args = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller's promise.
-    outcome(unsafe { arch::enter_kernel(&Request { args, number: number as usize }) })
+    outcome(unsafe { arch::enter_kernel(&Request::new(number as usize, args)) })
 }
 
 /// As [`call`], for the code that reports its errors.

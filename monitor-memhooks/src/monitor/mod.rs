@@ -2,12 +2,17 @@
 //!
 //! Every step may be repeated, by several threads at once. Only listing and patching take a lock.
 
-use crate::guard::Guard;
-use crate::loader::with_code_at_rest;
-use crate::maps::with_mappings;
-use crate::text::{self, Text};
-use crate::wrappers::Wrappers;
-use crate::{changes, instrumentation, patch, selftest, tripwire};
+mod guard;
+mod instrumentation;
+mod selftest;
+
+use crate::hook::{self, tripwire};
+use crate::patch;
+use crate::patch::text::{self, Text};
+use crate::sys::loader::with_code_at_rest;
+use crate::sys::maps::with_mappings;
+use crate::sys::wrappers::Wrappers;
+use guard::Guard;
 use monitor_core::internal::{Mapping, heap, keep_library_loaded, nap, without_forks};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
 use std::ffi::c_int;
@@ -108,9 +113,9 @@ fn install() -> Result<Guard, Refusal> {
     instrumentation::refuse_if_present()?;
     keep_library_loaded()?;
     let wrappers = without_forks(Wrappers::find)?;
-    changes::learn_page_sizes();
+    hook::learn_page_sizes();
     let resident = resident(&wrappers)?;
-    resident.iter().for_each(|text| tripwire::cover(text.range));
+    resident.iter().for_each(|text| tripwire::cover(text.range()));
     let trips = wait_for_other_patchers(resident)?;
 
     // SAFETY: these stay loaded, and we have the lock.
@@ -151,7 +156,7 @@ fn resident(wrappers: &Wrappers) -> Result<&'static [Text], Refusal> {
 fn wait_for_other_patchers(resident: &[Text]) -> Result<u64, Refusal> {
     const QUIET: Duration = Duration::from_millis(20);
     let is_open = |mapping: &Mapping<'_>| {
-        mapping.writable && resident.iter().any(|text| text.range.overlaps(mapping.range))
+        mapping.writable && resident.iter().any(|text| text.range().overlaps(mapping.range))
     };
     let mut seen = 0;
     for _ in 0..100 {

@@ -5,14 +5,16 @@
 //! jump, even one that straddles a cache line or a page, and no page is made writable and
 //! executable. A jump replaces one whole instruction, so a thread may be anywhere at that moment.
 
+use super::text::{Text, is_shortage};
+use crate::arch::link::Link;
 use crate::arch::{self, Site};
-use crate::file::File;
-use crate::intercept::Link;
-use crate::kernel;
+use crate::hook;
 use crate::refusal::{because, named};
-use crate::scratch::{Code, Scratch};
-use crate::text::{Text, is_shortage};
-use crate::wrappers::Wrappers;
+use crate::sys::file::File;
+use crate::sys::hardening::hardening_of;
+use crate::sys::kernel;
+use crate::sys::scratch::{Code, Scratch};
+use crate::sys::wrappers::Wrappers;
 use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal, page_size};
 use std::fmt::Display;
@@ -51,7 +53,7 @@ pub(crate) unsafe fn apply(
         let pending = pending_sites(text, wrappers)?;
         if !pending.is_empty() {
             let code = prepare(text, &pending, mappings, &mut swaps)
-                .map_err(|error| denied(named(&text.path), &error))?;
+                .map_err(|error| denied(named(text.path()), &error))?;
             heap::push(&mut trampolines, code)?;
         }
     }
@@ -84,8 +86,8 @@ fn denied(what: impl Display, error: &io::Error) -> Refusal {
 
 fn pending_sites<'a>(text: &'a Text, wrappers: &Wrappers) -> Result<Vec<Pending<'a>>, Refusal> {
     let mut pending = Vec::new();
-    for &(site, ref original) in &text.sites {
-        let addr = text.range.start() + site.at;
+    for &(site, ref original) in text.sites() {
+        let addr = text.range().start() + site.at;
         let original = &original[..site.end - site.at];
         let mut loaded = [0; arch::LONGEST_TRAMPOLINE];
         let loaded = &mut loaded[..original.len()];
@@ -103,8 +105,8 @@ fn pending_sites<'a>(text: &'a Text, wrappers: &Wrappers) -> Result<Vec<Pending<
             None => {
                 return Err(because(format_args!(
                     "a debugger or another patcher has changed {} at offset {:#x}",
-                    named(&text.path),
-                    text.offset + site.at as u64,
+                    named(text.path()),
+                    text.offset() + site.at as u64,
                 )));
             }
         };
@@ -135,25 +137,25 @@ fn prepare(
     mappings: &[Mapping<'_>],
     swaps: &mut Vec<Swap>,
 ) -> io::Result<Code> {
-    let base = text.range.start();
+    let base = text.range().start();
     let len = (pending.len() * SLOT).next_multiple_of(page_size());
-    let mut slots = Scratch::near(text.range, len, mappings)?;
+    let mut slots = Scratch::near(text.range(), len, mappings)?;
     let mut jumps = Vec::new();
     for (index, &Pending { site, original, next }) in pending.iter().enumerate() {
         let link = slots.range().start() + index * SLOT;
         let entry = link + size_of::<Link>();
         // SAFETY: an aligned place in our own writable mapping.
-        unsafe { (link as *mut Link).write(Link::new(base + site.end, next)) };
+        unsafe { (link as *mut Link).write(hook::link(base + site.end, next)) };
         let trampoline = arch::trampoline(original, base + site.at, entry);
         slots.write(index * SLOT + size_of::<Link>(), trampoline.bytes());
         heap::push(&mut jumps, (base + site.at, arch::jump(base + site.at, entry)))?;
     }
 
-    let file = match File::open(&text.path) {
+    let file = match File::open(text.path()) {
         Err(error) if is_shortage(&error) => return Err(error),
         other => other.ok(),
     };
-    let hardening = arch::hardening_of(base)?;
+    let hardening = hardening_of(base)?;
     let pages_of = |addr: usize| AddrRange::saturating(addr, arch::JUMP_LEN).to_pages();
     for run in jumps.chunk_by(|a, b| pages_of(a.0).overlaps(pages_of(b.0))) {
         let pages = run.iter().fold(pages_of(run[0].0), |all, jump| all.hull(pages_of(jump.0)));
@@ -172,7 +174,7 @@ fn prepare(
 /// Where it can, the copy is a mapping of the same file, so that profilers and other copies of
 /// this library still know the code.
 fn copy_of(text: &Text, file: Option<&File>, pages: AddrRange) -> io::Result<Scratch> {
-    let offset = text.offset + (pages.start() - text.range.start()) as u64;
+    let offset = text.offset() + (pages.start() - text.range().start()) as u64;
     let named = file.and_then(|file| Scratch::of_file(file, offset, pages.len()).ok());
     let mut copy = named.map_or_else(|| Scratch::anonymous(pages.len()), Ok)?;
     read_loaded(pages.start(), copy.bytes());

@@ -4,8 +4,8 @@
 //! `malloc` on other threads. Nor are the calls that sandboxes tend to kill for.
 
 use crate::refusal::{because, failed};
-use crate::scratch::Scratch;
-use crate::wrappers::{Functions, Wrappers};
+use crate::sys::scratch::Scratch;
+use crate::sys::wrappers::{Functions, Wrappers};
 use libc::{c_int, c_long, c_void};
 use monitor_core::internal::this_thread;
 use monitor_core::{AddrRange, Event, InlineSubscriber, Refusal, page_size, subscribe_inline};

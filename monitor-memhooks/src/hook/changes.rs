@@ -1,15 +1,17 @@
 //! Which pages each system call changes. On the event path: it only records.
 //!
-//! The notice before a call is for a thread that is handed the address before the call returns.
-//! The one after it is for whatever was registered in between. A new mapping is reported too,
-//! which catches the reuse of an address whose unmapping nobody saw.
+//! A call that frees an address is reported twice. The notice before the call is needed because
+//! another thread may be handed that address before the call returns. The notice after it retires
+//! whatever was registered in between. A new mapping is reported too, which catches the reuse of
+//! an address whose unmapping nobody saw.
 //!
 //! A discard frees no address, so it gets only the second notice. Allocators discard often.
 
-use crate::call::Call;
-use crate::intercept::Pending;
-use crate::kernel::{self, Outcome, Request};
-use crate::{arch, tripwire};
+use super::pending::Pending;
+use super::tripwire;
+use crate::arch;
+use crate::arch::call::Call;
+use crate::sys::kernel::{self, Outcome};
 use monitor_core::internal::{before_munmap, discards, read_file, segment_at};
 use monitor_core::{AddrRange, Cause, Event, notify, page_size};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -35,10 +37,10 @@ pub(crate) fn learn_page_sizes() {
 /// The calls that allocators make all the time are made from this very frame. The kernel may wipe
 /// the processor's return stack, and each frame that is live across it is then a mispredicted return.
 #[inline(always)]
-pub(crate) fn observe(call: Pending<'_>) -> isize {
+pub(super) fn observe(call: Pending<'_>) -> isize {
     const KIND: i32 = libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_HUGETLB;
-    let &Request { args: [addr, len, third, flags, ..], number } = call.request();
-    let number = number as u32 as libc::c_long;
+    let &[addr, len, third, flags, ..] = call.request().args();
+    let number = call.request().number() as u32 as libc::c_long;
     let (raw, addr, cause) = if number == libc::SYS_madvise && discards(third as i32) {
         (call.proceed(), addr, Cause::Discarded)
     } else if number == libc::SYS_munmap {
@@ -71,8 +73,8 @@ fn observe_any(call: Pending<'_>) -> isize {
         raw = call.proceed();
         kernel::outcome(raw)
     };
-    match Call::from_number(call.request().number) {
-        Some(kind) => observe_other(kind, &call.request().args, proceed),
+    match Call::from_number(call.request().number()) {
+        Some(kind) => observe_other(kind, call.request().args(), proceed),
         None => _ = proceed(),
     }
     raw

@@ -3,7 +3,7 @@
 //! The guard is looked at only on a miss, and a cache may go on hitting for ever. So whatever
 //! may bring unhooked code into use retires every entry, which makes the next request a miss.
 
-use crate::{kernel, text};
+use crate::sys::kernel;
 use monitor_core::{AddrRange, Event, notify};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -28,7 +28,7 @@ pub(crate) fn cover(code: AddrRange) {
 
 /// Another patcher makes libc writable before it writes, and read-only again afterwards.
 #[inline(never)]
-pub(crate) fn on_protection_change(range: AddrRange) {
+pub(super) fn on_protection_change(range: AddrRange) {
     let overlaps = |[start, end]: &[AtomicUsize; 2]| {
         range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end()
     };
@@ -39,10 +39,20 @@ pub(crate) fn on_protection_change(range: AddrRange) {
 
 /// `dlmopen` brings in a second libc.
 #[inline(never)]
-pub(crate) fn on_code_mapped(fd: u32) {
-    if kernel::path_of(fd, &mut [0; 512]).is_none_or(text::needs_hooks) {
+pub(super) fn on_code_mapped(fd: u32) {
+    if kernel::path_of(fd, &mut [0; 512]).is_none_or(needs_hooks) {
         trip();
     }
+}
+
+/// Whether the library at `path` makes memory calls on libc's behalf. Safe on the event path.
+///
+/// Old glibc has wrappers in libpthread. UCX diverts `brk` to an instruction of its own.
+pub(crate) fn needs_hooks(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "libucm.so"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix.as_bytes()))
 }
 
 fn trip() {

@@ -1,0 +1,38 @@
+//! A hooked call that has yet to reach the kernel. It is on the event path.
+
+use crate::arch;
+use crate::arch::link::{Link, Request};
+
+/// A call that the program was about to make.
+#[derive(Clone, Copy)]
+pub(super) struct Pending<'a> {
+    request: &'a Request,
+    link: &'a Link,
+}
+
+impl<'a> Pending<'a> {
+    /// # Safety
+    ///
+    /// The request is one that the program was about to make.
+    #[inline(always)]
+    pub(super) unsafe fn new(request: &'a Request, link: &'a Link) -> Self {
+        Self { request, link }
+    }
+
+    #[inline(always)]
+    pub(super) fn request(self) -> &'a Request {
+        self.request
+    }
+
+    /// Makes the call, and returns the kernel's raw result. It must be used exactly once.
+    #[inline(always)]
+    pub(super) fn proceed(self) -> isize {
+        // SAFETY: the promise made to `new`.
+        unsafe {
+            match self.link.next() {
+                Some(next) => next.intercept(self.request),
+                None => arch::enter_kernel(self.request),
+            }
+        }
+    }
+}
