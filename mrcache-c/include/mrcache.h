@@ -715,14 +715,6 @@ extern "C" {
 const char *mrcache_version(void);
 
 /**
- * A few words for a code. `mrcache_last_error` says more.
- *
- * Ownership: the text is static, and never null.
- * Threads: any, and signal handlers.
- */
-const char *mrcache_strerror(int code);
-
-/**
  * What the calling thread's last failed call failed at, on which range, and what to do about it.
  * It is empty before the first failure. A call that succeeds does not clear it. If there is no
  * memory to keep the details, it says just that.
@@ -738,6 +730,14 @@ const char *mrcache_last_error(void);
  * Threads: each has its own.
  */
 int mrcache_last_errno(void);
+
+/**
+ * A few words for a code. `mrcache_last_error` says more.
+ *
+ * Ownership: the text is static, and never null.
+ * Threads: any, and signal handlers.
+ */
+const char *mrcache_strerror(int code);
 
 /**
  * Says what `addr` points to: an MRCACHE_MEMORY_ kind, and the driver's ordinal of the device,

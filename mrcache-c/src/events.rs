@@ -1,7 +1,7 @@
 //! Reporting changes to pages, and hearing of them.
 
-use crate::args::{Opaque, null, output, reach};
-use crate::error::{Failure, guard, guard_void};
+use crate::boundary::args::{Opaque, null, output, reach};
+use crate::boundary::error::{Failure, guard, guard_void};
 use monitor_core::internal::heap;
 use monitor_core::{Cause, Subscription};
 use std::ffi::{c_int, c_void};

@@ -5,19 +5,15 @@
 // The header lists things in this order.
 pub mod version;
 
-pub mod codes;
+pub mod boundary;
 
-pub mod error;
+pub mod strerror;
 
 pub mod location;
 
-pub mod callbacks;
+pub mod registrar;
 
 pub mod cache;
-
-pub mod handle;
-
-pub mod counters;
 
 pub mod events;
 
@@ -28,10 +24,3 @@ pub mod verbs;
 pub mod window;
 
 pub mod peers;
-
-mod args;
-mod details;
-mod registrar;
-mod reserve;
-mod text;
-mod thread_key;

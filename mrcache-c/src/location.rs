@@ -1,8 +1,8 @@
 //! Kinds of memory.
 
-use crate::args::output;
-use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
-use crate::error::{Failure, guard};
+use crate::boundary::args::output;
+use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::boundary::error::{Failure, guard};
 use mrcache::{Location, MemoryKind};
 use std::ffi::{c_int, c_void};
 

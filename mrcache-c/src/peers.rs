@@ -1,9 +1,9 @@
 //! The other patchers in the process, and feeding UCX and libfabric.
 
-use crate::cache::config;
-use crate::codes::Meaning;
-use crate::error::{Failure, guard};
-use crate::text::write_text;
+use crate::boundary::args::write_text;
+use crate::boundary::codes::Meaning;
+use crate::boundary::error::{Failure, guard};
+use crate::cache::lifecycle::config;
 use std::ffi::{c_char, c_int};
 use std::fmt;
 

@@ -1,11 +1,11 @@
 //! Caches on a protection domain of libibverbs.
 
-use crate::args::{Growable, Opaque, null, output, read_struct};
-use crate::cache::{mrcache_t, open};
-use crate::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_ERR_INTERNAL, Meaning};
-use crate::error::{Failure, guard};
-use crate::handle::{Handle, borrow_handle, mrcache_handle_t};
-use crate::registrar::AnyRegistrar;
+use crate::boundary::args::{Growable, Opaque, null, output, read_struct};
+use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_ERR_INTERNAL, Meaning};
+use crate::boundary::error::{Failure, guard};
+use crate::cache::handle::{Handle, borrow_handle, mrcache_handle_t};
+use crate::cache::lifecycle::{mrcache_t, open};
+use crate::registrar::any::AnyRegistrar;
 use monitor_core::internal::heap::NoMemory;
 use std::array::from_fn;
 use std::ffi::{c_char, c_int, c_void};

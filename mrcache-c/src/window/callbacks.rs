@@ -1,8 +1,8 @@
 //! The group and the transport, as tables of C functions.
 
-use crate::args::{Growable, Opaque, null, read_struct};
-use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
-use crate::error::Failure;
+use crate::boundary::args::{Growable, Opaque, null, read_struct};
+use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::boundary::error::Failure;
 use monitor_core::internal::heap;
 use mrcache_window::{Error, ErrorKind, Group, Remote, RemoteRead};
 use std::ffi::{c_int, c_void};
@@ -127,8 +127,15 @@ impl Group for CGroup {
 
 /// The transport's `read`.
 pub(super) struct CRead {
-    pub context: Opaque,
-    pub read: unsafe extern "C" fn(*mut c_void, c_int, u64, u64, *mut c_void, usize) -> c_int,
+    context: Opaque,
+    read: unsafe extern "C" fn(*mut c_void, c_int, u64, u64, *mut c_void, usize) -> c_int,
+}
+
+impl CRead {
+    /// The transport's callback, if it has one.
+    pub(super) fn of(transport: &mrcache_transport_t) -> Option<Self> {
+        Some(Self { context: Opaque::new(transport.context), read: transport.read? })
+    }
 }
 
 impl RemoteRead for CRead {

@@ -1,7 +1,8 @@
 //! The windows' codes, which run from -200 to -299, and the rank that an error is about.
 
-use crate::codes::*;
-use crate::error::{Failure, last};
+use crate::boundary::codes::*;
+use crate::boundary::details;
+use crate::boundary::error::Failure;
 use mrcache_window::{Error, ErrorKind};
 use std::ffi::c_int;
 
@@ -78,5 +79,5 @@ impl From<Error> for Failure {
 /// Threads: each has its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn mrcache_window_last_rank() -> c_int {
-    last(|last| last.rank).unwrap_or(-1)
+    details::rank()
 }

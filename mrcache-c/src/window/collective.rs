@@ -2,11 +2,11 @@
 //! rank strands no other.
 
 use super::callbacks::*;
-use crate::args::{Opaque, output, read_struct};
-use crate::cache::{mrcache_t, share};
-use crate::codes::MRCACHE_ERR_FORKED;
-use crate::error::{Failure, guard, guard_void};
-use crate::registrar::{AnyKey, AnyRegistrar};
+use crate::boundary::args::{Opaque, output, read_struct};
+use crate::boundary::codes::MRCACHE_ERR_FORKED;
+use crate::boundary::error::{Failure, guard, guard_void};
+use crate::cache::lifecycle::{mrcache_t, share};
+use crate::registrar::any::{AnyKey, AnyRegistrar};
 use monitor_core::internal::{generation, heap, is_generation};
 use mrcache::Access;
 use mrcache_window::{DynamicWindow, Error, ErrorKind, FixedWindow, ProcessRead, Windows, agree};
@@ -63,7 +63,7 @@ unsafe fn configure(
     let remote_key = transport.remote_key.ok_or(bad("`transport->remote_key` is null"))?;
     let context = Opaque::new(transport.context);
     // SAFETY: the header makes the callback last as long as the window.
-    let key = move |key: &AnyKey| unsafe { remote_key(context.get(), key.pointer.get()) };
+    let key = move |key: &AnyKey| unsafe { remote_key(context.get(), key.pointer()) };
     let mut windows = Windows::new(cache, key)?;
     if transport.flags & !(MRCACHE_TRANSPORT_OFFSETS | MRCACHE_TRANSPORT_PROCESS_READ) != 0 {
         return Err(bad("`transport->flags` has a bit that is no MRCACHE_TRANSPORT_"));
@@ -178,8 +178,7 @@ pub unsafe extern "C" fn mrcache_window_create_dynamic(
         if transport.read.is_some() == (transport.flags & MRCACHE_TRANSPORT_PROCESS_READ != 0) {
             return Err(bad("`transport` needs one of `read` and MRCACHE_TRANSPORT_PROCESS_READ"));
         }
-        let context = Opaque::new(transport.context);
-        Ok(Plan::Dynamic(transport.read.map(|read| CRead { context, read })))
+        Ok(Plan::Dynamic(CRead::of(transport)))
     };
     // SAFETY: the header's rules.
     unsafe { make(cache, group, transport, window, plan) }

@@ -1,11 +1,11 @@
 //! The calls on a window that involve no other rank's help.
 
 use super::collective::{Window, mrcache_window_t};
-use crate::args::{self, borrow, output};
-use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
-use crate::error::{Failure, guard};
-use crate::handle::{acquire_options, lend, mrcache_handle_t};
-use crate::registrar::AnyRegistrar;
+use crate::boundary::args::{self, borrow, output};
+use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::boundary::error::{Failure, guard};
+use crate::cache::handle::{acquire_options, lend, mrcache_handle_t};
+use crate::registrar::any::AnyRegistrar;
 use mrcache_window::{DynamicWindow, FixedWindow};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;

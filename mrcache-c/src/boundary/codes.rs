@@ -1,8 +1,7 @@
 //! The result codes. A number is never changed or reused. These run from -1 to -99.
 
-use crate::{peers, verbs, window};
 use mrcache::ErrorKind;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_int};
 
 /// Success.
 pub const MRCACHE_OK: c_int = 0;
@@ -52,7 +51,7 @@ pub const MRCACHE_ERR_SYSTEM: c_int = -21;
 /// A code, and what `mrcache_strerror` says of it.
 pub(crate) type Meaning = (c_int, &'static CStr);
 
-const MEANINGS: &[Meaning] = &[
+pub(crate) const MEANINGS: &[Meaning] = &[
     (MRCACHE_OK, c"success"),
     (MRCACHE_ERR_NULL_ARGUMENT, c"null argument"),
     (MRCACHE_ERR_BAD_ARGUMENT, c"bad argument"),
@@ -97,15 +96,4 @@ pub(crate) fn code_of(kind: ErrorKind) -> c_int {
         // Only the library's own registrars can panic.
         _ => MRCACHE_ERR_INTERNAL,
     }
-}
-
-/// A few words for a code. `mrcache_last_error` says more.
-///
-/// Ownership: the text is static, and never null.
-/// Threads: any, and signal handlers.
-#[unsafe(no_mangle)]
-pub extern "C" fn mrcache_strerror(code: c_int) -> *const c_char {
-    let all = [MEANINGS, verbs::MEANINGS, window::MEANINGS, peers::MEANINGS];
-    let found = all.into_iter().flatten().find(|(known, _)| *known == code);
-    found.map_or(c"unknown error code", |(_, text)| text).as_ptr()
 }

@@ -1,8 +1,5 @@
 //! Making C strings without allocating.
 
-use crate::args::null;
-use crate::codes::MRCACHE_ERR_TRUNCATED;
-use crate::error::Failure;
 use std::ffi::c_char;
 use std::fmt::{self, Display, Write};
 
@@ -35,28 +32,6 @@ pub(crate) unsafe fn write_cut(buffer: *mut c_char, size: usize, text: &dyn Disp
         unsafe { filling.next.write(0) };
     }
     filling.needed
-}
-
-/// Writes `text` to the caller's buffer, and fails if it had to be cut.
-///
-/// # Safety
-/// `buffer` is null, or writable for `size` bytes.
-pub(crate) unsafe fn write_text(
-    buffer: *mut c_char,
-    size: usize,
-    text: impl Display,
-) -> Result<(), Failure> {
-    if buffer.is_null() {
-        return Err(null("buffer"));
-    }
-    // SAFETY: the caller's promise.
-    match unsafe { write_cut(buffer, size, &text) } {
-        needed if needed <= size => Ok(()),
-        needed => Err(Failure::new(
-            MRCACHE_ERR_TRUNCATED,
-            format_args!("the text needs {needed} bytes, and the buffer has {size}"),
-        )),
-    }
 }
 
 #[cfg(test)]

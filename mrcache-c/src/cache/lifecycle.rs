@@ -1,11 +1,10 @@
 //! Opening, cleaning and closing a cache.
 
-use crate::args::{borrow, output, reach};
-use crate::callbacks::{Callbacks, mrcache_registrar_t};
-use crate::codes::MRCACHE_ERR_BAD_OPTION;
-use crate::error::{Failure, guard, guard_void};
-use crate::registrar::AnyRegistrar;
-use crate::text::write_text;
+use crate::boundary::args::{borrow, output, reach, write_text};
+use crate::boundary::codes::MRCACHE_ERR_BAD_OPTION;
+use crate::boundary::error::{Failure, guard, guard_void};
+use crate::registrar::any::AnyRegistrar;
+use crate::registrar::callbacks::{Callbacks, mrcache_registrar_t};
 use monitor_core::internal::heap::{Shared, joined};
 use mrcache::{Cache, Config};
 use std::ffi::{c_char, c_int, c_void};

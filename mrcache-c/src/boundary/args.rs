@@ -1,9 +1,11 @@
-//! Checking what C passes in, and filling its structs.
+//! Checking what C passes in, and filling its structs and buffers.
 
-use crate::codes::*;
-use crate::error::Failure;
+use super::codes::*;
+use super::error::Failure;
+use super::text::write_cut;
 use mrcache::{Access, AddrRange};
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
@@ -123,6 +125,28 @@ pub(crate) unsafe fn write_struct<T: Growable>(
         ptr::copy_nonoverlapping(from, pointer.cast::<u8>().add(SKIP), known - SKIP);
     }
     Ok(())
+}
+
+/// Writes `text` to the caller's buffer, and fails if it had to be cut.
+///
+/// # Safety
+/// `buffer` is null, or writable for `size` bytes.
+pub(crate) unsafe fn write_text(
+    buffer: *mut c_char,
+    size: usize,
+    text: impl Display,
+) -> Result<(), Failure> {
+    if buffer.is_null() {
+        return Err(null("buffer"));
+    }
+    // SAFETY: the caller's promise.
+    match unsafe { write_cut(buffer, size, &text) } {
+        needed if needed <= size => Ok(()),
+        needed => Err(Failure::new(
+            MRCACHE_ERR_TRUNCATED,
+            format_args!("the text needs {needed} bytes, and the buffer has {size}"),
+        )),
+    }
 }
 
 /// A caller's `void *`, which the library only hands back.

@@ -1,14 +1,13 @@
 //! Acquiring, reading and releasing handles. `mrcache_acquire`, `mrcache_key` and
 //! `mrcache_release` are the hit path: what fails in them does so in a cold function.
 
-use crate::args::{self, Growable, borrow, null, output, write_struct};
-use crate::cache::mrcache_t;
-use crate::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
-use crate::counters::reason_number;
-use crate::error::{Failure, guard, guard_void};
+use super::counters::reason_number;
+use super::lifecycle::mrcache_t;
+use crate::boundary::args::{self, Growable, borrow, null, output, write_struct, write_text};
+use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
+use crate::boundary::error::{Failure, guard, guard_void};
 use crate::location::{kind_and_device, stated_kind};
-use crate::registrar::AnyRegistrar;
-use crate::text::write_text;
+use crate::registrar::any::AnyRegistrar;
 use mrcache::{Access, AcquireOptions, Attempt};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -179,7 +178,7 @@ pub unsafe extern "C" fn mrcache_acquire_with(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_void {
     // SAFETY: the header's rules.
-    unsafe { view(handle) }.map_or(null_mut(), |handle| handle.key().pointer.get())
+    unsafe { view(handle) }.map_or(null_mut(), |handle| handle.key().pointer())
 }
 
 /// Lets go of a handle. It may call the registrar, if the registration is uncached or the cache

@@ -1,16 +1,16 @@
 //! The one registrar type under every `mrcache_t`, which wraps any other.
 
-use crate::args::Opaque;
+use crate::boundary::args::Opaque;
 use monitor_core::internal::heap::{self, NoMemory};
 use mrcache::{Registrar, RegistrarError, Request};
 use std::any::Any;
 use std::ffi::c_void;
 
-/// The key of every handle. Two words, so the cache keeps it beside the entry's range.
+/// The key of every handle. It is two words long, so that the cache keeps it inside the entry.
 #[repr(C)]
 pub struct AnyKey {
     /// What `mrcache_key` returns. The header's inline version counts on its coming first.
-    pub(crate) pointer: Opaque,
+    pointer: Opaque,
     /// A Rust registrar's own key. The outer box makes the pointer thin.
     inner: Option<Box<Box<dyn Any + Send + Sync>>>,
 }
@@ -20,6 +20,12 @@ const _: () = assert!(size_of::<AnyKey>() == 2 * size_of::<usize>());
 impl AnyKey {
     pub(crate) fn bare(pointer: *mut c_void) -> Self {
         Self { pointer: Opaque::new(pointer), inner: None }
+    }
+
+    /// What `mrcache_key` returns.
+    #[inline]
+    pub(crate) fn pointer(&self) -> *mut c_void {
+        self.pointer.get()
     }
 
     /// The wrapped registrar's key, if it is a `K`.

@@ -15,7 +15,7 @@ static USED: AtomicUsize = AtomicUsize::new(0);
 static USER: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `step`, which gets the reserve if `malloc` fails. It is enough for one call.
-pub(crate) fn with_reserve<T>(step: impl FnOnce() -> T) -> T {
+pub(super) fn with_reserve<T>(step: impl FnOnce() -> T) -> T {
     USER.store(this_thread(), Relaxed);
     let result = step();
     USER.store(0, Relaxed);

@@ -1,9 +1,9 @@
 //! A registrar written in C.
 
-use crate::args::{Growable, null, read_struct};
-use crate::error::Failure;
+use super::any::AnyKey;
+use crate::boundary::args::{Growable, null, read_struct};
+use crate::boundary::error::Failure;
 use crate::location::kind_and_device;
-use crate::registrar::AnyKey;
 use mrcache::{Registrar, RegistrarError, Request};
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
@@ -168,13 +168,13 @@ impl Registrar for Callbacks {
     fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {
         let dereg = self.table.dereg.expect("`new` has checked");
         // SAFETY: the promise made to `new`.
-        check(unsafe { dereg(self.table.context, key.pointer.get()) })
+        check(unsafe { dereg(self.table.context, key.pointer()) })
     }
 
     fn retired(&self, key: &AnyKey, request: &Request) {
         if let Some(retired) = self.table.retired {
             // SAFETY: the promise made to `new`.
-            unsafe { retired(self.table.context, key.pointer.get(), &request.into()) };
+            unsafe { retired(self.table.context, key.pointer(), &request.into()) };
         }
     }
 }

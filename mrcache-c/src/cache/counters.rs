@@ -1,8 +1,8 @@
 //! What a cache has done.
 
-use crate::args::{Growable, borrow, write_struct};
-use crate::cache::mrcache_t;
-use crate::error::guard;
+use super::lifecycle::mrcache_t;
+use crate::boundary::args::{Growable, borrow, write_struct};
+use crate::boundary::error::guard;
 use mrcache::UncachedReason;
 use std::ffi::c_int;
 

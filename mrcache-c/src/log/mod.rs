@@ -1,11 +1,14 @@
 //! Passing `tracing` events to a C callback.
 
-use crate::args::Opaque;
-use crate::codes::MRCACHE_ERR_BAD_ARGUMENT;
-use crate::error::{Failure, guard};
-use crate::reserve::with_reserve;
-use crate::text::write_cut;
-use crate::thread_key::ThreadKey;
+mod panics;
+mod reserve;
+
+use self::reserve::with_reserve;
+use crate::boundary::args::Opaque;
+use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::boundary::error::{Failure, guard};
+use crate::boundary::text::write_cut;
+use crate::boundary::thread_key::ThreadKey;
 use monitor_core::internal::{PerProcess, Readers, heap};
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt::{self, Debug};

@@ -1,0 +1,8 @@
+//! The cache, its handles and its counters.
+
+// The header lists things in this order.
+pub mod lifecycle;
+
+pub mod handle;
+
+pub mod counters;
