@@ -1,63 +1,57 @@
 #![doc = include_str!("../README.md")]
 
-mod bell;
-mod chain;
-mod changes;
-mod device;
-mod dispatch;
 mod event;
 mod fork;
-mod heap;
-mod inline;
-mod kernel;
+mod host;
+mod lockfree;
 pub mod manual;
-mod maps;
 mod monitor;
-mod panic;
+mod os;
 mod range;
-mod readers;
-mod registry;
-mod resident;
-mod ring;
-mod shared;
-mod subscription;
+mod subscribers;
 mod sync;
-mod thread;
-mod unforked;
-mod unmapping;
 
-pub use device::{Allocation, DeviceMonitor, DmaBuf, MemoryKind};
-pub use dispatch::wait_for_delivery;
 pub use event::{Cause, Event};
-pub use inline::{InlineSubscriber, notify};
-pub use monitor::{Monitor, Refusal, Role, Unwatchable};
+pub use monitor::device::{Allocation, DeviceMonitor, DmaBuf, MemoryKind};
+pub use monitor::refusal::{Refusal, Unwatchable};
+pub use monitor::source::{Monitor, Role};
 pub use range::{AddrRange, page_size};
-pub use subscription::{Subscription, subscribe, subscribe_inline};
+pub use subscribers::dispatch::wait_for_delivery;
+pub use subscribers::inline::{InlineSubscriber, notify};
+pub use subscribers::subscription::{Subscription, subscribe, subscribe_inline};
 
 /// Shared by this workspace's crates, which are released in step. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::bell::Bell;
-    pub use crate::changes::{discards, segment_at};
+    pub use crate::__step as step;
     pub use crate::fork::{
-        PerProcess, Turns, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
-        is_generation_at_rest, let_reader_finish, outwait_forks,
+        Freed, PerProcess, Published, Turns, arm_fork_detection, event_readers, generation,
+        hold_hits, is_generation, is_generation_at_rest, let_reader_finish, outwait_forks,
+        without_forks,
     };
-    pub use crate::kernel::{keeping_errno, kernel_version, nap, read_file};
-    pub use crate::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
-    pub use crate::panic::panic_message;
-    pub use crate::readers::{Grace, Readers};
-    pub use crate::registry::{Registered, registered_monitors};
-    pub use crate::resident::keep_library_loaded;
-    pub use crate::sync::{fence_after_rmw, wait_until};
-    pub use crate::thread::{Thread, this_thread};
-    pub use crate::unforked::{at_exit, without_forks};
-    pub use crate::unmapping::{before_munmap, on_munmap};
+    pub use crate::host::library::Library;
+    pub use crate::host::panic::panic_message;
+    pub use crate::host::resident::{at_exit, keep_library_loaded};
+    pub use crate::host::thread::{Thread, this_thread};
+    pub use crate::lockfree::bell::Bell;
+    pub use crate::lockfree::readers::{Grace, Readers};
+    pub use crate::monitor::registry::{Registered, registered_monitors};
+    pub use crate::monitor::unmapping::{before_munmap, on_munmap};
+    pub use crate::os::changes::{discards, segment_at};
+    pub use crate::os::kernel::{keeping_errno, kernel_version, nap, read_file};
+    pub use crate::os::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
+    pub use crate::sync::fence_after_rmw;
     pub use inventory;
 
     /// Allocations that can fail.
     pub mod heap {
-        pub use crate::heap::*;
-        pub use crate::shared::Shared;
+        pub use crate::os::heap::*;
+        pub use crate::os::shared::Shared;
+
+        /// `Box::into_raw`, for a pointer that a forked child may find in shared state.
+        pub fn publish<T>(value: Box<T>) -> *mut T {
+            crate::fork::outwait_forks();
+            Box::into_raw(value)
+        }
     }
 }

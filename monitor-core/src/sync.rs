@@ -1,6 +1,18 @@
 //! The atomics of the lock-free protocols. The model checker supplies its own copy of this module.
 
+pub(crate) use crate::__step as step;
 pub(crate) use std::sync::atomic::{AtomicPtr, AtomicUsize, fence};
+
+/// Names a step that a protocol's argument rests on, and expands to just its code. The model
+/// checker switches each step off in turn, puts what follows `else` (or nothing) in its place, and
+/// expects the model to fail.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __step {
+    ($name:literal, $code:expr $(, else $off:expr)? $(,)?) => {
+        $code
+    };
+}
 
 /// A sequentially consistent fence, where each earlier store that matters is, or is followed by, a
 /// `SeqCst` read-modify-write. On x86 a locked instruction drains stores, and loads keep their order.
@@ -21,7 +33,7 @@ pub fn wait_until(mut done: impl FnMut() -> bool) {
     while !done() {
         match yields.next() {
             Some(_) => std::thread::yield_now(),
-            None => crate::kernel::nap(std::time::Duration::from_micros(100)),
+            None => crate::os::kernel::nap(std::time::Duration::from_micros(100)),
         }
     }
 }

@@ -6,8 +6,8 @@ use std::{env, fs};
 
 const MODULES: [(&str, &str); 9] = [
     ("range", "monitor-core/src/range.rs"),
-    ("readers", "monitor-core/src/readers.rs"),
-    ("chain", "monitor-core/src/chain.rs"),
+    ("readers", "monitor-core/src/lockfree/readers.rs"),
+    ("chain", "monitor-core/src/subscribers/chain.rs"),
     ("access", "mrcache/src/access.rs"),
     ("entry", "mrcache/src/entry.rs"),
     ("hold", "mrcache/src/hold.rs"),
@@ -20,8 +20,6 @@ const SUBMODULES: [&str; 3] =
 
 /// A step's name, the text that follows it, its code, and what stands for it when it is off.
 const STEPS: &[(&str, &str, &str, &str)] = &[
-    ("reader's fence", "; // The count is visible", "fence_after_rmw()", "()"),
-    ("writer's fence", "; // The unlinking is visible", "fence(SeqCst)", "()"),
     ("grace before reuse", " {", "walkers.poll(&mut self.grace)", "true"),
     (
         "leaf's first entry",
@@ -64,7 +62,8 @@ fn main() {
     let mut found = [0; STEPS.len()];
     for file in MODULES.map(|(_, file)| file).into_iter().chain(SUBMODULES) {
         println!("cargo::rerun-if-changed=../../{file}");
-        let mut text = fs::read_to_string(Path::new("../..").join(file)).expect("the source exists");
+        let mut text =
+            fs::read_to_string(Path::new("../..").join(file)).expect("the source exists");
         for ((name, after, code, off), found) in STEPS.iter().zip(&mut found) {
             let step = format!("{code}{after}");
             *found += text.matches(&step).count();

@@ -20,6 +20,12 @@ use surroundings::{barrier, details, pool, sync};
 
 mod internal {
     pub(crate) use crate::readers::{Grace, Readers};
+    #[allow(unused)]
+    pub(crate) use crate::sync::step;
+}
+
+mod lockfree {
+    pub(crate) use crate::readers;
 }
 
 thread_local! {

@@ -5,6 +5,17 @@ pub(crate) mod sync {
         AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
     };
 
+    /// Runs a named step of a protocol, or what stands for it while it is switched off.
+    macro_rules! step {
+        ($name:literal, $code:expr $(,)?) => {
+            $crate::sync::step!($name, $code, else ())
+        };
+        ($name:literal, $code:expr, else $off:expr $(,)?) => {
+            if $crate::is_off($name) { $off } else { $code }
+        };
+    }
+    pub(crate) use step;
+
     pub(crate) const GRANULE_BITS: u32 = 12;
     pub(crate) const LEAF_BITS: u32 = 1;
     pub(crate) const BRANCH_BITS: u32 = 1;

@@ -1,7 +1,7 @@
 //! Keeping this code mapped: hooks, threads and thread-exit handlers point into it for good.
 
-use crate::heap::NoMemory;
-use crate::unforked::without_forks;
+use crate::fork::without_forks;
+use crate::os::heap::NoMemory;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -31,4 +31,11 @@ pub fn keep_library_loaded() -> Result<(), NoMemory> {
         KEPT.store(true, Relaxed);
         Ok(())
     })
+}
+
+/// Adds an exit handler. glibc does that under a lock which a child would inherit.
+pub fn at_exit(handler: extern "C" fn()) -> Result<(), NoMemory> {
+    keep_library_loaded()?;
+    // SAFETY: the handler stays mapped.
+    without_forks(|| if unsafe { libc::atexit(handler) } == 0 { Ok(()) } else { Err(NoMemory) })
 }

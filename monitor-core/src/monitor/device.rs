@@ -1,6 +1,7 @@
 //! Memory that a device driver owns.
 
-use crate::{AddrRange, Refusal, Unwatchable};
+use super::refusal::{Refusal, Unwatchable};
+use crate::AddrRange;
 use std::fmt;
 use std::os::fd::OwnedFd;
 

@@ -4,14 +4,11 @@
 //! it abandons the state that it inherited and builds its own. One page, which the kernel zeroes
 //! in the child, holds the process's generation and the counts of event-path readers.
 
-use crate::heap::{self, NoMemory};
-use crate::readers::Readers;
+use crate::lockfree::readers::Readers;
 use crate::sync::wait_until;
 use std::io;
-use std::marker::PhantomData;
-use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 /// Hits read the generation and events write the counts, so they get separate cache lines.
 #[repr(align(128))]
@@ -107,91 +104,4 @@ pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
 pub fn let_reader_finish() {
     let mut tries = 0..10_000;
     wait_until(|| PAGE.generation.0.load(Acquire) & 1 == 0 || tries.next().is_none());
-}
-
-/// Returns once no fork that began before is still copying this process.
-///
-/// A fork copies pinned pages there and then, one by one, while other threads go on writing to
-/// them, and any page of the heap may be pinned. So a child could get a new pointer and the bytes
-/// from before its target was written, or an old pointer and the bytes from after its target was
-/// freed. Whatever a child may follow therefore has this between those two steps.
-pub fn outwait_forks() {
-    // SAFETY: asking for address 0 changes nothing. It takes the lock that a fork has throughout.
-    unsafe { libc::syscall(libc::SYS_brk, 0_usize) };
-}
-
-/// A lock for rare work. It holds its owner's generation, so it is free in a forked child.
-#[derive(Default)]
-pub struct Turns(AtomicU64);
-
-impl Turns {
-    /// Nobody's turn.
-    pub const fn new() -> Self {
-        Self(AtomicU64::new(0))
-    }
-
-    /// Runs `body` while no other thread of this process does.
-    pub fn take<T>(&self, body: impl FnOnce() -> T) -> T {
-        struct Turn<'a>(&'a AtomicU64);
-        impl Drop for Turn<'_> {
-            fn drop(&mut self) {
-                self.0.store(0, Release);
-            }
-        }
-        let ours = generation();
-        wait_until(|| self.0.swap(ours, Acquire) != ours);
-        let _turn = Turn(&self.0);
-        body()
-    }
-}
-
-/// A `static` that starts afresh in a forked child. The inherited value is never dropped.
-pub struct PerProcess<T> {
-    current: AtomicPtr<(u64, T)>,
-    shared: PhantomData<T>,
-}
-
-impl<T: Sync> PerProcess<T> {
-    /// No value yet.
-    #[expect(clippy::new_without_default, reason = "only ever a static")]
-    pub const fn new() -> Self {
-        Self { current: AtomicPtr::new(null_mut()), shared: PhantomData }
-    }
-
-    /// This process's value, if it has one. Safe on the event path.
-    pub fn peek(&'static self) -> Option<&'static T> {
-        Self::if_ours(self.current.load(Acquire))
-    }
-
-    /// This process's value, made on first use.
-    pub fn get(&'static self) -> Result<&'static T, NoMemory>
-    where
-        T: Default,
-    {
-        self.get_or(|| Ok(T::default()))
-    }
-
-    /// As [`get`](Self::get). Racing callers may each `make` a value, and all but one are dropped.
-    pub fn get_or(
-        &'static self,
-        make: impl Fn() -> Result<T, NoMemory>,
-    ) -> Result<&'static T, NoMemory> {
-        loop {
-            let seen = self.current.load(Acquire);
-            if let Some(value) = Self::if_ours(seen) {
-                return Ok(value);
-            }
-            let fresh = heap::publish(heap::boxed((generation(), make()?))?);
-            if self.current.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
-                // SAFETY: our own box, which was never published.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
-    }
-
-    fn if_ours(published: *const (u64, T)) -> Option<&'static T> {
-        // SAFETY: null, or a box that is never freed.
-        let (generation, value) = unsafe { published.as_ref() }?;
-        is_generation(*generation).then_some(value)
-    }
 }

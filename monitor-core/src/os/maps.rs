@@ -2,7 +2,7 @@
 //! panic. It may change `errno`.
 
 use crate::AddrRange;
-use crate::kernel::RawFile;
+use crate::os::kernel::RawFile;
 use std::io;
 use std::ops::ControlFlow;
 

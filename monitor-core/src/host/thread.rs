@@ -27,7 +27,7 @@ impl Thread {
             drop(catch_unwind(AssertUnwindSafe(body)));
             ptr::null_mut()
         }
-        let start = Box::into_raw(crate::heap::boxed((name, body))?);
+        let start = Box::into_raw(crate::os::heap::boxed((name, body))?);
         let (mut all, mut old, mut id) =
             (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
         // SAFETY: each value is initialised by the call before the one that reads it. The thread

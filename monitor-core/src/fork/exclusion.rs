@@ -4,8 +4,8 @@
 //! start. Each side announces itself and then looks for the other. Both waits are bounded, so
 //! this cannot close a cycle with anyone's locks.
 
-use crate::heap::NoMemory;
-use crate::kernel::nap;
+use crate::os::heap::NoMemory;
+use crate::os::kernel::nap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -33,13 +33,6 @@ pub fn without_forks<T, E: From<NoMemory>>(body: impl FnOnce() -> Result<T, E>) 
     let result = body();
     leave(&WORKING);
     result
-}
-
-/// Adds an exit handler. glibc does that under a lock which a child would inherit.
-pub fn at_exit(handler: extern "C" fn()) -> Result<(), NoMemory> {
-    crate::resident::keep_library_loaded()?;
-    // SAFETY: the handler stays mapped.
-    without_forks(|| if unsafe { libc::atexit(handler) } == 0 { Ok(()) } else { Err(NoMemory) })
 }
 
 /// The count is already zero if this thread forked from a signal handler.

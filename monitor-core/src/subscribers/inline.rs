@@ -1,9 +1,9 @@
 //! The start of the event path. [`notify`] only records: it does not allocate, lock, wait, log,
 //! panic or touch thread-local storage.
 
-use crate::chain::Chain;
-use crate::dispatch::{self, Listener};
 use crate::fork::event_readers;
+use crate::subscribers::chain::Chain;
+use crate::subscribers::dispatch::{self, Listener};
 use crate::{AddrRange, Event};
 use std::ptr::null_mut;
 use std::sync::Arc;

@@ -1,13 +1,13 @@
 //! The thread that runs ordinary subscribers. Only [`enqueue`] is on the event path.
 
 use crate::Event;
-use crate::bell::Bell;
 use crate::fork::{PerProcess, event_readers, generation};
-use crate::heap::NoMemory;
-use crate::inline::{Kind, SUBSCRIBERS};
-use crate::ring::Ring;
+use crate::host::thread::Thread;
+use crate::lockfree::bell::Bell;
+use crate::os::heap::NoMemory;
+use crate::subscribers::inline::{Kind, SUBSCRIBERS};
+use crate::subscribers::ring::Ring;
 use crate::sync::wait_until;
-use crate::thread::Thread;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
@@ -68,7 +68,7 @@ pub(crate) fn enqueue(event: Event) {
 }
 
 pub(crate) fn start() -> io::Result<&'static Dispatcher> {
-    crate::resident::keep_library_loaded()?;
+    crate::host::resident::keep_library_loaded()?;
     let dispatcher = DISPATCHER.get_or(Dispatcher::new)?;
     let mut thread = dispatcher.thread.lock().unwrap_or_else(PoisonError::into_inner);
     if thread.is_none() {

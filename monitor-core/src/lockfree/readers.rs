@@ -6,7 +6,7 @@
 //! writer sees the reader. Once each counter has been seen at zero, at any two times, no earlier
 //! reader remains. New readers are steered to the counter already seen, so that the other drains.
 
-use crate::sync::{AtomicUsize, fence, fence_after_rmw, wait_until};
+use crate::sync::{AtomicUsize, fence, fence_after_rmw, step, wait_until};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 /// The readers of some shared structure. All zeroes is the empty state.
@@ -31,13 +31,15 @@ impl Readers {
     pub fn enter(&self) -> Reading<'_> {
         let count = &self.counts[self.side.load(Relaxed) & 1];
         count.fetch_add(1, SeqCst);
-        fence_after_rmw(); // The count is visible before any pointer is loaded.
+        // The count is visible before any pointer is loaded.
+        step!("reader's fence", fence_after_rmw());
         Reading(count)
     }
 
     /// Whether every reader that was present at the first call with `grace` has left.
     pub fn poll(&self, grace: &mut Grace) -> bool {
-        fence(SeqCst); // The unlinking is visible before the counts are loaded.
+        // The unlinking is visible before the counts are loaded.
+        step!("writer's fence", fence(SeqCst));
         let idle = [0, 1].map(|side| self.counts[side].load(Acquire) == 0);
         for side in 0..2 {
             grace.drained[side] |= idle[side];

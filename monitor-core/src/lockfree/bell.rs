@@ -1,6 +1,6 @@
 //! Waking one sleeping thread. [`Bell::ring`] is on the event path: it never waits.
 
-use crate::kernel::{keeping_errno, nap, timespec};
+use crate::os::kernel::{keeping_errno, nap, timespec};
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};

@@ -1,10 +1,11 @@
 //! Subscribing and unsubscribing.
 
-use crate::chain::Node;
-use crate::dispatch::{self, Listener};
 use crate::fork::{Turns, arm_fork_detection, event_readers, outwait_forks};
-use crate::inline::{InlineSubscriber, Kind, SUBSCRIBERS, Subscriber};
-use crate::{AddrRange, Event, heap};
+use crate::os::heap;
+use crate::subscribers::chain::Node;
+use crate::subscribers::dispatch::{self, Listener};
+use crate::subscribers::inline::{InlineSubscriber, Kind, SUBSCRIBERS, Subscriber};
+use crate::{AddrRange, Event};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

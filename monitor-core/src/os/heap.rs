@@ -1,7 +1,6 @@
 //! Allocations that can fail. `std`'s usual ones abort the process instead, so the library's
 //! crates allocate only through these. Not for the event path.
 
-use crate::Refusal;
 use std::alloc::{self, Layout};
 use std::borrow::Cow;
 use std::collections::TryReserveError;
@@ -26,12 +25,6 @@ impl From<NoMemory> for io::Error {
     }
 }
 
-impl From<NoMemory> for Refusal {
-    fn from(_: NoMemory) -> Self {
-        Self::new("the process is out of memory")
-    }
-}
-
 /// `Box::new_uninit`, for a value that must not be made unless there is room for it.
 pub fn room<T>() -> Result<Box<MaybeUninit<T>>, NoMemory> {
     if size_of::<T>() == 0 {
@@ -47,12 +40,6 @@ pub fn room<T>() -> Result<Box<MaybeUninit<T>>, NoMemory> {
 /// `Box::new`.
 pub fn boxed<T>(value: T) -> Result<Box<T>, NoMemory> {
     Ok(Box::write(room()?, value))
-}
-
-/// `Box::into_raw`, for a pointer that a forked child may find in shared state.
-pub fn publish<T>(value: Box<T>) -> *mut T {
-    crate::fork::outwait_forks();
-    Box::into_raw(value)
 }
 
 /// `Vec::push`.

@@ -1,8 +1,8 @@
 //! The trait that a monitor implements.
 
-use crate::{AddrRange, DeviceMonitor};
-use std::borrow::Cow;
-use std::{error, fmt};
+use super::device::DeviceMonitor;
+use super::refusal::{Refusal, Unwatchable};
+use crate::AddrRange;
 
 /// A source of events. It is a `static`: once started, it runs until the process ends, and
 /// publishes what it sees through [`notify`](crate::notify).
@@ -79,60 +79,3 @@ pub enum Role {
     /// must be refused by a monitor that can tell.
     Strict,
 }
-
-/// Why a monitor cannot start or answer, and what to change.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal(Cow<'static, str>);
-
-impl Refusal {
-    /// A refusal for the given reason.
-    pub fn new(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self(reason.into())
-    }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl error::Error for Refusal {}
-
-/// Why a monitor cannot watch a range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unwatchable {
-    reason: &'static str,
-    stopped: bool,
-}
-
-impl Unwatchable {
-    /// This memory cannot be watched; other memory may be.
-    pub const fn new(reason: &'static str) -> Self {
-        Self { reason, stopped: false }
-    }
-
-    /// The monitor has stopped working. It must have published
-    /// [`Event::ANYTHING`](crate::Event::ANYTHING) first.
-    pub const fn stopped(reason: &'static str) -> Self {
-        Self { reason, stopped: true }
-    }
-
-    /// The reason, as text for a person.
-    pub const fn reason(self) -> &'static str {
-        self.reason
-    }
-
-    /// Whether another monitor should take this one's place.
-    pub const fn is_stopped(self) -> bool {
-        self.stopped
-    }
-}
-
-impl fmt::Display for Unwatchable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.reason)
-    }
-}
-
-impl error::Error for Unwatchable {}

@@ -1,6 +1,6 @@
 //! `Arc`, which has no stable constructor that can fail.
 
-use crate::heap::{self, NoMemory};
+use crate::os::heap::{self, NoMemory};
 use std::borrow::Borrow;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;

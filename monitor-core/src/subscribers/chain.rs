@@ -1,7 +1,7 @@
 //! A list that is read on the event path and changed off it. Readers never wait. Each change is
 //! one store, and taking an item out allocates nothing.
 
-use crate::readers::Reading;
+use crate::lockfree::readers::Reading;
 use crate::sync::AtomicPtr;
 use std::iter;
 use std::ptr::{NonNull, null_mut};

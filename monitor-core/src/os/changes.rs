@@ -1,8 +1,8 @@
 //! What the monitors that see system calls must know about them. Safe on the event path.
 
 use crate::AddrRange;
-use crate::kernel::keeping_errno;
-use crate::maps::for_each_mapping;
+use crate::os::kernel::keeping_errno;
+use crate::os::maps::for_each_mapping;
 use std::ffi::c_int;
 use std::ops::ControlFlow;
 

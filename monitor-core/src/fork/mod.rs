@@ -1,0 +1,18 @@
+//! Living through `fork`: noticing one, and sharing state in ways that a child can rely on.
+
+mod exclusion;
+mod freed;
+mod generation;
+mod per_process;
+mod published;
+mod turns;
+
+pub use exclusion::without_forks;
+pub use freed::Freed;
+pub use generation::{
+    arm_fork_detection, event_readers, generation, hold_hits, is_generation, is_generation_at_rest,
+    let_reader_finish,
+};
+pub use per_process::PerProcess;
+pub use published::{Published, outwait_forks};
+pub use turns::Turns;

@@ -1,0 +1,6 @@
+//! Being a guest in someone else's process: its loader, its threads and its exit.
+
+pub(crate) mod library;
+pub(crate) mod panic;
+pub(crate) mod resident;
+pub(crate) mod thread;

@@ -1,0 +1,4 @@
+//! Protocols in which the side on the event path never waits.
+
+pub(crate) mod bell;
+pub(crate) mod readers;

@@ -1,0 +1,7 @@
+//! Thin layers over the kernel and the allocator, which never abort the process.
+
+pub(crate) mod changes;
+pub(crate) mod heap;
+pub(crate) mod kernel;
+pub(crate) mod maps;
+pub(crate) mod shared;
