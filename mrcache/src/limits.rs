@@ -1,4 +1,5 @@
 //! How much the process may pin.
+#![expect(unsafe_code, reason = "it asks the kernel")]
 
 use monitor_core::internal::read_file;
 use std::ffi::CStr;

@@ -4,19 +4,24 @@
 use std::path::Path;
 use std::{env, fs};
 
-const MODULES: [(&str, &str); 9] = [
+const MODULES: [(&str, &str); 8] = [
     ("range", "monitor-core/src/range.rs"),
     ("readers", "monitor-core/src/lockfree/readers.rs"),
     ("chain", "monitor-core/src/subscribers/chain.rs"),
-    ("access", "mrcache/src/access.rs"),
-    ("entry", "mrcache/src/entry.rs"),
-    ("hold", "mrcache/src/hold.rs"),
-    ("index", "mrcache/src/index.rs"),
-    ("list", "mrcache/src/list.rs"),
-    ("table", "mrcache/src/table/mod.rs"),
+    ("access", "mrcache/src/terms/access.rs"),
+    ("check", "mrcache/src/watch/check.rs"),
+    ("uncached", "mrcache/src/terms/uncached.rs"),
+    ("index", "mrcache/src/index/mod.rs"),
+    ("list", "mrcache/src/base/list.rs"),
 ];
-const SUBMODULES: [&str; 3] =
-    ["mrcache/src/table/leaf.rs", "mrcache/src/table/node.rs", "mrcache/src/table/writer.rs"];
+const SUBMODULES: [&str; 6] = [
+    "mrcache/src/index/entry.rs",
+    "mrcache/src/index/hold.rs",
+    "mrcache/src/index/table/mod.rs",
+    "mrcache/src/index/table/leaf.rs",
+    "mrcache/src/index/table/node.rs",
+    "mrcache/src/index/table/writer.rs",
+];
 
 /// A step's name, the text that follows it, its code, and what stands for it when it is off.
 const STEPS: &[(&str, &str, &str, &str)] = &[

@@ -24,6 +24,22 @@ mod internal {
     pub(crate) use crate::sync::step;
 }
 
+mod base {
+    pub(crate) use crate::{barrier, list, pool, sync};
+}
+
+mod engine {
+    pub(crate) use crate::details;
+}
+
+mod terms {
+    pub(crate) use crate::uncached::Uncached;
+}
+
+mod watch {
+    pub(crate) use crate::check::Check;
+}
+
 mod lockfree {
     pub(crate) use crate::readers;
 }

@@ -1,12 +1,13 @@
 //! The protocols, each with the property that it must keep.
 
 use crate::chain::{Chain, Node};
-use crate::entry::{Check, Entry};
-use crate::hold::{Block, Hold};
+use crate::index::entry::Entry;
+use crate::index::hold::{Block, Hold};
+use crate::index::table::Writer;
 use crate::index::{Candidate, Index};
 use crate::readers::Readers;
 use crate::sync::{AtomicPtr, AtomicU64};
-use crate::table::Writer;
+use crate::watch::Check;
 use crate::{Access, AddrRange, check};
 use loom::thread::spawn;
 use std::sync::atomic::Ordering::Relaxed;

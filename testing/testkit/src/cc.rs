@@ -5,7 +5,10 @@ use std::process::Command;
 
 /// The root of the checkout.
 pub fn workspace_root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("testkit is inside the workspace")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("testkit is inside the workspace")
 }
 
 /// A folder for one test's files, under `target`. No two tests may use the same name.

@@ -61,7 +61,8 @@ pub fn python(site: &Site) -> Result<()> {
 
 /// Builds the example as `NAME`, and a tour of the other functions as `NAME-tour`.
 fn compile_for_checker(site: &Site, flags: &str, name: &str) -> Result<()> {
-    let sources = ["mrcache-c/tests/c/tour.c", "testing/mrcache-ctest/include"].map(|to| root().join(to));
+    let sources =
+        ["mrcache-c/tests/c/tour.c", "testing/mrcache-ctest/include"].map(|to| root().join(to));
     shell::run(site.command("cp").arg("-r").args(sources).arg("."))?;
     compile(site, &format!("{flags} c/send.c"), "--libs mrcache", name)?;
     let tour = format!("{flags} -pthread -Ic -Iinclude tour.c");

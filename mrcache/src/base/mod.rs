@@ -1,0 +1,8 @@
+//! What the lock-free protocols stand on: atomics, barriers, and memory that is never unmapped.
+//! The model checker supplies its own copy of all but the lists.
+#![allow(unsafe_code)]
+
+pub(crate) mod barrier;
+pub(crate) mod list;
+pub(crate) mod pool;
+pub(crate) mod sync;

@@ -1,0 +1,286 @@
+//! The options: one grammar for code, the C string and the environment.
+
+mod environment;
+mod quantity;
+
+use crate::limits::default_max_bytes;
+use crate::terms::{Error, ErrorKind};
+use crate::watch::Choice;
+use monitor_core::internal::heap::{self, joined};
+use std::fmt::{self, Display, Write};
+
+#[derive(Clone, Copy, Debug)]
+enum Key {
+    Monitors,
+    MaxEntries,
+    MaxBytes,
+    Strict,
+    Background,
+}
+
+const KEYS: [(Key, &str); 5] = [
+    (Key::Monitors, "monitors"),
+    (Key::MaxEntries, "max_entries"),
+    (Key::MaxBytes, "max_bytes"),
+    (Key::Strict, "strict"),
+    (Key::Background, "background"),
+];
+
+/// Where an option's value came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Nothing set it.
+    Default,
+    /// An `MRCACHE_<KEY>` variable.
+    Environment,
+    /// A method of [`Config`].
+    Code,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Default => "default",
+            Self::Environment => "environment",
+            Self::Code => "code",
+        })
+    }
+}
+
+/// One option of a [`Config`] as it stands.
+#[derive(Clone, Copy, Debug)]
+pub struct Setting<'a> {
+    config: &'a Config,
+    key: Key,
+}
+
+impl Setting<'_> {
+    /// Its name.
+    pub fn key(self) -> &'static str {
+        KEYS[self.key as usize].1
+    }
+
+    /// Its value, in a form that [`Config::with_options`] reads.
+    pub fn value(self) -> impl Display {
+        let config = self.config;
+        fmt::from_fn(move |f| match self.key {
+            Key::Monitors => config.monitors.fmt(f),
+            Key::MaxEntries => quantity::show_count(f, config.max_entries),
+            Key::MaxBytes => {
+                quantity::show_size(f, config.max_bytes.unwrap_or_else(default_max_bytes))
+            }
+            Key::Strict => quantity::show_switch(f, config.strict),
+            Key::Background => quantity::show_switch(f, config.background),
+        })
+    }
+
+    /// What set it.
+    pub fn source(self) -> Source {
+        self.config.sources[self.key as usize]
+    }
+}
+
+/// The options of a cache.
+///
+/// | key | values | default |
+/// |---|---|---|
+/// | `monitors` | names joined by `+`, `auto` or `none` | `auto` |
+/// | `max_entries` | a count, or `inf` | 16384 |
+/// | `max_bytes` | `512M`, `4GiB`, `1.5g`, a byte count, or `inf` | see [`with_max_bytes`](Self::with_max_bytes) |
+/// | `strict` | `on` or `off` | `off` |
+/// | `background` | `on` or `off` | `on` |
+///
+/// ```
+/// let config = mrcache::Config::from_env()?.with_options("max_bytes = 4 GB, strict = on")?;
+/// # Ok::<(), mrcache::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    monitors: Choice,
+    max_entries: usize,
+    max_bytes: Option<usize>,
+    strict: bool,
+    background: bool,
+    sources: [Source; KEYS.len()],
+}
+
+/// The defaults, without the environment.
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            monitors: Choice::default(),
+            max_entries: 16384,
+            max_bytes: None,
+            strict: false,
+            background: true,
+            sources: [Source::Default; KEYS.len()],
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, overridden by the `MRCACHE_<KEY>` variables that are not empty.
+    pub fn from_env() -> Result<Self, Error> {
+        let mut config = Self::default();
+        environment::for_each_option(|name, key, value| {
+            let place = format_args!("environment variable {}: ", quote(name));
+            config.set(key, value, Source::Environment, place)
+        })?;
+        Ok(config)
+    }
+
+    /// Applies `key=value,key=value`. Letter case and spaces do not matter; the last value wins.
+    pub fn with_options(mut self, options: &str) -> Result<Self, Error> {
+        for option in options.split(',').filter(|option| !option.trim().is_empty()) {
+            let (key, value) = option.split_once('=').ok_or_else(|| {
+                bad_option(format_args!(
+                    "{} is not of the form key=value; {}",
+                    quote(option),
+                    list_keys()
+                ))
+            })?;
+            self.set(key, value, Source::Code, "")?;
+        }
+        Ok(self)
+    }
+
+    /// Chooses the monitors: names joined by `+`, `auto`, or `none`, which caches nothing.
+    ///
+    /// `auto` takes the first of `memhooks`, `ucx` and `uffd` that starts, and each GPU monitor
+    /// once its driver is in use. A named monitor that cannot start is an error.
+    pub fn with_monitors(mut self, monitors: &str) -> Result<Self, Error> {
+        self.set("monitors", monitors, Source::Code, "")?;
+        Ok(self)
+    }
+
+    /// Bounds the number of entries kept. `usize::MAX` means no bound.
+    pub fn with_max_entries(self, max_entries: usize) -> Self {
+        Self { max_entries, ..self }.set_by_code(Key::MaxEntries)
+    }
+
+    /// Bounds the bytes that this cache keeps. `usize::MAX` means no bound.
+    ///
+    /// Caches without a bound of their own share one: a quarter of the memory that the process
+    /// may use, and at most half of its [lock limit](crate::lock_limit).
+    pub fn with_max_bytes(self, max_bytes: usize) -> Self {
+        Self { max_bytes: Some(max_bytes), ..self }.set_by_code(Key::MaxBytes)
+    }
+
+    /// Runs `memhooks` and `uffd` together, asks the kernel on every hit, and caches no
+    /// file-backed or shared memory. If either monitor cannot start, opening the cache fails.
+    pub fn with_strict(self, strict: bool) -> Self {
+        Self { strict, ..self }.set_by_code(Key::Strict)
+    }
+
+    /// Without the background thread, the registrar is called only from the program's threads,
+    /// and freed memory stays pinned until a miss or [`Cache::reclaim`](crate::Cache::reclaim).
+    pub fn with_background(self, background: bool) -> Self {
+        Self { background, ..self }.set_by_code(Key::Background)
+    }
+
+    /// Whether `strict` is on.
+    pub fn is_strict(&self) -> bool {
+        self.strict
+    }
+
+    pub(crate) fn monitors(&self) -> &Choice {
+        &self.monitors
+    }
+
+    pub(crate) fn max_entries(&self) -> usize {
+        self.max_entries
+    }
+
+    /// `None` if the cache shares the default bound.
+    pub(crate) fn max_bytes(&self) -> Option<usize> {
+        self.max_bytes
+    }
+
+    pub(crate) fn has_background(&self) -> bool {
+        self.background
+    }
+
+    /// Every option, with its value and its source.
+    pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
+        KEYS.into_iter().map(|(key, _)| Setting { config: self, key })
+    }
+
+    fn set_by_code(mut self, key: Key) -> Self {
+        self.sources[key as usize] = Source::Code;
+        self
+    }
+
+    /// `place` goes before the text of an error.
+    fn set(
+        &mut self,
+        typed_key: &str,
+        typed_value: &str,
+        source: Source,
+        place: impl Display,
+    ) -> Result<(), Error> {
+        let letters = |key| normalise(key).filter(|c| !matches!(c, '_' | '-'));
+        let found = KEYS.into_iter().find(|(_, name)| letters(name).eq(letters(typed_key)));
+        let (key, name) = found.ok_or_else(|| {
+            bad_option(format_args!("{place}unknown option {}; {}", quote(typed_key), list_keys()))
+        })?;
+        let value = fmt::from_fn(|f| normalise(typed_value).try_for_each(|c| f.write_char(c)));
+        let value = heap::string(value).map_err(Error::no_memory)?;
+        let bad = |allowed: &dyn Display| {
+            bad_option(format_args!(
+                "{place}bad value {} for `{name}`: expected {allowed}",
+                quote(typed_value)
+            ))
+        };
+        match key {
+            Key::Monitors => {
+                self.monitors = Choice::parse(&value).map_err(|allowed| bad(&allowed))?
+            }
+            Key::MaxEntries => {
+                self.max_entries = quantity::count(&value).ok_or_else(|| bad(&quantity::COUNT))?
+            }
+            Key::MaxBytes => {
+                self.max_bytes = Some(quantity::size(&value).ok_or_else(|| bad(&quantity::SIZE))?)
+            }
+            Key::Strict => {
+                self.strict = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
+            }
+            Key::Background => {
+                self.background = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
+            }
+        }
+        self.sources[key as usize] = source;
+        Ok(())
+    }
+}
+
+/// Every option, in the form that [`Config::with_options`] reads.
+impl Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pair = |it| fmt::from_fn(move |f| write!(f, "{}={}", Setting::key(it), it.value()));
+        joined(|| self.settings().map(pair), ",").fmt(f)
+    }
+}
+
+fn normalise(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|c| !c.is_whitespace()).map(|c| c.to_ascii_lowercase())
+}
+
+fn list_keys() -> impl Display {
+    fmt::from_fn(|f| write!(f, "the options are {}", joined(|| KEYS.map(|(_, name)| name), ", ")))
+}
+
+/// The user's text for a message, cut short and with anything invisible spelled out.
+fn quote(text: &str) -> impl Display {
+    fmt::from_fn(move |f| {
+        let mut chars = text.trim().chars();
+        f.write_char('`')?;
+        chars.by_ref().take(64).try_for_each(|c| c.escape_debug().fmt(f))?;
+        f.write_str(if chars.next().is_some() { "...`" } else { "`" })
+    })
+}
+
+fn bad_option(message: fmt::Arguments<'_>) -> Error {
+    Error::new(ErrorKind::BadOption, heap::text(message))
+}

@@ -1,0 +1,109 @@
+//! A radix table from addresses to entries. Reading takes no lock, and [`Table::walk`] is on the
+//! event path: it does not allocate, wait or panic.
+//!
+//! An entry is put in every slot that its range fills, at the highest level that fits, so a huge
+//! entry takes few slots. At its ends it takes a branch's slot too, if that is empty, and
+//! otherwise shares it through a leaf. Addresses wrap around the root. None of that does harm,
+//! because every reader compares ranges. A slot holds a chain: links that each carry an entry,
+//! and then a last word that is an entry, a branch or a leaf.
+//!
+//! One writer at a time changes the table, each time by a single store. A link that it takes out
+//! still leads to the rest of its chain, and is reused only after the walks of that moment have
+//! ended. A branch or a leaf goes only when it is empty, so a walk that is still in it has nothing
+//! to miss, and it is reused at once. A lookup is not waited for. Any reader may stray into reused
+//! memory, which keeps its type, and then finds nothing, or an entry that it goes on to check.
+
+mod leaf;
+mod node;
+mod writer;
+
+pub(crate) use writer::Writer;
+
+use crate::index::entry::Entry;
+
+use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
+use monitor_core::AddrRange;
+use node::{Root, Span, Word};
+
+/// All zeroes is the empty table.
+#[derive(Default)]
+pub(crate) struct Table {
+    root: Root,
+}
+
+impl Table {
+    /// The first entry at `addr`. Usually it is the only one.
+    #[inline]
+    pub(crate) fn first(&self, addr: usize) -> Option<&'static Entry> {
+        let granule = addr >> GRANULE_BITS;
+        let mut word = self.root.at(granule);
+        if let Some(branch) = word.branch() {
+            word = branch.at(granule);
+        } else {
+            std::hint::cold_path();
+        }
+        if word.entry().is_none() {
+            std::hint::cold_path();
+            word = word.leaf().map_or(word, |leaf| leaf.hint(granule));
+            if word.entry().is_none() {
+                std::hint::cold_path();
+                word = word.link()?.entry.get();
+            }
+        }
+        word.entry()
+    }
+
+    /// An entry at `addr` that `accept` likes.
+    #[inline]
+    pub(crate) fn find(
+        &self,
+        addr: usize,
+        accept: impl Fn(&Entry) -> bool,
+    ) -> Option<&'static Entry> {
+        let (granule, mut found) = (addr >> GRANULE_BITS, None);
+        self.walk_span(Span { first: granule, last: granule }, |entry| {
+            found = found.or_else(|| accept(entry).then_some(entry));
+        });
+        found
+    }
+
+    /// Visits, perhaps more than once, every entry that overlaps `range` and is in the table
+    /// throughout, and perhaps others. The caller is the writer, or one of its `Readers`.
+    #[inline]
+    pub(crate) fn walk(&self, range: AddrRange, visit: impl FnMut(&'static Entry)) {
+        if !range.is_empty() {
+            self.walk_span(Span::of(range), visit);
+        }
+    }
+
+    #[inline(always)]
+    fn walk_span(&self, span: Span, mut visit: impl FnMut(&'static Entry)) {
+        for (slot, part) in self.root.parts(span) {
+            let Some(branch) = slot.get().follow(&mut visit).branch() else { continue };
+            for (slot, part) in branch.parts(part) {
+                let Some(leaf) = slot.get().follow(&mut visit).leaf() else { continue };
+                for (_, way) in leaf.ways_in(part) {
+                    way.get().follow(&mut visit);
+                }
+            }
+        }
+    }
+
+    /// Whether a look at a slot or two shows that a walk would meet no entry that `matters`.
+    #[inline(always)]
+    pub(crate) fn is_clear(&self, range: AddrRange, matters: impl Fn(&Entry) -> bool) -> bool {
+        if range.is_empty() {
+            return true;
+        }
+        let is_idle =
+            |word: Word| word == Word::EMPTY || word.entry().is_some_and(|entry| !matters(entry));
+        let (first, last) = (range.start() >> GRANULE_BITS, (range.end() - 1) >> GRANULE_BITS);
+        let word = self.root.at(first);
+        (first ^ last) >> (BRANCH_BITS + LEAF_BITS) == 0
+            && word.branch().map_or(word == Word::EMPTY, |branch| {
+                (last >> LEAF_BITS) - (first >> LEAF_BITS) < 2
+                    && is_idle(branch.at(first))
+                    && is_idle(branch.at(last))
+            })
+    }
+}

@@ -1,0 +1,47 @@
+//! The monitors that this build has, and starting one of them.
+
+use crate::terms::{Error, ErrorKind};
+use monitor_core::internal::{heap, registered_monitors};
+use monitor_core::{DeviceMonitor, Monitor, Refusal, manual};
+use std::fmt::Display;
+
+/// The monitors that the `monitors` option can name: those compiled in, then third parties'.
+pub fn available_monitors() -> impl Iterator<Item = &'static dyn Monitor> {
+    let built_in = [
+        #[cfg(feature = "memhooks")]
+        monitor_memhooks::MONITOR,
+        #[cfg(feature = "ucx")]
+        monitor_ucx::MONITOR,
+        #[cfg(feature = "uffd")]
+        monitor_uffd::MONITOR,
+        #[cfg(feature = "cuda")]
+        monitor_cuda::MONITOR,
+        #[cfg(feature = "hip")]
+        monitor_hip::MONITOR,
+        manual::MONITOR,
+    ];
+    built_in.into_iter().chain(registered_monitors())
+}
+
+pub(crate) fn device_monitors() -> impl Iterator<Item = &'static dyn DeviceMonitor> {
+    available_monitors().filter_map(Monitor::as_device)
+}
+
+/// Starts a monitor, and logs how that went.
+pub(super) fn start(monitor: &dyn Monitor) -> Result<(), Refusal> {
+    let name = monitor.name();
+    let result =
+        monitor.start().inspect(|()| tracing::info!(monitor = name, "the monitor is running"));
+    result.inspect_err(|why| tracing::info!(monitor = name, %why, "the monitor cannot start"))
+}
+
+/// Starts a monitor without which the cache does not open. In the error, `role` follows its name.
+pub(super) fn require(monitor: &dyn Monitor, role: &str) -> Result<(), Error> {
+    let name = monitor.name();
+    start(monitor)
+        .map_err(|why| unavailable(format_args!("monitor `{name}`{role} cannot start: {why}")))
+}
+
+pub(super) fn unavailable(message: impl Display) -> Error {
+    Error::new(ErrorKind::MonitorUnavailable, heap::text(message))
+}
