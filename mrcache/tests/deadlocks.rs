@@ -1,5 +1,8 @@
 //! The orders of events that have deadlocked other caches, each forced.
 
+#[cfg(target_arch = "x86_64")]
+#[path = "stepping/places.rs"]
+mod places;
 mod recorder;
 #[cfg(target_arch = "x86_64")]
 mod stepping;
@@ -94,19 +97,21 @@ mod at_every_instruction {
     static TARGET: AtomicUsize = AtomicUsize::new(0);
     static STOPS: AtomicUsize = AtomicUsize::new(0);
 
-    /// Steps through a miss, a hit, a merge, a clone, an eviction, a reclaim and a flush, while
-    /// `handler` discards the target page, which shares its slots in the table with theirs.
-    fn step_through_the_cache(handler: stepping::Handler) {
+    /// Steps through a miss, a hit, a merge, a clone, an eviction, an event and a flush, while
+    /// `stop` discards the target page, which shares its slots in the table with theirs.
+    fn step_through_the_cache(stop: fn()) {
         let memory = Pages::new(16);
         let (cache, probe) = open("monitors=memhooks,background=off,max_entries=2");
         let neighbour =
             cache.acquire_addr(memory.addr, 3 * page_size(), Access::REMOTE_READ).unwrap();
         TARGET.store(memory.addr, SeqCst);
-        stepping::step_through(handler, || {
+        places::stop_at_each(stop, || {
             key(&cache, span(&memory, 1, 2));
             drop(take(&cache, span(&memory, 1, 1)).clone());
             [2, 6, 8].into_iter().for_each(|first| _ = key(&cache, span(&memory, first, 2)));
-            key(&cache, span(&memory, 0, 1));
+            // The flush's walk of the table is not stepped to its end, so this one is.
+            cache.invalidate(span(&memory, 8, 1));
+            [12, 0].into_iter().for_each(|first| _ = key(&cache, span(&memory, first, 1)));
             cache.flush().unwrap();
         });
         let counters = cache.counters();
@@ -117,19 +122,9 @@ mod at_every_instruction {
         assert!(neighbour.is_retired() && probe.live() == 1 && STOPS.load(SeqCst) > 5000);
     }
 
-    /// Whether the thread is at this instruction for one of the first few times.
-    fn is_new_place(context: &libc::ucontext_t) -> bool {
-        static VISITS: [AtomicUsize; 1 << 22] = [const { AtomicUsize::new(0) }; 1 << 22];
-        let place = context.uc_mcontext.gregs[libc::REG_RIP as usize] as usize;
-        VISITS[place % VISITS.len()].fetch_add(1, SeqCst) < 2
-    }
-
     #[test]
     fn an_unmap_from_a_signal_handler_completes() {
-        extern "C" fn unmap(_: libc::c_int, _: &libc::siginfo_t, context: &mut libc::ucontext_t) {
-            if !is_new_place(context) {
-                return;
-            }
+        fn unmap() {
             let (page, flags) =
                 (TARGET.load(SeqCst) as *mut _, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
             // SAFETY: the page is the test's, and nothing is in it. No other thread maps memory.
@@ -167,16 +162,10 @@ mod at_every_instruction {
     #[test]
     fn lock_inversion() {
         static PIPES: OnceLock<[(std::io::PipeReader, std::io::PipeWriter); 2]> = OnceLock::new();
-        extern "C" fn wait_for_the_other(
-            _: libc::c_int,
-            _: &libc::siginfo_t,
-            context: &mut libc::ucontext_t,
-        ) {
-            if is_new_place(context) {
-                let [(_, go), (done, _)] = PIPES.get().unwrap();
-                { go }.write_all(&[0]).and_then(|()| { done }.read_exact(&mut [0])).unwrap();
-                STOPS.fetch_add(1, SeqCst);
-            }
+        fn wait_for_the_other() {
+            let [(_, go), (done, _)] = PIPES.get().unwrap();
+            { go }.write_all(&[0]).and_then(|()| { done }.read_exact(&mut [0])).unwrap();
+            STOPS.fetch_add(1, SeqCst);
         }
         isolated(|| {
             let [(go, _), (_, done)] =
