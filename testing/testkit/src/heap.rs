@@ -2,6 +2,7 @@
 
 use crate::in_fork;
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 /// The `#[global_allocator]` of a test that calls [`with_each_allocation_failing`].
@@ -12,10 +13,13 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 static FIRST: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LAST: AtomicUsize = AtomicUsize::new(0);
 
+thread_local!(static IS_SPARED: Cell<bool> = const { Cell::new(false) });
+
 // SAFETY: every block is `System`'s.
 unsafe impl GlobalAlloc for FailingHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if (FIRST.load(SeqCst)..=LAST.load(SeqCst)).contains(&COUNT.fetch_add(1, SeqCst)) {
+        let failing = FIRST.load(SeqCst)..=LAST.load(SeqCst);
+        if !IS_SPARED.get() && failing.contains(&COUNT.fetch_add(1, SeqCst)) {
             return std::ptr::null_mut();
         }
         // SAFETY: the caller's promise.
@@ -58,4 +62,13 @@ pub fn with_each_allocation_failing<T>(attempt: impl Fn() -> T, check: impl Fn(T
         has_failed.load(SeqCst)
     };
     (0..).take_while(|&nth| fail(nth, nth) && fail(nth, usize::MAX)).count()
+}
+
+/// Runs a step of such an attempt that is allowed to allocate as ordinary Rust does. None of the
+/// calling thread's allocations fails meanwhile.
+pub fn with_memory<T>(step: impl FnOnce() -> T) -> T {
+    let was_spared = IS_SPARED.replace(true);
+    let result = step();
+    IS_SPARED.set(was_spared);
+    result
 }

@@ -5,9 +5,10 @@ mod heap;
 mod memory;
 mod process;
 mod seccomp;
+mod watchdog;
 
 pub use cc::{cc, scratch_dir, workspace_root};
-pub use heap::{FailingHeap, with_each_allocation_failing};
+pub use heap::{FailingHeap, with_each_allocation_failing, with_memory};
 pub use memory::{Pages, page_size};
 pub use process::{
     drop_privileges, eventually, in_fork, isolated, isolated_with, run, skip, skip_without_gpu,

@@ -1,5 +1,6 @@
 //! A process for each test, under a watchdog.
 
+use crate::watchdog::Watchdog;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-const WATCHDOG: Duration = Duration::from_secs(180);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const CHILD: &str = "TESTKIT_CHILD";
 const FINISHED: &str = "testkit: the body ran to its end";
 
@@ -50,22 +51,12 @@ pub fn run(command: &mut Command) -> String {
     let mut child =
         command.process_group(0).spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     command.stdout(Stdio::null()).stderr(Stdio::null()); // Closes our ends of the pipe.
-    let (sender, receiver) = std::sync::mpsc::channel();
-    let group = child.id() as libc::pid_t;
-    let watchdog = thread::spawn(move || {
-        let hung = receiver.recv_timeout(WATCHDOG).is_err();
-        if hung {
-            // SAFETY: the group is the one that we made for the child.
-            unsafe { libc::kill(-group, libc::SIGKILL) };
-        }
-        hung
-    });
+    let watchdog = Watchdog::over_group(child.id());
     let mut output = Vec::new();
     reader.read_to_end(&mut output).expect("the pipe reads");
     let status = child.wait().expect("the child can be waited for");
-    let _ = sender.send(());
     let output = String::from_utf8_lossy(&output).into_owned();
-    assert!(!watchdog.join().expect("the watchdog ends"), "{command:?} hung:\n{output}");
+    assert!(!watchdog.has_struck(), "{command:?} hung:\n{output}");
     assert!(status.success(), "{command:?} ended with {status}:\n{output}");
     output
 }
@@ -109,7 +100,7 @@ pub fn drop_privileges(bytes: u64) {
 /// Waits for something that another thread must bring about, and panics if it does not.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + WATCHDOG / 6;
+    let deadline = Instant::now() + LONGEST_WAIT;
     while !holds() {
         assert!(Instant::now() < deadline, "never happened: {what}");
         thread::sleep(Duration::from_millis(1));
