@@ -7,6 +7,7 @@ mod gpu;
 mod guest;
 mod install;
 mod matrix;
+mod missing;
 mod platforms;
 mod shell;
 mod soak;

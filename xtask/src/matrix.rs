@@ -2,8 +2,8 @@
 
 mod grid;
 
-use crate::guest;
 use crate::shell::{self, cargo, root, target_dir, tools_dir};
+use crate::{guest, missing};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use grid::Grid;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,8 @@ Parts (all by default; with a filter, `host`):
   features   build mrcache with each feature alone, with none and with all
   gpu        the GPU scenarios
   platforms  other processors and C libraries
+
+What needs a tool that this machine lacks is skipped and listed. In CI that is a failure.
 
 Filters: --scenario, --registrar, --allocator, --monitors
   cargo xtask matrix --scenario munmap,guard/libc --monitors strict --allocator jemalloc";
@@ -49,12 +51,15 @@ pub fn run(args: &[String]) -> Result<()> {
     }
 
     let program = build_conformance()?;
-    let mut grid = Grid::new(env::var_os("CI").is_some_and(|ci| !ci.is_empty()));
+    let mut grid = Grid::new(missing::is_ci());
     for part in PARTS.into_iter().filter(|part| parts.contains(part)) {
         eprintln!("{part}:");
         match part {
             "host" => grid.add_cells(part, &shell::read(&mut on_host(&program, &filters))?)?,
-            "guest" => grid.add_cells(part, &guest::read(&in_guest(&program, &filters))?)?,
+            "guest" => match guest::read(&in_guest(&program, &filters)) {
+                Ok(cells) => grid.add_cells(part, &cells)?,
+                Err(error) => grid.add_check("the scenarios in the guest", Err(error)),
+            },
             "table" => grid.add_check("docs/coverage.md", table(&program, write)),
             "features" => features(&mut grid),
             "gpu" => gpu(&mut grid),

@@ -4,6 +4,7 @@
 mod build;
 mod table;
 
+use crate::missing::{self, Missing};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -43,11 +44,12 @@ pub fn run(args: &[String]) -> Result<()> {
         .iter()
         .filter(|platform| names.is_empty() || names.iter().any(|name| matches(platform, name)));
 
-    let (mut columns, mut surprises) = (Vec::new(), Vec::new());
+    let (mut columns, mut surprises, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
     for platform in chosen {
         eprintln!("testing on {}", platform.name);
         let results = test(platform, tests).unwrap_or_else(|error| {
-            surprises.push(format!("{}: {error:#}", platform.name));
+            let list = if missing::is_missing(&error) { &mut skipped } else { &mut surprises };
+            list.push(format!("{}: {error:#}", platform.name));
             Results::new()
         });
         let failed = results.iter().filter(|(_, passed)| !**passed);
@@ -56,10 +58,14 @@ pub fn run(args: &[String]) -> Result<()> {
     }
     print_grid(&columns);
     ensure!(surprises.is_empty(), "\n{}", surprises.join("\n"));
+    ensure!(skipped.is_empty(), Missing(format!("not run:\n  {}", skipped.join("\n  "))));
     Ok(())
 }
 
 fn test(platform: &Platform, filters: &[String]) -> Result<Results> {
+    if let Some(emulator) = platform.runner().first() {
+        missing::program(emulator, "platforms")?;
+    }
     let mut results = Results::new();
     for program in platform.build.test_programs()? {
         results.extend(run_program(platform, &program, filters)?);

@@ -2,7 +2,7 @@
 //! they are on the latest kernel, so it is the same on every machine.
 
 use crate::route::Route;
-use crate::scenario::Way;
+use crate::way::Way;
 use crate::{MONITOR_SETS, Outcome, ways};
 use std::fmt::Write;
 

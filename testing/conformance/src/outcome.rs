@@ -11,6 +11,8 @@ pub enum Outcome {
     Uncached,
     /// The next request got the old pages.
     Stale,
+    /// A race that has a known gap did not fall into it this time.
+    Eluded,
     /// The monitor cannot work under this allocator, and said so.
     Refused,
     /// The scenario needs a later kernel.
@@ -22,10 +24,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Fresh,
         Self::Uncached,
         Self::Stale,
+        Self::Eluded,
         Self::Refused,
         Self::NotApplicable,
         Self::Skipped,
@@ -34,7 +37,7 @@ impl Outcome {
 
     /// One word.
     pub fn name(self) -> &'static str {
-        ["fresh", "uncached", "stale", "refused", "inapplicable", "skipped", "failed"]
+        ["fresh", "uncached", "stale", "eluded", "refused", "inapplicable", "skipped", "failed"]
             [self as usize]
     }
 

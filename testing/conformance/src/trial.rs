@@ -1,8 +1,8 @@
 //! The steps that all scenarios share: cache a buffer, change it, and ask for it again.
 
+use crate::monitor_set::MonitorSet;
 use crate::outcome::{Attempt, Outcome, Setback, require};
 use crate::route::Route;
-use crate::scenario::MonitorSet;
 use crate::span::Span;
 use crate::subject::{Backend, Pin, Subject};
 use std::io;

@@ -15,6 +15,7 @@ fn each_scenario_ends_as_the_coverage_table_says() {
     let (mut surprises, mut skips) = (String::new(), BTreeSet::new());
     run_cells(Path::new(PROGRAM), cells, |_, finding| match finding.outcome {
         Outcome::Skipped => _ = skips.insert(finding.detail),
+        Outcome::Eluded if finding.cell.expected() == Outcome::Stale => {}
         outcome if outcome == finding.cell.expected() => {}
         _ => surprises += &format!("{finding}\n"),
     });

@@ -1,7 +1,7 @@
 //! Building the stand-in drivers against the vendors' headers.
 
 use crate::shell::{self, root, target_dir, tools_dir};
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -27,9 +27,7 @@ pub fn out_dir(name: &str) -> Result<PathBuf> {
 
 /// A file that `.ci/setup/60-gpu.sh` installs.
 pub fn installed(path: impl AsRef<Path>) -> Result<PathBuf> {
-    let path = tools_dir().join(path);
-    ensure!(path.exists(), "{} is missing: `.ci/run gpu` installs it", path.display());
-    Ok(path)
+    crate::missing::file(tools_dir().join(path), "gpu")
 }
 
 pub fn cc() -> Command {

@@ -2,6 +2,7 @@
 //!
 //! They are unpacked, not installed: that needs no privilege and changes nothing on this machine.
 
+use crate::missing::Missing;
 use crate::shell::{self, tools_dir};
 use anyhow::{Context, Result};
 use std::collections::BTreeSet;
@@ -25,7 +26,8 @@ pub fn unpacked() -> Result<PathBuf> {
     let contents = format!("{PACKAGES}\n{MODULES}\n");
     if fs::read_to_string(dir.join("contents")).ok().as_ref() != Some(&contents) {
         eprintln!("guest: unpacking Debian's packages in {}", dir.display());
-        unpack(&dir).context("the guest needs Debian 12 on x86-64, after `apt-get update`")?;
+        let needs = "the guest needs Debian 12 on x86-64, after `apt-get update`";
+        unpack(&dir).context(Missing(needs.into()))?;
         fs::write(dir.join("contents"), contents)?;
     }
     Ok(dir)

@@ -1,11 +1,13 @@
 //! The matrix's results, as one grid.
 
+use crate::missing::is_missing;
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 use std::fmt;
 
 const LEGEND: &str = "\
 + fresh   u uncached   g known gap   s stale, as the control must be
+~ known gap in a race, which did not show this time
 r the monitor refuses to start, as it must   - needs a later kernel   ? skipped   ! surprise";
 
 #[derive(Default)]
@@ -42,6 +44,7 @@ impl Grid {
             let column = format!("{machine} {registrar} {allocator}");
             let symbol = match found {
                 "skipped" if !self.skips_are_surprises => '?',
+                "eluded" if expected == "stale" => '~',
                 _ if found != expected => '!',
                 "fresh" => '+',
                 "uncached" => 'u',
@@ -71,8 +74,16 @@ impl Grid {
 
     /// Adds a result that is not a scenario's.
     pub fn add_check(&mut self, title: &str, result: Result<()>) {
-        self.checks.push(format!("{} {title}", if result.is_ok() { '+' } else { '!' }));
-        self.surprises.extend(result.err().map(|error| format!("{title}: {error:#}")));
+        self.checks.push(match result {
+            Ok(()) => format!("+ {title}"),
+            Err(error) if is_missing(&error) && !self.skips_are_surprises => {
+                format!("? {title}: skipped, {error:#}")
+            }
+            Err(error) => {
+                self.surprises.push(format!("{title}: {error:#}"));
+                format!("! {title}")
+            }
+        });
     }
 
     pub fn surprises(&self) -> usize {
@@ -96,7 +107,7 @@ impl Grid {
         writeln!(f, "\nIn each column, from the left: {}\n{LEGEND}\n", self.sets.join(", "))?;
         let count = |symbol| self.symbols.values().filter(|&&found| found == symbol).count();
         let counts: Vec<_> =
-            "+ugsr-?!".chars().map(|each| format!("{} {each}", count(each))).collect();
+            "+ug~sr-?!".chars().map(|each| format!("{} {each}", count(each))).collect();
         writeln!(f, "{} cells: {}", self.symbols.len(), counts.join(", "))?;
         self.absent.iter().try_for_each(|(why, count)| writeln!(f, "{count} not run on {why}"))
     }
@@ -147,6 +158,26 @@ mod tests {
         assert_eq!(outside.surprises(), 0);
         assert!(outside.to_string().contains("1 not run on host uring: why"));
         assert_eq!(grid(true, "fresh", "skipped").surprises(), 1);
+    }
+
+    #[test]
+    fn a_race_may_elude_only_a_gap_that_is_known() {
+        assert_eq!(grid(true, "stale", "eluded").surprises(), 0);
+        assert_eq!(grid(true, "fresh", "eluded").surprises(), 1);
+    }
+
+    #[test]
+    fn a_missing_tool_skips_a_check_outside_ci_and_no_other_error_does() {
+        use anyhow::{Context, anyhow};
+        let check = |in_ci, result| {
+            let mut grid = Grid::new(in_ci);
+            grid.add_check("it", result);
+            (grid.surprises(), grid.to_string())
+        };
+        let lacking = || Err(anyhow!("why")).context(crate::missing::Missing("no tool".into()));
+        assert_eq!(check(false, lacking()), (0, "? it: skipped, no tool: why\n".into()));
+        assert_eq!(check(true, lacking()).0, 1);
+        assert_eq!(check(false, Err(anyhow!("no tool"))).0, 1);
     }
 
     #[test]

@@ -1,11 +1,9 @@
 //! Building the tests for another processor or C library.
 
-use crate::shell;
-use anyhow::{Result, ensure};
-use std::path::{Path, PathBuf};
+use crate::{missing, shell};
+use anyhow::Result;
+use std::path::PathBuf;
 use std::process::Command;
-
-const SETUP: &str = "`.ci/run platforms` installs what is needed";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Build {
@@ -30,9 +28,7 @@ fn glibc_sysroot(version: &str) -> Result<PathBuf> {
 }
 
 fn tool(name: &str) -> Result<PathBuf> {
-    let path = shell::tools_dir().join(name);
-    ensure!(path.exists(), "{} is missing; {SETUP}", path.display());
-    Ok(path)
+    missing::file(shell::tools_dir().join(name), "platforms")
 }
 
 impl Build {
@@ -61,8 +57,10 @@ impl Build {
             "--target",
             self.target(),
         ]))?;
-        let libraries = Path::new(libraries.trim());
-        ensure!(libraries.exists(), "Rust's {} target is missing; {SETUP}", self.target());
+        missing::file(libraries.trim().into(), "platforms")?;
+        if let Some(prefix) = self.cross_prefix() {
+            missing::program(&format!("{prefix}-gcc"), "platforms")?;
+        }
 
         // Builds for one target differ in their flags, so each has a folder of its own.
         let dir = shell::target_dir().join("platforms").join(format!("{self:?}").to_lowercase());

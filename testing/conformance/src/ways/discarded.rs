@@ -3,9 +3,9 @@
 use super::huge_page;
 use crate::outcome::Attempt;
 use crate::route::Route;
-use crate::scenario::{Memory, Sign, Way};
 use crate::span::{HUGE_PAGE, PAGES, Span, checked, memory_file};
 use crate::trial::Trial;
+use crate::way::{Memory, Sign, Way};
 use libc::{MADV_DONTNEED, MAP_PRIVATE, MAP_SHARED};
 use std::fs::File;
 

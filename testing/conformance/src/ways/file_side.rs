@@ -1,9 +1,9 @@
 //! Pages that change although no call names their address.
 
 use crate::outcome::Attempt;
-use crate::scenario::{Memory, Sign, Way};
 use crate::span::{Span, checked, memory_file};
 use crate::trial::Trial;
+use crate::way::{Memory, Sign, Way};
 use libc::{MAP_PRIVATE, MAP_SHARED};
 use std::os::fd::AsRawFd;
 

@@ -3,9 +3,9 @@
 use crate::child::fork;
 use crate::outcome::{Attempt, Outcome, require};
 use crate::route::Route;
-use crate::scenario::{Sign, Way};
 use crate::span::Span;
 use crate::trial::Trial;
+use crate::way::{Sign, Way};
 use mrcache::ErrorKind;
 use std::io::{self, Read};
 use std::process::Command;

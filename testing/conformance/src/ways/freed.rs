@@ -3,9 +3,9 @@
 use crate::allocator::trim;
 use crate::outcome::{Attempt, Setback, require};
 use crate::route::Route;
-use crate::scenario::Way;
 use crate::span::{PAGES, Span, memory_file};
 use crate::trial::Trial;
+use crate::way::Way;
 use std::ffi::CString;
 use std::hint::black_box;
 use std::io::Write;

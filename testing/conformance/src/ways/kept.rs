@@ -2,9 +2,9 @@
 
 use crate::outcome::Attempt;
 use crate::route::Route;
-use crate::scenario::{Memory, Sign, Way};
 use crate::span::{HUGE_PAGE, Span, memory_file};
 use crate::trial::Trial;
+use crate::way::{Memory, Sign, Way};
 use std::io;
 
 const MADV_COLLAPSE: i32 = 25;

@@ -1,8 +1,8 @@
 //! Pages that another mapping replaces in one step.
 
 use super::{HUGETLB, attach_segment, huge_page, no_huge_page};
-use crate::scenario::{Memory, Sign, Way};
 use crate::span::{ANONYMOUS, PAGES, Span, memory_file};
+use crate::way::{Memory, Sign, Way};
 use libc::{MAP_FIXED, MAP_SHARED};
 use testkit::page_size;
 

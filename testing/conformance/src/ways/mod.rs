@@ -11,8 +11,8 @@ mod unmapped;
 
 use crate::outcome::{Attempt, Setback};
 use crate::route::Route;
-use crate::scenario::Way;
 use crate::span::{ANONYMOUS, HUGE_PAGE, Span, checked};
+use crate::way::Way;
 use std::io;
 
 /// The ways, under their headings in the coverage table.

@@ -3,9 +3,9 @@
 use super::{HUGETLB, attach_segment, huge_page, no_huge_page};
 use crate::outcome::{Attempt, Outcome, Setback, require};
 use crate::route::Route;
-use crate::scenario::{Memory, Sign, Way};
 use crate::span::{PAGES, Span, memory_file};
 use crate::trial::Trial;
+use crate::way::{Memory, Sign, Way};
 use std::io;
 use testkit::page_size;
 
