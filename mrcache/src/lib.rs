@@ -20,7 +20,7 @@ mod terms;
 
 #[doc(hidden)]
 pub use api::Attempt;
-pub use api::{Cache, Handle};
+pub use api::{Cache, Handle, reclaim_freed};
 pub use config::{Config, Setting, Source};
 pub use engine::AcquireOptions;
 pub use limits::lock_limit;

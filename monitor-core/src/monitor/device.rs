@@ -41,7 +41,7 @@ impl fmt::Display for MemoryKind {
     }
 }
 
-/// One allocation, as its driver describes it.
+/// One allocation, or a run of mappings that touch, as its driver describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Allocation {
@@ -93,6 +93,26 @@ pub trait DeviceMonitor: Sync {
     /// The allocation that contains `addr`, or `None` if the driver does not know the address.
     /// An error says what is missing, or what the driver answered.
     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal>;
+
+    /// As [`classify`](Self::classify) for the start of `range`. Where one registration can span
+    /// several of the driver's mappings, the answer stands for all those that `range` touches,
+    /// and stops being current when any one of them goes.
+    fn classify_range(&self, range: AddrRange) -> Result<Option<Allocation>, Refusal> {
+        self.classify(range.start())
+    }
+
+    /// Arranges that the driver's synchronous copies into `range` have landed when they return,
+    /// so that a NIC does not read the old bytes. An error fails the request. Called before every
+    /// registration of device memory, cached or not.
+    fn order_copies(&self, _range: AddrRange) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Why a NIC cannot pin this allocation by its address, if the driver says so. Asked only
+    /// after a registration has failed.
+    fn obstacle(&self, _allocation: &Allocation) -> Option<&'static str> {
+        None
+    }
 
     /// Readies device memory for RDMA, and promises to report when the allocation has gone.
     /// Called before every registration, cached or not.

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 mod cache;
+mod freed;
 mod handle;
 
 pub use cache::{Attempt, Cache};
+pub use freed::reclaim_freed;
 pub use handle::Handle;

@@ -23,6 +23,8 @@ pub(crate) trait Backend: Send + Sync {
     /// # Safety
     /// The caller has the entry to itself, and it has a key, which this takes.
     unsafe fn deregister(&self, entry: &Entry) -> Result<(), Failure>;
+
+    fn locks_device_memory(&self) -> bool;
 }
 
 /// A store's hold on its registrar. It ends once the cache and its last entry have gone.
@@ -77,6 +79,10 @@ pub(crate) unsafe fn key<K>(entry: &Entry) -> &K {
 }
 
 impl<R: Registrar> Backend for R {
+    fn locks_device_memory(&self) -> bool {
+        Failure::catch(|| Ok(Registrar::locks_device_memory(self))).unwrap_or(true)
+    }
+
     unsafe fn register(&self, entry: &Entry) -> Result<(), Failure> {
         let cell = entry.details.key.0.get();
         let register = || Failure::catch(|| Registrar::register(self, &entry.request()));

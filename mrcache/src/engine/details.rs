@@ -64,6 +64,8 @@ pub(crate) struct Rest {
     pub(crate) neighbours: Cell<Option<(&'static Entry, &'static Entry)>>,
     /// Whether it counts against the limits, and its registrar has yet to hear of its retirement.
     pub(crate) kept: Cell<bool>,
+    /// Whether its bytes are left out of the limit. See `Wish::is_exempt`.
+    pub(crate) exempt: Cell<bool>,
     /// Whether it is known to have been hit since the ring's hand last passed.
     pub(crate) used: Cell<bool>,
 }

@@ -98,10 +98,20 @@ impl Ledger {
     }
 
     /// Counts an entry that has been put in the table.
-    pub(crate) fn keep(&mut self, store: &Store, entry: &'static Entry) {
+    pub(crate) fn keep(&mut self, store: &Store, entry: &'static Entry, is_exempt: bool) {
         self.ring.push(entry);
+        entry.details.exempt.set(is_exempt);
         entry.details.kept.set(true);
         self.account(store, entry, 1);
+    }
+
+    /// Counts the bytes of a placeholder that was taken to be exempt.
+    pub(crate) fn end_exemption(&mut self, store: &Store, entry: &Entry) {
+        if entry.details.kept.get() && entry.details.exempt.get() {
+            self.account(store, entry, -1);
+            entry.details.exempt.set(false);
+            self.account(store, entry, 1);
+        }
     }
 
     /// Stops counting an entry. Returns whether it was still counted.
@@ -114,7 +124,8 @@ impl Ledger {
     }
 
     fn account(&mut self, store: &Store, entry: &Entry, sign: isize) {
-        let bytes = sign.wrapping_mul(entry.range().len() as isize);
+        let len = if entry.details.exempt.get() { 0 } else { entry.range().len() };
+        let bytes = sign.wrapping_mul(len as isize);
         self.kept.entries = self.kept.entries.wrapping_add_signed(sign);
         self.kept.bytes = self.kept.bytes.wrapping_add_signed(bytes);
         if entry.state().check().needs_sweeps() {
@@ -133,6 +144,12 @@ impl Ledger {
             self.kept.bytes
         };
         kept.saturating_add(more).saturating_sub(self.limits.bytes)
+    }
+
+    /// Whether an entry of `len` bytes fits, in the place of others that have `replaced` bytes.
+    pub(crate) fn has_room_for(&self, store: &Store, len: usize, replaced: usize) -> bool {
+        len <= self.limits.largest_entry()
+            && self.excess_bytes(store, len.saturating_sub(replaced)) == 0
     }
 
     /// Undoes the publishing and keeping of a placeholder.

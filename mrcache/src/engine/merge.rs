@@ -40,6 +40,9 @@ pub(crate) struct Wish {
     pub(crate) check: Check,
     /// The store's count from before the pages were watched.
     pub(crate) upheavals: u64,
+    /// The default limit on bytes is there for the host's memory and the lock limit, so it leaves
+    /// out device memory that uses neither.
+    pub(crate) is_exempt: bool,
 }
 
 impl Wish {
@@ -124,8 +127,7 @@ impl Ledger {
                 }
                 if range.len() > best.range.len()
                     && range.len() <= credit
-                    && range.len() <= self.limits.largest_entry()
-                    && self.excess_bytes(store, range.len().saturating_sub(replaces)) == 0
+                    && (wish.is_exempt || self.has_room_for(store, range.len(), replaces))
                 {
                     best = Plan { range, merged: [left, right], replaces };
                 }

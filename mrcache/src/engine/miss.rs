@@ -6,7 +6,7 @@ use crate::engine::merge::{Plan, Wish};
 use crate::engine::reclaim::BATCH;
 use crate::index::entry::Entry;
 use crate::index::hold::{Block, Hold};
-use crate::registrar::Failure;
+use crate::registrar::{Failure, note_device_registration};
 use crate::watch::Check;
 use crate::watch::Place;
 use crate::{Access, AcquireOptions, Error, Request, Uncached, UncachedReason};
@@ -51,7 +51,8 @@ impl Instance {
         let place = self.monitors.locate(asked, options.kind)?;
         let request =
             Request::new(place.clip(asked.to_pages()), access).with_origin(*place.origin());
-        let mut wish = Wish { request, asked, check: Check::Nothing, upheavals: 0 };
+        let is_exempt = self.limits.shared && !self.is_locked(&request);
+        let mut wish = Wish { request, asked, check: Check::Nothing, upheavals: 0, is_exempt };
         tracing::debug!(range = %asked, ?access, kind = %wish.request.location().kind, "miss");
         let watched = match uncached {
             Some(why) => Err(why),
@@ -63,11 +64,20 @@ impl Instance {
         }
     }
 
+    /// Whether the kernel charges a registration of this memory to the lock limit.
+    #[inline]
+    fn is_locked(&self, request: &Request) -> bool {
+        // SAFETY: the cache is open.
+        request.origin().device().is_none()
+            || unsafe { self.backend.as_ref() }.locks_device_memory()
+    }
+
     /// Has the pages watched, and notes what a hit on them must check.
     #[inline]
     fn watch(&self, wish: &mut Wish, place: &Place) -> Result<(), Uncached> {
         let range = wish.request.range();
-        if range.len() > self.limits.largest_entry() {
+        let counted = if wish.is_exempt { 1 } else { range.len() };
+        if counted > self.limits.largest_entry() {
             return Err(TOO_LARGE);
         }
         let mut may_repeat = true;
@@ -88,6 +98,9 @@ impl Instance {
         loop {
             let (entry, plan) = self.place(wish, may_merge).map_err(Setback::Uncached)?;
             let registered = self.register(entry, !plan.is_merge());
+            if wish.is_exempt && self.is_locked(&wish.request) {
+                store.lock().end_exemption(store, entry);
+            }
             let is_sound = registered.is_ok() && store.upheavals.load(SeqCst) == wish.upheavals;
             // With nothing to replace, the books are already right.
             if is_sound
@@ -153,7 +166,8 @@ impl Instance {
             ledger.absorb(store, wish, plan, None);
         }
         drop(ledger);
-        (!gives_up_merge).then(|| Err(failure.explain(&wish.request)))
+        (!gives_up_merge)
+            .then(|| Err(failure.explain(&wish.request, self.is_locked(&wish.request))))
     }
 
     /// Makes room, and publishes a placeholder.
@@ -170,7 +184,8 @@ impl Instance {
                 continue;
             }
             let plan = ledger.plan(store, wish, may_merge).ok_or(TWIN)?;
-            let excess = ledger.excess_bytes(store, plan.range.len().saturating_sub(plan.replaces));
+            let more = plan.range.len().saturating_sub(plan.replaces);
+            let excess = if wish.is_exempt { 0 } else { ledger.excess_bytes(store, more) };
             let is_full = ledger.kept.entries >= self.limits.entries;
             if is_full || excess > 0 {
                 drop(ledger);
@@ -186,8 +201,11 @@ impl Instance {
                 .map_err(|_| NO_TABLE)?;
             let published = store.index.publish(&mut ledger.writer, entry, plan.merged);
             if matches!(published, Ok(true)) {
-                ledger.keep(store, entry);
-                if self.limits.shared && ledger.excess_bytes(store, 0) > plan.replaces {
+                ledger.keep(store, entry, wish.is_exempt);
+                if self.limits.shared
+                    && !wish.is_exempt
+                    && ledger.excess_bytes(store, 0) > plan.replaces
+                {
                     // Another cache has taken the room meanwhile.
                     ledger.withdraw(store, entry);
                     ledger.free_entry(entry);
@@ -224,7 +242,7 @@ impl Instance {
         if let Err(failure) = registered {
             ledger.free_entry(entry);
             drop(ledger);
-            return Err(failure.explain(request));
+            return Err(failure.explain(request, self.is_locked(request)));
         }
         serve_uncached(ledger, entry, why);
         Ok(entry)
@@ -242,12 +260,16 @@ impl Instance {
             let registered = unsafe { self.backend.as_ref().register(entry) };
             self.store.registering.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
             let Err(failure) = registered else {
+                if entry.details.origin.get().device().is_some() {
+                    note_device_registration();
+                }
                 return Ok(());
             };
+            let request = entry.request();
+            let relieve = |shortage| process.relieve(shortage, round, entry.range().len(), unpins);
             if !insist
                 || round == ROUNDS_OF_RELIEF
-                || !failure.wants_room(&entry.request())
-                || !process.relieve(round, entry.range().len(), unpins)
+                || !failure.shortage(&request, self.is_locked(&request)).is_some_and(relieve)
             {
                 return Err(failure);
             }

@@ -154,6 +154,19 @@ impl Store {
         result
     }
 
+    /// As [`reclaim_and_wait`](Self::reclaim_and_wait), for a caller that does not keep the cache
+    /// open. Once it is closing, only its own thread and its handles may call the registrar.
+    pub(crate) fn reclaim_if_open(&'static self) -> Result<(), Error> {
+        let_reader_finish();
+        event_readers().wait();
+        let pass = self.passes.enter(); // From here on, closing waits for us.
+        let is_closing = self.lock().closing;
+        let result = if is_closing { Ok(()) } else { self.reclaim() };
+        drop(pass);
+        self.wait_for_passes();
+        result
+    }
+
     /// Retires every entry, and deregisters those that nobody holds.
     pub(crate) fn flush(&'static self) -> Result<(), Error> {
         let reading = event_readers().enter();

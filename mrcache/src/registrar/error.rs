@@ -11,6 +11,7 @@ use std::{error, fmt, io};
 /// | `ENOMEM`, `EAGAIN` | evicts and retries, then names the lock limit if one binds |
 /// | `ENOSPC`, `ENOBUFS`, `EDQUOT` | evicts and retries, then says that the registrar is full |
 /// | `EFAULT`, `EACCES` | looks whether the range is unmapped or protected |
+/// | `EFAULT` on CUDA memory that can be pinned | takes it for a full BAR1, evicts device memory and retries |
 /// | any other | passes it on |
 #[derive(Clone, Debug)]
 pub struct RegistrarError {

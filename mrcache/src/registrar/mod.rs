@@ -4,7 +4,7 @@ mod diagnose;
 mod error;
 mod request;
 
-pub(crate) use diagnose::Failure;
+pub(crate) use diagnose::{Failure, Shortage, note_device_registration};
 pub use error::RegistrarError;
 pub use request::Request;
 
@@ -29,4 +29,14 @@ pub trait Registrar: Send + Sync + 'static {
     /// Says, once and before `deregister`, that a cached registration will serve no new request.
     /// Handles may still hold it. This is the moment to tell peers who have its remote key.
     fn retired(&self, _key: &Self::Key, _request: &Request) {}
+
+    /// Whether the kernel charges this registrar's device memory to `RLIMIT_MEMLOCK`. It does for
+    /// peer memory, which is registered by its address, and not for a dma-buf. Only memory that is
+    /// charged counts against the default of `max_bytes`.
+    ///
+    /// It is asked before and after each registration of device memory, so a registrar that learns
+    /// its route by trying may answer for the route that it took last.
+    fn locks_device_memory(&self) -> bool {
+        false
+    }
 }

@@ -3,7 +3,7 @@
 use super::catalog::{available_monitors, require};
 use super::check::{Check, Verdict};
 use super::choice::Choice;
-use super::location::Origin;
+use super::location::{Origin, device_error};
 use crate::terms::{Error, ErrorKind, Uncached, UncachedReason};
 use monitor_core::internal::heap;
 use monitor_core::{AddrRange, DeviceMonitor, MemoryKind};
@@ -88,9 +88,10 @@ impl Devices {
     fn ask_drivers(&self, asked: AddrRange, stated: Option<MemoryKind>) -> Result<Place, Error> {
         let origin = match stated {
             Some(MemoryKind::Managed) => return Err(managed(asked)),
-            Some(kind) => Origin::confirm(self.monitors(), kind, asked.start())
-                .map_err(|error| error.on(asked))?,
-            None => match Origin::ask(self.monitors(), asked.start()) {
+            Some(kind) => {
+                Origin::confirm(self.monitors(), kind, asked).map_err(|error| error.on(asked))?
+            }
+            None => match Origin::ask(self.monitors(), asked) {
                 Ok(origin) => origin,
                 Err(why) => {
                     tracing::warn!(range = %asked, %why, "a GPU driver failed");
@@ -101,10 +102,13 @@ impl Devices {
         if origin.location().kind == MemoryKind::Managed {
             return Err(managed(asked));
         }
+        if let Some((monitor, _)) = origin.device() {
+            monitor.order_copies(asked).map_err(|why| device_error(why).on(asked))?;
+        }
         Ok(Place { origin, watched: self.watch(&origin, asked) })
     }
 
-    /// Readies device memory for RDMA, and says whether a registration of `asked` may be kept.
+    /// Has device memory watched, and says whether a registration of `asked` may be kept.
     fn watch(&self, origin: &Origin, asked: AddrRange) -> Option<Result<Check, Uncached>> {
         let (monitor, allocation) = origin.device()?;
         let is_chosen = |device: &Device| device.chosen && device.monitor.kind() == monitor.kind();

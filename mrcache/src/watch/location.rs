@@ -19,11 +19,11 @@ pub struct Location {
 /// Says what `addr` points to. It asks the GPU drivers that are compiled in and that the process
 /// is using, and starts none. An address that none of them knows is host memory.
 pub fn classify(addr: usize) -> Result<Location, Error> {
-    let origin = Origin::ask(device_monitors(), AddrRange::saturating(addr, 0).start());
+    let origin = Origin::ask(device_monitors(), AddrRange::saturating(addr, 1));
     Ok(origin.map_err(device_error)?.location())
 }
 
-fn device_error(refusal: Refusal) -> Error {
+pub(super) fn device_error(refusal: Refusal) -> Error {
     Error::new(ErrorKind::Device, heap::text(refusal))
 }
 
@@ -32,15 +32,15 @@ fn device_error(refusal: Refusal) -> Error {
 pub(crate) struct Origin(Option<(&'static dyn DeviceMonitor, Allocation)>);
 
 impl Origin {
-    /// Asks each driver that is in use. One that fails matters only if no other knows `addr`.
+    /// Asks each driver that is in use. One that fails matters only if no other knows `range`.
     #[inline]
     pub(super) fn ask(
         devices: impl Iterator<Item = &'static dyn DeviceMonitor>,
-        addr: usize,
+        range: AddrRange,
     ) -> Result<Self, Refusal> {
         let mut unknown = Ok(Self::default());
         for monitor in devices.filter(|monitor| monitor.is_in_use()) {
-            match monitor.classify(addr) {
+            match monitor.classify_range(range) {
                 Ok(Some(allocation)) => return Ok(Self(Some((monitor, allocation)))),
                 Ok(None) => {}
                 Err(refusal) => unknown = Err(refusal),
@@ -49,11 +49,11 @@ impl Origin {
         unknown
     }
 
-    /// Asks the driver of the device memory that the caller says is at `addr`.
+    /// Asks the driver of the device memory that the caller says is in `range`.
     pub(super) fn confirm(
         mut devices: impl Iterator<Item = &'static dyn DeviceMonitor>,
         kind: MemoryKind,
-        addr: usize,
+        range: AddrRange,
     ) -> Result<Self, Error> {
         let fail = |message: fmt::Arguments<'_>| Error::new(ErrorKind::Device, heap::text(message));
         let monitor = devices.find(|monitor| monitor.kind() == kind).ok_or_else(|| {
@@ -61,7 +61,7 @@ impl Origin {
                 "this build has no monitor for {kind} memory; turn on its cargo feature"
             ))
         })?;
-        match monitor.classify(addr).map_err(device_error)? {
+        match monitor.classify_range(range).map_err(device_error)? {
             Some(allocation) if !allocation.kind.is_host() => Ok(Self(Some((monitor, allocation)))),
             _ => Err(fail(format_args!("the {kind} driver does not know this as device memory"))),
         }

@@ -1,0 +1,26 @@
+//! The call with which an allocator gets its memory back from every cache.
+
+use crate::engine::process::Process;
+use crate::terms::Error;
+use crate::watch::device_monitors;
+use monitor_core::{AddrRange, DeviceMonitor, manual};
+
+/// Gives `range`, which is being freed or has just been, back to its driver: every cache in the
+/// process retires its entries there, and deregisters those that no handle holds before this
+/// returns. A registration keeps freed GPU memory in use, so an allocator that frees in order to
+/// allocate again calls this from its free hook.
+///
+/// An empty range is for an out-of-memory hook, which does not know what was freed. The GPU
+/// drivers are then asked about each cached allocation.
+///
+/// It calls the registrars, so it is not for a signal handler or for the inside of `malloc`; there,
+/// use [`manual::report`]. It goes on after a failure, and returns the first.
+pub fn reclaim_freed(range: AddrRange) -> Result<(), Error> {
+    if range.is_empty() {
+        device_monitors().for_each(DeviceMonitor::sweep);
+    } else {
+        manual::report(range);
+    }
+    let stores = Process::peek().into_iter().flat_map(Process::stores);
+    stores.map(|store| store.reclaim_if_open()).fold(Ok(()), Result::and)
+}
