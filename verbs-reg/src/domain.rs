@@ -2,8 +2,9 @@
 
 use crate::Error;
 use crate::error::no_memory;
-use crate::sys::{Library, Opaque};
+use crate::sys::{self, Library, Opaque};
 use monitor_core::internal::{generation, heap, is_generation};
+use mrcache::Access;
 use std::ffi::{CStr, c_void};
 use std::{fmt, io, process, slice};
 
@@ -60,6 +61,18 @@ impl Domain {
     /// The `struct ibv_pd *`, for making queue pairs. Destroy them before the domain is dropped.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.pd
+    }
+
+    /// The rights with which to acquire the local buffer that an RDMA read fills.
+    ///
+    /// That is `LOCAL_WRITE`, except on iWARP. There the data arrives as a write from the peer,
+    /// so it is `REMOTE_WRITE`.
+    pub fn read_target_access(&self) -> Access {
+        // SAFETY: the domain is allocated. It starts with a pointer to its context, which starts
+        // with a pointer to its device.
+        let transport =
+            unsafe { (***self.0.pd.cast::<*const *const sys::Device>()).transport_type };
+        if transport == sys::TRANSPORT_IWARP { Access::REMOTE_WRITE } else { Access::LOCAL_WRITE }
     }
 
     pub(crate) fn library(&self) -> &Library {

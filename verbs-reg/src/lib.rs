@@ -1,10 +1,14 @@
 #![doc = include_str!("../README.md")]
 
-mod device_memory;
+mod cause;
 mod domain;
 mod error;
+mod fork;
 mod key;
+mod pages;
 mod registrar;
+mod rights;
+mod routes;
 mod sys;
 
 pub use domain::{Domain, device_names};

@@ -1,14 +1,22 @@
 //! The registrar.
 
+use crate::cause::Cause;
 use crate::error::no_memory;
 use crate::key::Room;
-use crate::{Domain, Error, Key, Region, device_memory, sys};
+use crate::routes::Route;
+use crate::{Domain, Error, Key, Region, fork, rights, routes, sys};
 use monitor_core::internal::heap;
-use mrcache::{Access, Registrar, RegistrarError, Request};
+use mrcache::monitor::Refusal;
+use mrcache::{DmaBuf, Registrar, RegistrarError, Request};
 use std::ffi::c_uint;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io, slice};
 
 type Notice = dyn Fn(&Key, &Request) + Send + Sync;
+
+/// How often a request is tried while the NIC refuses it and yet takes another page. Threads that
+/// compete for its last registrations can make it look so once or twice.
+const TRIES: usize = 8;
 
 /// Registers memory with one protection domain, or with several at once.
 ///
@@ -19,12 +27,20 @@ pub struct Verbs {
     several: Vec<Domain>,
     extra_flags: c_uint,
     notice: Option<Box<Notice>>,
+    /// Whether the last request for GPU memory was charged to the lock limit, in any domain.
+    locks_device_memory: AtomicBool,
 }
 
 impl Verbs {
     /// A registrar for one domain.
     pub fn new(domain: Domain) -> Self {
-        Self { first: domain, several: Vec::new(), extra_flags: 0, notice: None }
+        Self {
+            first: domain,
+            several: Vec::new(),
+            extra_flags: 0,
+            notice: None,
+            locks_device_memory: false.into(),
+        }
     }
 
     /// Adds a domain, usually on another NIC. A request is registered with all or with none.
@@ -73,16 +89,59 @@ impl Verbs {
         Ok(())
     }
 
-    /// Says which domain an error is about, if there are several.
-    fn in_domain(&self, index: usize, call: &'static str, error: &io::Error) -> RegistrarError {
-        let errno = error.raw_os_error().filter(|errno| *errno > 0).unwrap_or(libc::EIO);
-        match self.domains().len() {
-            1 => RegistrarError::new(errno, call),
-            _ => RegistrarError::new(
-                errno,
-                heap::text(format_args!("{call} in the domain at index {index}")),
+    /// Names the domain that an error is about, if there are several.
+    fn which(&self, index: usize) -> impl fmt::Display {
+        fmt::from_fn(move |f| match self.domains().len() {
+            1 => Ok(()),
+            _ => write!(f, " in the domain at index {index}"),
+        })
+    }
+
+    /// Registers with one domain. The `errno` of an error is the one that tells the cache what to
+    /// do, and the text has the NIC's own where that differs.
+    fn register_in(
+        &self,
+        index: usize,
+        request: &Request,
+        export: Option<&Result<DmaBuf, Refusal>>,
+    ) -> Result<(Region, Route), RegistrarError> {
+        let (domain, range) = (&self.domains()[index], request.range());
+        let flags = rights::flags(request.access()) | self.extra_flags;
+        let mut retries = 1..TRIES;
+        let (refused, cause) = loop {
+            match routes::register(domain, range, export, flags) {
+                Ok(registered) => {
+                    if export.is_none() {
+                        fork::keep_in_children(domain.library(), range);
+                    }
+                    return Ok(registered);
+                }
+                Err(refused) => match Cause::of(&refused, domain, request) {
+                    Cause::Doubtful if retries.next().is_some() => {}
+                    cause => break (refused, cause),
+                },
+            }
+        };
+        let (which, answer) = (self.which(index), refused.address_errno());
+        let said = io::Error::from_raw_os_error(answer);
+        let error = |errno, advice: fmt::Arguments<'_>| {
+            let text = format_args!("{refused}{which}: {}; {advice}", heap::shown(&said));
+            RegistrarError::new(errno, heap::text(text))
+        };
+        Err(match cause {
+            Cause::Full if export.is_some() => {
+                error(libc::ENOSPC, format_args!("the NIC or the GPU has no room for it"))
+            }
+            Cause::Full => error(libc::ENOSPC, format_args!("the NIC has no room for it")),
+            Cause::Unmapped => error(libc::EFAULT, format_args!("the range has a hole")),
+            Cause::Lacks(rights) => error(
+                libc::EOPNOTSUPP,
+                format_args!("this NIC does not grant {rights:?}, so ask without that"),
             ),
-        }
+            Cause::Doubtful | Cause::Other => {
+                RegistrarError::new(answer, heap::text(format_args!("{refused}{which}")))
+            }
+        })
     }
 }
 
@@ -91,12 +150,18 @@ impl Registrar for Verbs {
 
     fn register(&self, request: &Request) -> Result<Key, RegistrarError> {
         self.refuse_if_forked()?;
-        let flags = flags(request.access()) | self.extra_flags;
         let export = (!request.location().kind.is_host()).then(|| request.export_dmabuf());
-        let register = |index: usize| match &export {
-            Some(export) => device_memory::register(&self.domains()[index], request, export, flags),
-            None => Region::register(&self.domains()[index], request.range(), flags)
-                .map_err(|error| self.in_domain(index, "ibv_reg_mr", &error)),
+        let mut is_locked = false;
+        let mut register = |index: usize| {
+            let result = self.register_in(index, request, export.as_ref());
+            is_locked |= match &result {
+                Ok((_, route)) => *route == Route::Address,
+                Err(error) => matches!(error.errno(), Some(libc::ENOMEM | libc::EPERM)),
+            };
+            if export.is_some() && (is_locked || result.is_ok()) {
+                self.locks_device_memory.store(is_locked, Relaxed);
+            }
+            result.map(|(region, _)| region)
         };
         let room = Room::new(self.domains().len() - 1)
             .map_err(|_| RegistrarError::new(libc::ENOMEM, "no memory for the key"))?;
@@ -119,10 +184,16 @@ impl Registrar for Verbs {
         let mut result = Ok(());
         for (index, (region, domain)) in key.into_regions().zip(self.domains()).enumerate() {
             if let Err(error) = region.deregister(domain) {
-                result = result.and(Err(self.in_domain(index, "ibv_dereg_mr", &error)));
+                let call = heap::text(format_args!("ibv_dereg_mr{}", self.which(index)));
+                result =
+                    result.and(Err(RegistrarError::new(error.raw_os_error().unwrap_or(0), call)));
             }
         }
         result
+    }
+
+    fn locks_device_memory(&self) -> bool {
+        self.locks_device_memory.load(Relaxed)
     }
 
     fn retired(&self, key: &Key, request: &Request) {
@@ -136,15 +207,4 @@ impl fmt::Debug for Verbs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Verbs").field("domains", &self.domains()).finish_non_exhaustive()
     }
-}
-
-/// Verbs refuses remote writes and atomics without local write, so they imply it.
-fn flags(access: Access) -> c_uint {
-    let rights = [
-        (access.writes(), sys::ACCESS_LOCAL_WRITE),
-        (access.contains(Access::REMOTE_WRITE), sys::ACCESS_REMOTE_WRITE),
-        (access.contains(Access::REMOTE_READ), sys::ACCESS_REMOTE_READ),
-        (access.contains(Access::REMOTE_ATOMIC), sys::ACCESS_REMOTE_ATOMIC),
-    ];
-    rights.into_iter().filter(|(wanted, _)| *wanted).map(|(_, flag)| flag).sum()
 }

@@ -9,8 +9,19 @@ pub const ACCESS_REMOTE_READ: c_uint = 1 << 2;
 pub const ACCESS_REMOTE_ATOMIC: c_uint = 1 << 3;
 pub const ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
 
+pub const FORK_UNNEEDED: c_int = 2;
+pub const TRANSPORT_IWARP: c_int = 1;
+
 /// A pointer to a structure that we only pass on.
 pub type Opaque = *mut c_void;
+
+/// The start of `struct ibv_device`.
+#[repr(C)]
+pub struct Device {
+    pub ops: [Opaque; 2],
+    pub node_type: c_int,
+    pub transport_type: c_int,
+}
 
 /// `struct ibv_mr`.
 #[repr(C)]
@@ -41,54 +52,39 @@ pub struct Library {
     /// Since rdma-core 34.
     pub reg_dmabuf_mr:
         Option<unsafe extern "C" fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr>,
+    /// Since rdma-core 35.
+    pub is_fork_initialized: Option<unsafe extern "C" fn() -> c_int>,
+    /// Exported for the providers, and declared only in their header.
+    pub dontfork_range: Option<unsafe extern "C" fn(*mut c_void, usize) -> c_int>,
 }
 
 #[cfg(not(feature = "link"))]
 impl Library {
     /// Finds the process's libibverbs, or loads it. It stays loaded for good.
     pub fn load() -> Result<Self, Error> {
-        use monitor_core::internal::heap;
-        use std::ffi::CStr;
+        use monitor_core::internal::{self, heap};
 
-        /// Takes the loader's last error.
-        fn missing() -> Error {
-            // SAFETY: null, or a C string that lasts until this thread's next call to the loader.
-            let said = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
-            let said = said.and_then(|said| said.to_str().ok()).unwrap_or("no reason given");
-            heap::string(said).map_or(Error::OutOfMemory, |reason| Error::NoLibrary { reason })
-        }
-        /// # Safety
-        /// `library` is open for good, and `F` is the pointer type of the function `name`.
-        unsafe fn get<F>(library: Opaque, name: &CStr) -> Result<F, Error> {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let address = libc::dlsym(library, name.as_ptr());
-                if address.is_null() {
-                    Err(missing())
-                } else {
-                    Ok(std::mem::transmute_copy(&address))
-                }
-            }
-        }
+        let missing = |reason| {
+            heap::string(reason).map_or(Error::OutOfMemory, |reason| Error::NoLibrary { reason })
+        };
         // SAFETY: the library's constructors have no preconditions. Each field has the type that
-        // <infiniband/verbs.h> declares, and the library is never unloaded.
+        // rdma-core's headers declare.
         unsafe {
-            let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
-            if library.is_null() {
-                return Err(missing());
-            }
+            let library = internal::Library::load(c"libibverbs.so.1").map_err(missing)?;
             Ok(Self {
-                get_device_list: get(library, c"ibv_get_device_list")?,
-                free_device_list: get(library, c"ibv_free_device_list")?,
-                get_device_name: get(library, c"ibv_get_device_name")?,
-                open_device: get(library, c"ibv_open_device")?,
-                close_device: get(library, c"ibv_close_device")?,
-                alloc_pd: get(library, c"ibv_alloc_pd")?,
-                dealloc_pd: get(library, c"ibv_dealloc_pd")?,
-                reg_mr: get(library, c"ibv_reg_mr")?,
-                dereg_mr: get(library, c"ibv_dereg_mr")?,
-                reg_mr_iova2: get(library, c"ibv_reg_mr_iova2").ok(),
-                reg_dmabuf_mr: get(library, c"ibv_reg_dmabuf_mr").ok(),
+                get_device_list: library.function(c"ibv_get_device_list").map_err(missing)?,
+                free_device_list: library.function(c"ibv_free_device_list").map_err(missing)?,
+                get_device_name: library.function(c"ibv_get_device_name").map_err(missing)?,
+                open_device: library.function(c"ibv_open_device").map_err(missing)?,
+                close_device: library.function(c"ibv_close_device").map_err(missing)?,
+                alloc_pd: library.function(c"ibv_alloc_pd").map_err(missing)?,
+                dealloc_pd: library.function(c"ibv_dealloc_pd").map_err(missing)?,
+                reg_mr: library.function(c"ibv_reg_mr").map_err(missing)?,
+                dereg_mr: library.function(c"ibv_dereg_mr").map_err(missing)?,
+                reg_mr_iova2: library.optional(c"ibv_reg_mr_iova2"),
+                reg_dmabuf_mr: library.optional(c"ibv_reg_dmabuf_mr"),
+                is_fork_initialized: library.optional(c"ibv_is_fork_initialized"),
+                dontfork_range: library.optional(c"ibv_dontfork_range"),
             })
         }
     }
@@ -107,6 +103,11 @@ impl Library {
                 }
                 call
             }};
+        }
+        // rdma-sys has no bindings for these.
+        unsafe extern "C" {
+            fn ibv_is_fork_initialized() -> c_int;
+            fn ibv_dontfork_range(base: *mut c_void, size: usize) -> c_int;
         }
         const _: () = {
             use std::mem::offset_of;
@@ -131,6 +132,8 @@ impl Library {
             reg_dmabuf_mr: Some(adapt!(ibv_reg_dmabuf_mr(
                 pd: Opaque, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int
             ) -> *mut Mr)),
+            is_fork_initialized: Some(ibv_is_fork_initialized),
+            dontfork_range: Some(ibv_dontfork_range),
         })
     }
 }

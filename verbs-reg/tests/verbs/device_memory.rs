@@ -9,16 +9,19 @@ use std::fs::{self, File};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use testkit::{Pages, drop_privileges, page_size};
 use verbs_reg::{Domain, Verbs};
 
-const BASE: usize = 0x2000_0000_0000;
+/// Above all host memory, so that the stand-in can tell the two apart.
+const BASE: usize = 0x00f0_0000_0000_0000;
 const LEN: usize = 0x10000;
 
 struct Gpu {
     exports: AtomicBool,
+    can_be_pinned: AtomicBool,
 }
 
-static GPU: Gpu = Gpu { exports: AtomicBool::new(true) };
+static GPU: Gpu = Gpu { exports: AtomicBool::new(true), can_be_pinned: AtomicBool::new(true) };
 mrcache::monitor::register_monitor!(GPU);
 
 impl Monitor for Gpu {
@@ -49,7 +52,7 @@ impl DeviceMonitor for Gpu {
     }
 
     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal> {
-        let range = AddrRange::new(BASE, 4 * LEN).unwrap();
+        let range = AddrRange::new(BASE, 64 * LEN).unwrap();
         let is_ours = (range.start()..range.end()).contains(&addr);
         Ok(is_ours.then_some(Allocation::new(MemoryKind::Cuda, 0, range, 1)))
     }
@@ -60,6 +63,10 @@ impl DeviceMonitor for Gpu {
 
     fn is_current(&self, _: &Allocation) -> bool {
         true
+    }
+
+    fn obstacle(&self, _: &Allocation) -> Option<&'static str> {
+        (!self.can_be_pinned.load(Relaxed)).then_some("it was not made for RDMA")
     }
 
     fn export(&self, _: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {
@@ -99,8 +106,8 @@ fn it_is_registered_as_a_dmabuf_and_the_descriptor_closed() {
         let uncached = AcquireOptions::new().uncached();
         drop(cache.acquire_with(BASE + 100, 0x10, Access::LOCAL_WRITE, uncached).unwrap());
         let expected = [
-            "reg_dmabuf_mr nic0 0x200000010000+0x10000 offset=65536 REMOTE_READ",
-            "reg_dmabuf_mr nic0 0x200000000064+0x10 offset=100 LOCAL_WRITE",
+            "reg_dmabuf_mr nic0 0xf0000000010000+0x10000 offset=65536 REMOTE_READ",
+            "reg_dmabuf_mr nic0 0xf0000000000064+0x10 offset=100 LOCAL_WRITE",
             "dereg_mr nic0",
         ];
         assert_eq!(nic.calls(), expected);
@@ -116,9 +123,9 @@ fn each_nic_falls_back_to_peer_memory_by_itself() {
         nic.fail("reg_dmabuf_mr nic0", libc::EOPNOTSUPP, ALWAYS);
         drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
         let expected = [
-            "reg_dmabuf_mr nic0 0x200000000000+0x10000 offset=0",
-            "reg_mr nic0 0x200000000000+0x10000",
-            "reg_dmabuf_mr nic1 0x200000000000+0x10000 offset=0",
+            "reg_dmabuf_mr nic0 0xf0000000000000+0x10000 offset=0",
+            "reg_mr nic0 0xf0000000000000+0x10000",
+            "reg_dmabuf_mr nic1 0xf0000000000000+0x10000 offset=0",
         ];
         assert_eq!(nic.calls(), expected);
     });
@@ -129,12 +136,13 @@ fn with_no_export_it_is_peer_memory_or_an_error_that_names_both_routes() {
     on_stand_in(&[], |nic| {
         let cache = open(&nic);
         GPU.exports.store(false, Relaxed);
-        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
-        assert_eq!(nic.calls(), ["reg_mr nic0 0x200000000000+0x10000"]);
-
-        nic.fail("reg_mr", libc::EFAULT, ALWAYS);
+        nic.fail("reg_mr", libc::EFAULT, 1);
         let error = cache.acquire_addr(BASE + LEN, LEN, Access::LOCAL_READ).unwrap_err();
         assert_says(&error, &["too old to export", "Bad address", "nvidia-peermem"]);
+
+        nic.calls();
+        drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
+        assert_eq!(nic.calls(), ["reg_mr nic0 0xf0000000000000+0x10000"]);
     });
 }
 
@@ -165,6 +173,67 @@ fn a_full_dmabuf_route_makes_the_cache_evict_and_retry() {
 }
 
 #[test]
+fn a_full_bar1_evicts_device_memory_alone_and_retries() {
+    on_stand_in(&[], |nic| {
+        let (cache, host) = (open(&nic), Pages::new(1));
+        let acquire = |n: usize| cache.acquire_addr(BASE + n * LEN, LEN, Access::LOCAL_READ);
+        GPU.exports.store(false, Relaxed);
+        nic.limit(BASE, 2, libc::EFAULT);
+        drop(cache.acquire_addr(host.addr, 8, Access::LOCAL_READ).unwrap());
+        (0..6).for_each(|n| drop(acquire(n).unwrap()));
+        assert_eq!(cache.counters().evictions, 4);
+
+        GPU.can_be_pinned.store(false, Relaxed);
+        let error = acquire(6).unwrap_err();
+        assert_says(&error, &["not made for RDMA"]);
+        assert!(!error.to_string().contains("peermem"), "{error}");
+        GPU.can_be_pinned.store(true, Relaxed);
+        let beyond = cache.acquire_addr(BASE + 63 * LEN, 2 * LEN, Access::LOCAL_READ).unwrap_err();
+        assert_eq!((beyond.kind(), cache.counters().evictions), (ErrorKind::Unmapped, 4));
+
+        let _held = [4, 5].map(|n| acquire(n).unwrap());
+        let error = acquire(6).unwrap_err();
+        assert!(error.kind() == ErrorKind::RegistrarFull && error.to_string().contains("BAR1"));
+        assert_eq!(cache.counters().registrations, 3, "the host's entry was evicted");
+    });
+}
+
+#[test]
+fn only_peer_memory_counts_against_the_lock_limit() {
+    on_stand_in(&[], |nic| {
+        drop_privileges(4 * LEN as u64);
+        let (cache, host) = (open(&nic), Pages::new(4 * LEN / page_size()));
+        let acquire = |n, len| cache.acquire_addr(BASE + n * LEN, len * LEN, Access::LOCAL_READ);
+        assert_eq!(acquire(0, 32).unwrap().uncached(), None);
+        // The host's share is half of the limit, and making room in it spares the dma-buf.
+        for n in 0..4 {
+            let handle = cache.acquire_addr(host.addr + n * LEN, LEN, Access::LOCAL_READ).unwrap();
+            assert_eq!(handle.uncached(), None);
+        }
+        drop(acquire(0, 32).unwrap());
+        assert_eq!((cache.counters().evictions, cache.counters().hits), (2, 1));
+
+        cache.flush().unwrap();
+        GPU.exports.store(false, Relaxed);
+        (0..4).for_each(|n| drop(acquire(n, 1).unwrap()));
+        assert_eq!(cache.counters().pinned_bytes, 2 * LEN as u64);
+        nic.fail("reg_mr", libc::ENOMEM, ALWAYS);
+        assert_eq!(acquire(8, 8).unwrap_err().kind(), ErrorKind::LockLimit);
+        assert_eq!(cache.counters().pinned_bytes, 2 * LEN as u64);
+    });
+}
+
+#[test]
+fn a_right_that_the_nic_lacks_is_not_blamed_on_the_gpus_modules() {
+    on_stand_in(&[], |nic| {
+        nic.lack(Access::REMOTE_ATOMIC.bits());
+        let error = open(&nic).acquire_addr(BASE, LEN, Access::REMOTE_ATOMIC).unwrap_err();
+        assert_says(&error, &["does not grant REMOTE_ATOMIC"]);
+        assert!(!error.to_string().contains("peermem"), "{error}");
+    });
+}
+
+#[test]
 fn a_refusal_of_both_routes_needs_no_memory() {
     /// Keeps the request, which only a cache can make for device memory.
     struct Keeper(OnceLock<Request>);
@@ -187,7 +256,7 @@ fn a_refusal_of_both_routes_needs_no_memory() {
         for exports in [true, false] {
             GPU.exports.store(exports, Relaxed);
             testkit::with_each_allocation_failing(register, |outcome| {
-                assert!(outcome.is_none_or(|it| it.unwrap_err().errno() == Some(libc::EOPNOTSUPP)));
+                assert!(outcome.is_none_or(|it| it.unwrap_err().errno() == Some(libc::EFAULT)));
             });
         }
     });

@@ -4,10 +4,12 @@
 
 mod calls;
 mod device_memory;
+mod fork_init;
 mod lifetime;
 mod lock_limit;
 mod missing;
 mod no_memory;
+mod providers;
 mod retirement;
 mod rig;
 mod rights;

@@ -1,4 +1,5 @@
-/* A libibverbs with two devices that pins nothing, logs its calls and fails on demand.
+/* A libibverbs with two devices that pins nothing, logs its calls and fails on demand. It can also
+ * run out of registrations or of a GPU's BAR1, and lack rights, as real providers do.
  * With -DOLD it lacks the calls that came after rdma-core 27. */
 
 #include <errno.h>
@@ -12,7 +13,7 @@
 #undef ibv_reg_mr
 #undef ibv_get_device_list
 
-static struct ibv_device devices[] = {{.name = "nic0"}, {.name = "nic1"}};
+static struct ibv_device devices[] = {{.name = "nic0"}, {.name = "nic1", .transport_type = IBV_TRANSPORT_IWARP}};
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char calls[8192];
 static struct {
@@ -27,6 +28,29 @@ void stand_in_fail(const char *prefix, int error, int times) {
     snprintf(faults[fault_count].prefix, sizeof faults->prefix, "%s", prefix);
     faults[fault_count].error = error;
     faults[fault_count++].times = times;
+}
+
+/* Registrations of addresses from `from` on fail with `error` while there are `most` of them. */
+static struct {
+    uint64_t from;
+    int most, error, live;
+} capacity;
+static unsigned lacking_rights;
+
+void stand_in_limit(uint64_t from, int most, int error) {
+    capacity.from = from, capacity.most = most, capacity.error = error;
+}
+
+void stand_in_lack(unsigned rights) { lacking_rights = rights; }
+
+/* Returns the error of a provider that has no room. */
+static int occupy(uint64_t iova, int change) {
+    if (iova < capacity.from || !capacity.error) return 0;
+    pthread_mutex_lock(&lock);
+    int error = capacity.live + change > capacity.most ? capacity.error : 0;
+    if (!error) capacity.live += change;
+    pthread_mutex_unlock(&lock);
+    return error;
 }
 
 void stand_in_take_log(char *out, size_t size) {
@@ -46,8 +70,7 @@ __attribute__((format(printf, 1, 2))) static int called(const char *format, ...)
 
     int error = 0;
     pthread_mutex_lock(&lock);
-    if (strlen(calls) + strlen(line) + 2 > sizeof calls) abort();
-    strcat(strcat(calls, line), "\n");
+    if (strlen(calls) + strlen(line) + 2 <= sizeof calls) strcat(strcat(calls, line), "\n");
     for (size_t i = 0; i < fault_count && !error; i++) {
         if (faults[i].times && !strncmp(line, faults[i].prefix, strlen(faults[i].prefix))) {
             faults[i].times--;
@@ -108,9 +131,11 @@ static struct ibv_mr *region(const char *call, struct ibv_pd *pd, uint64_t iova,
                rest, FLAG(LOCAL_WRITE), FLAG(REMOTE_WRITE), FLAG(REMOTE_READ), FLAG(REMOTE_ATOMIC),
                FLAG(RELAXED_ORDERING)))
         return NULL;
+    if ((errno = access & lacking_rights ? EOPNOTSUPP : occupy(iova, 1))) return NULL;
     struct ibv_mr *mr = calloc(1, sizeof *mr);
     uint32_t device = pd->context->device - devices;
-    *mr = (struct ibv_mr){.context = pd->context, .lkey = 100 + device, .rkey = 200 + device};
+    *mr = (struct ibv_mr){
+        .context = pd->context, .addr = (void *)iova, .lkey = 100 + device, .rkey = 200 + device};
     return mr;
 }
 
@@ -133,10 +158,19 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
     snprintf(rest, sizeof rest, " offset=%zu", (size_t)offset);
     return region("reg_dmabuf_mr", pd, iova, length, access, rest);
 }
+
+enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
 #endif
+
+int ibv_dontfork_range(void *base, size_t size) {
+    (void)base, (void)size;
+    return 0;
+}
 
 int ibv_dereg_mr(struct ibv_mr *mr) {
     int error = called("dereg_mr %s", mr->context->device->name);
-    if (!error) free(mr);
-    return error;
+    if (error) return error;
+    occupy((uintptr_t)mr->addr, -1);
+    free(mr);
+    return 0;
 }

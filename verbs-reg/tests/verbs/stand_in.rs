@@ -43,7 +43,20 @@ impl StandIn {
         unsafe { self.0.get::<Fail>(b"stand_in_fail").unwrap()(prefix.as_ptr(), errno, times) };
     }
 
-    /// The calls since the last look.
+    /// Fails registrations of addresses from `from` on with `errno`, while there are `most`.
+    pub fn limit(&self, from: usize, most: c_int, errno: c_int) {
+        type Limit = unsafe extern "C" fn(u64, c_int, c_int);
+        // SAFETY: that is its type.
+        unsafe { self.0.get::<Limit>(b"stand_in_limit").unwrap()(from as u64, most, errno) };
+    }
+
+    /// Refuses these verbs flags with `EOPNOTSUPP`, as EFA does.
+    pub fn lack(&self, flags: u32) {
+        // SAFETY: that is its type.
+        unsafe { self.0.get::<unsafe extern "C" fn(u32)>(b"stand_in_lack").unwrap()(flags) };
+    }
+
+    /// The first hundred or so of the calls since the last look.
     pub fn calls(&self) -> Vec<String> {
         type Take = unsafe extern "C" fn(*mut u8, usize);
         let mut log = [0; 8192];
