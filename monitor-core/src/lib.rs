@@ -17,8 +17,18 @@ pub use monitor::refusal::{Refusal, Unwatchable};
 pub use monitor::source::{Monitor, Role};
 pub use range::{AddrRange, page_size};
 pub use subscribers::dispatch::wait_for_delivery;
-pub use subscribers::inline::{InlineSubscriber, notify};
+pub use subscribers::inline::InlineSubscriber;
+pub use subscribers::notify::notify;
 pub use subscribers::subscription::{Subscription, subscribe, subscribe_inline};
+
+/// What the built-in monitors use besides [`notify`], for any monitor that works as they do.
+pub mod support {
+    pub use crate::fork::hold_hits;
+    pub use crate::host::thread::spawn_thread;
+    pub use crate::monitor::unmapping::{before_munmap, on_munmap};
+    pub use crate::os::changes::{discards, segment_at};
+    pub use crate::subscribers::notify::changing_pages;
+}
 
 /// Shared by this workspace's crates, which are released in step. Not a stable interface.
 #[doc(hidden)]
@@ -26,8 +36,7 @@ pub mod internal {
     pub use crate::__step as step;
     pub use crate::fork::{
         Freed, PerProcess, Published, Turns, arm_fork_detection, event_readers, generation,
-        hold_hits, is_generation, is_generation_at_rest, let_reader_finish, outwait_forks,
-        without_forks,
+        is_generation, is_generation_at_rest, let_reader_finish, outwait_forks, without_forks,
     };
     pub use crate::host::library::Library;
     pub use crate::host::panic::panic_message;
@@ -36,10 +45,11 @@ pub mod internal {
     pub use crate::lockfree::bell::Bell;
     pub use crate::lockfree::readers::{Grace, Readers};
     pub use crate::monitor::registry::{Registered, registered_monitors};
-    pub use crate::monitor::unmapping::{before_munmap, on_munmap};
+    pub use crate::monitor::unmapping::before_munmap;
     pub use crate::os::changes::{discards, segment_at};
     pub use crate::os::kernel::{keeping_errno, kernel_version, nap, read_file};
     pub use crate::os::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
+    pub use crate::subscribers::dispatch::is_inside_subscriber;
     pub use crate::sync::fence_after_rmw;
     pub use inventory;
 

@@ -1,7 +1,28 @@
 //! The atomics of the lock-free protocols. The model checker supplies its own copy of this module.
 
 pub(crate) use crate::__step as step;
-pub(crate) use std::sync::atomic::{AtomicPtr, AtomicUsize, fence};
+pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
+
+/// How many readers can have a seat on each side of a `Readers`, which then fills two cache lines.
+pub(crate) const READER_SEATS: usize = 6;
+
+/// `std`'s cell, with the methods through which the model checker sees each access.
+pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    #[inline]
+    pub(crate) fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    pub(crate) fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
 
 /// Names a step that a protocol's argument rests on, and expands to just its code. The model
 /// checker switches each step off in turn, puts what follows `else` (or nothing) in its place, and

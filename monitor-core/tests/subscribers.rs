@@ -196,6 +196,71 @@ fn a_forked_child_is_told_what_it_may_have_missed() {
 }
 
 #[test]
+fn thousands_of_subscribers_each_hear_just_their_own_as_they_come_and_go() {
+    isolated(|| {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut live: Vec<(AddrRange, Arc<Count>, usize, Subscription)> = Vec::new();
+        for round in 0..60 {
+            for _ in 0..rng.usize(..if round < 40 { 200 } else { 20 }) {
+                let wanted = range(rng.usize(..100_000), rng.usize(..3000));
+                let count = Arc::new(Count::default());
+                let theirs = count.clone();
+                let subscription = match rng.bool() {
+                    true => subscribe_inline(wanted, theirs),
+                    false => subscribe(wanted, move |event| theirs.on_event(event)),
+                };
+                live.push((wanted, count, 0, subscription.unwrap()));
+            }
+            for _ in 0..rng.usize(..=live.len() / if round < 40 { 30 } else { 2 }) {
+                let (_, count, _, subscription) = live.swap_remove(rng.usize(..live.len()));
+                drop(subscription);
+                assert_eq!(Arc::strong_count(&count), 1, "the subscriber has been dropped");
+            }
+            let event = unmapped(rng.usize(..100_000), rng.usize(..20_000));
+            notify(event);
+            wait_for_delivery().unwrap();
+            for (wanted, count, expected, _) in &mut live {
+                *expected += usize::from(wanted.overlaps(event.range()));
+                assert_eq!(count.events.load(SeqCst), *expected);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_subscriber_that_is_ended_by_an_earlier_one_is_not_called() {
+    isolated(|| {
+        static ALL: Mutex<Vec<Subscription>> = Mutex::new(Vec::new());
+        static CALLS: AtomicUsize = AtomicUsize::new(0);
+        let end_all = |_| {
+            CALLS.fetch_add(1, SeqCst);
+            ALL.lock().unwrap().clear();
+        };
+        ALL.lock().unwrap().extend((0..50).map(|at| subscribe(range(at, 1), end_all).unwrap()));
+        let (_last, heard) = listen(range(99, 1));
+        notify(unmapped(0, 100));
+        assert_eq!((heard().len(), CALLS.load(SeqCst)), (1, 1));
+    });
+}
+
+#[test]
+fn more_threads_than_seats_publish_at_once() {
+    struct Meet(AtomicUsize);
+    // SAFETY: it waits only for the test's other threads, which hold no lock.
+    unsafe impl InlineSubscriber for Meet {
+        fn on_event(&self, _: Event) {
+            self.0.fetch_add(1, SeqCst);
+            testkit::eventually("all are inside", || self.0.load(SeqCst) == 20);
+        }
+    }
+    isolated(|| {
+        let subscription = subscribe_inline(AddrRange::ALL, Meet(0.into())).unwrap();
+        thread::scope(|scope| (0..20).for_each(|_| _ = scope.spawn(|| notify(unmapped(0, 1)))));
+        drop(subscription);
+    });
+}
+
+#[test]
 fn ranges_never_wrap() {
     let page = monitor_core::page_size();
     assert_eq!(AddrRange::new(2, usize::MAX - 1), None);

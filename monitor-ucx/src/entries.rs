@@ -1,7 +1,7 @@
 //! The first bytes of libc's memory functions, which is where every patcher writes its jump.
 
-use crate::loader::Scope;
 use monitor_core::Refusal;
+use monitor_core::internal::Library;
 use std::ffi::CStr;
 
 const NAMES: [&CStr; 8] =
@@ -17,10 +17,10 @@ impl Entries {
     /// libc's own functions, which its allocator calls, whatever the names mean to the program.
     pub(crate) fn read() -> Result<Self, Refusal> {
         let find = || {
-            let libc = Scope::of(c"libc.so.6")?;
+            let libc = Library::loaded(c"libc.so.6")?;
             let mut entries = [Default::default(); NAMES.len()];
             for (entry, name) in entries.iter_mut().zip(NAMES) {
-                let addr = libc.address(name)?;
+                let addr = libc.address(name)?.as_ptr() as usize;
                 *entry = (addr, bytes_at(addr));
             }
             Some(Self(entries))

@@ -2,7 +2,6 @@
 
 mod changes;
 mod entries;
-mod loader;
 mod monitor;
 mod selftest;
 mod sys;

@@ -6,27 +6,20 @@
 use crate::entries::Entries;
 use crate::sys::{Turn, Ucm};
 use crate::{changes, selftest};
-use monitor_core::internal::{Turns, heap, keep_library_loaded};
+use monitor_core::internal::{Published, Turns, heap, keep_library_loaded};
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify, page_size};
-use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 const STOPPED: Unwatchable =
     Unwatchable::stopped("UCX's hooks are not in use, or another patcher has turned them off");
 
 pub(crate) struct Ucx;
 
-/// What passed the self-test, or null while the monitor is not running. Never freed.
-static PROVEN: AtomicPtr<Entries> = AtomicPtr::new(null_mut());
+/// What passed the self-test, or nothing while the monitor is not running.
+static PROVEN: Published<Entries> = Published::empty();
 /// The libucm that has our handlers.
 static HEARD_BY: AtomicUsize = AtomicUsize::new(0);
-
-#[inline]
-fn proven() -> Option<&'static Entries> {
-    // SAFETY: null, or a box that is never freed.
-    unsafe { PROVEN.load(Acquire).as_ref() }
-}
 
 impl Monitor for Ucx {
     fn name(&self) -> &'static str {
@@ -38,11 +31,11 @@ impl Monitor for Ucx {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        if proven().is_some_and(Entries::are_unchanged) { Ok(()) } else { prove() }
+        if PROVEN.get().is_some_and(Entries::are_unchanged) { Ok(()) } else { prove() }
     }
 
     fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        let entries = proven().ok_or(STOPPED)?;
+        let entries = PROVEN.get().ok_or(STOPPED)?;
         if entries.are_unchanged() { Ok(()) } else { prove().map_err(|_| STOPPED) }
     }
 
@@ -52,7 +45,7 @@ impl Monitor for Ucx {
     }
 
     fn settle(&self, _: Role) -> bool {
-        if proven().is_some_and(|entries| !entries.are_unchanged()) {
+        if PROVEN.get().is_some_and(|entries| !entries.are_unchanged()) {
             // The request becomes a miss, and its `watch` decides whether the monitor goes on.
             notify(Event::ANYTHING);
         }
@@ -71,18 +64,18 @@ fn prove() -> Result<(), Refusal> {
     // loader's lock, may be waiting for its turn.
     static TURNS: Turns = Turns::new();
     let tested = TURNS.take(|| {
-        if proven().is_some_and(Entries::are_unchanged) {
+        if PROVEN.get().is_some_and(Entries::are_unchanged) {
             return Ok(Ok(()));
         }
-        let mut passed = null_mut();
+        let mut passed = None;
         let tested = found.and_then(|(ucm, entries)| {
             listen_to(&ucm)?;
-            Ok(selftest::run(&entries).map(|()| passed = heap::publish(entries)))
+            Ok(selftest::run(&entries).map(|()| passed = Some(entries)))
         });
-        if proven().is_some() {
+        if PROVEN.get().is_some() {
             notify(Event::ANYTHING);
         }
-        PROVEN.store(passed, Release);
+        PROVEN.replace(passed);
         tested
     });
     tested?.map_err(|failure| Refusal::new(heap::text(failure)))

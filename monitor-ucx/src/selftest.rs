@@ -5,7 +5,7 @@
 //! hooks them before `madvise`, and gives up at its first failure.
 
 use crate::entries::Entries;
-use crate::{loader, sys};
+use crate::sys;
 use monitor_core::internal::{heap, this_thread};
 use monitor_core::page_size;
 use std::ffi::{c_int, c_void};
@@ -60,7 +60,7 @@ impl fmt::Display for Failure {
                 f,
                 "UCX did not hear a call to {name}: {} has one of its own, which bypasses libc's; \
                  choose another monitor",
-                loader::file_of(*function).unwrap_or("the program")
+                sys::file_of(*function).unwrap_or("the program")
             ),
         }
     }

@@ -1,9 +1,10 @@
 //! The part of `ucm/api/ucm.h` that is the same from UCX 1.13 to 1.22.
 
-use crate::loader::Scope;
 use monitor_core::Refusal;
+use monitor_core::internal::Library;
 use monitor_core::internal::heap::{self, NoMemory};
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::NonNull;
 
 pub(crate) const MMAP: c_int = 1 << 0;
 pub(crate) const MUNMAP: c_int = 1 << 1;
@@ -71,11 +72,10 @@ pub(crate) struct Ucm(SetHandler);
 impl Ucm {
     /// The libucm that the program has loaded, privately or not, or has linked in and exports.
     pub(crate) fn find() -> Result<Self, Refusal> {
-        let scope = Scope::of(c"libucm.so.0").unwrap_or(Scope::GLOBAL);
-        let set = scope.address(c"ucm_set_event_handler");
-        let set = set.ok_or(Refusal::new("this process has not loaded UCX"))?;
+        let library = Library::loaded(c"libucm.so.0").unwrap_or(Library::GLOBAL);
         // SAFETY: that is its type in the header.
-        Ok(Self(unsafe { std::mem::transmute::<usize, SetHandler>(set) }))
+        let set = unsafe { library.optional::<SetHandler>(c"ucm_set_event_handler") };
+        set.map(Self).ok_or(Refusal::new("this process has not loaded UCX"))
     }
 
     /// Tells one libucm from another.
@@ -100,5 +100,16 @@ impl Ucm {
                 "UCX refuses a handler for memory events (status {status}); is it older than 1.13?"
             )))),
         }
+    }
+}
+
+/// The file that holds a function to which this library is linked.
+pub(crate) fn file_of(function: usize) -> Option<&'static str> {
+    // SAFETY: the structure is valid as zeroes. The name lasts as long as the file stays loaded,
+    // which one that we are linked to does.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(function as *const c_void, &mut info);
+        CStr::from_ptr(NonNull::new(info.dli_fname.cast_mut())?.as_ptr()).to_str().ok()
     }
 }

@@ -7,14 +7,14 @@ use crate::reader::Launch;
 use crate::settle::{self, Lull};
 use crate::{sys, unwatch};
 use monitor_core::internal::{
-    PerProcess, arm_fork_detection, heap, keep_library_loaded, kernel_version, on_munmap,
-    outwait_forks,
+    PerProcess, Published, arm_fork_detection, heap, keep_library_loaded, kernel_version,
 };
+use monitor_core::support::on_munmap;
 use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::{io, ptr};
 
 const STOPPED: Unwatchable = Unwatchable::stopped(
     "the userfaultfd descriptor was closed by the program, or its use is now denied",
@@ -45,7 +45,7 @@ struct Running {
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
 /// The latest to start, here or in an ancestor, until its descriptors are closed.
-static LATEST: AtomicPtr<Running> = AtomicPtr::new(ptr::null_mut());
+static LATEST: Published<&Running> = Published::empty();
 
 fn running() -> Option<&'static Running> {
     PROCESS.peek()?.running.get()
@@ -77,10 +77,10 @@ impl Monitor for Uffd {
             return running.check().map_err(|stopped| Refusal::new(stopped.reason()));
         }
         close_inherited(); // The fork may have skipped the handlers.
+        let room = heap::room()?;
         let started = Running::start(&process.launch)?;
         let started = process.running.get_or_init(|| started);
-        outwait_forks();
-        LATEST.store(ptr::from_ref(started).cast_mut(), Release);
+        LATEST.replace(Some(Box::write(room, started)));
         on_munmap(|range| {
             if let Some(running) = running() {
                 unwatch::before_munmap(&running.userfaultfd, range);
@@ -220,8 +220,7 @@ fn handle_forks() -> io::Result<()> {
 
 /// In a child the descriptors still act on the parent's memory.
 extern "C" fn close_inherited() {
-    // SAFETY: null, or part of a `Process`, which is never freed.
-    if let Some(inherited) = unsafe { LATEST.swap(ptr::null_mut(), AcqRel).as_ref() } {
+    if let Some(inherited) = LATEST.replace(None) {
         inherited.userfaultfd.close();
         inherited.mappings.close();
     }

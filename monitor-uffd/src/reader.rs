@@ -5,17 +5,21 @@
 //! reader makes [`PASSES`] odd before it reads, and even again after it has published. Whoever
 //! sees it even, or sees it move on, knows that every event read before is published.
 //!
-//! `hold_hits` marks the same span with one bit, in a word that hits load anyway. That only sends
-//! them here: a waiter could find the bit set every time it looks, in one pass after another.
+//! `hold_hits` marks the same span in a word that hits load anyway. That only sends them here,
+//! because a waiter could find that word marked every time it looks, in one pass after another.
 
 use crate::sys::{self, Message};
-use monitor_core::internal::{Bell, Thread, hold_hits, nap};
+use monitor_core::internal::{Bell, Thread, nap};
+use monitor_core::support::hold_hits;
 use monitor_core::{AddrRange, Cause, Event, notify};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
+
+/// The reader calls only inline subscribers, which are written to fit a signal handler's stack.
+const STACK: usize = 512 << 10;
 
 /// Hits load it, so it shares its cache line with nothing.
 #[repr(align(128))]
@@ -54,7 +58,7 @@ impl Launch {
     pub(crate) fn start_reader(&'static self, fd: RawFd) -> io::Result<()> {
         PASSES.0.store(0, SeqCst); // A fork may have caught the parent's reader in a pass.
         self.outcome.store(Self::PENDING, SeqCst);
-        let thread = Thread::spawn(c"mrcache-uffd", move || {
+        let thread = Thread::spawn_with_stack(c"mrcache-uffd", STACK, move || {
             let errno = prepare(fd).err().map(|error| error.raw_os_error().unwrap_or(libc::EIO));
             self.outcome.store(errno.unwrap_or(0), SeqCst);
             self.bell.ring();

@@ -3,7 +3,7 @@
 //! UCX asks nothing before a hit, so it must hear of a change before the call returns. That puts
 //! its handlers on the event path, against that path's rules: they lock, and map memory.
 
-use crate::library::Library;
+use crate::library::{function, load};
 use crate::not_subscribed;
 use monitor_core::internal::heap::text;
 use monitor_core::internal::{keep_library_loaded, keeping_errno};
@@ -29,7 +29,7 @@ const USER_SPACE: AddrRange = AddrRange::saturating(0, 1 << 56);
 pub fn feed_ucx() -> Result<(), Refusal> {
     static FED: AtomicBool = AtomicBool::new(false);
     // libucm needs libucs without saying so. Loading may patch libc, so the hooks come after it.
-    let ucs = Library::load(c"libucs.so.0")?;
+    let ucs = load(c"libucs.so.0")?;
     monitor_memhooks::MONITOR.start().map_err(|why| {
         Refusal::new(text(format_args!("UCX can only be fed by `memhooks`: {why}")))
     })?;
@@ -38,8 +38,8 @@ pub fn feed_ucx() -> Result<(), Refusal> {
     }
     // SAFETY: the types are those of `ucm/api/ucm.h`.
     let (set_external, vm_munmap) = unsafe {
-        let set_external: unsafe extern "C" fn(c_int) = ucs.function(c"ucm_set_external_event")?;
-        (set_external, ucs.function(c"ucm_vm_munmap")?)
+        let set_external: unsafe extern "C" fn(c_int) = function(ucs, c"ucm_set_external_event")?;
+        (set_external, function(ucs, c"ucm_vm_munmap")?)
     };
     keep_library_loaded()?;
     // Threads that race here subscribe twice, which only repeats events.

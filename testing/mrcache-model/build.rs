@@ -4,9 +4,10 @@
 use std::path::Path;
 use std::{env, fs};
 
-const MODULES: [(&str, &str); 8] = [
+const MODULES: [(&str, &str); 9] = [
     ("range", "monitor-core/src/range.rs"),
     ("readers", "monitor-core/src/lockfree/readers.rs"),
+    ("member", "monitor-core/src/subscribers/member.rs"),
     ("chain", "monitor-core/src/subscribers/chain.rs"),
     ("access", "mrcache/src/terms/access.rs"),
     ("check", "mrcache/src/watch/check.rs"),

@@ -10,6 +10,9 @@ use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+/// The bits that are zero in every generation.
+const HOLDS: u64 = (1 << 22) - 1;
+
 /// Hits read the generation and events write the counts, so they get separate cache lines.
 #[repr(align(128))]
 struct OwnLine<T>(T);
@@ -18,7 +21,7 @@ struct OwnLine<T>(T);
 #[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
 #[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
 struct WipedPage {
-    /// Even, except while [`hold_hits`] is in force.
+    /// The generation, and in the bits of [`HOLDS`] how many calls of [`hold_hits`] are under way.
     generation: OwnLine<AtomicU64>,
     readers: OwnLine<Readers>,
     /// The process that took the generation.
@@ -70,17 +73,19 @@ pub fn generation() -> u64 {
     // Whoever must know of a failure has called this and checked.
     let _ = arm_fork_detection();
     let current = &PAGE.generation.0;
-    if current.load(Relaxed) == 0 {
+    if current.load(Relaxed) & !HOLDS == 0 {
         PAGE.pid.store(std::process::id(), Relaxed);
-        let _ = current.compare_exchange(0, LAST.fetch_add(2, Relaxed) + 2, Relaxed, Relaxed);
+        let fresh = (LAST.fetch_add(1, Relaxed) + 1) * (HOLDS + 1);
+        let take = |word| (word & !HOLDS == 0).then_some(word | fresh);
+        let _ = current.fetch_update(Relaxed, Relaxed, take);
     }
-    current.load(Relaxed) & !1
+    current.load(Relaxed) & !HOLDS
 }
 
 /// Whether `generation` was taken in this process. One load; safe on the event path.
 #[inline]
 pub fn is_generation(generation: u64) -> bool {
-    PAGE.generation.0.load(Relaxed) & !1 == generation
+    PAGE.generation.0.load(Relaxed) & !HOLDS == generation
 }
 
 /// As [`is_generation`], and `false` during [`hold_hits`]. What was published during an earlier
@@ -91,17 +96,29 @@ pub fn is_generation_at_rest(generation: u64) -> bool {
 }
 
 /// Keeps hits off their quickest path while `deliver` learns of events and publishes them.
-/// For the userfaultfd reader alone, so that those hits need not ask it. On the event path.
+///
+/// It is for a monitor whose calls return as soon as its thread has read their events, and which
+/// says so with [`holds_hits`](crate::Monitor::holds_hits). A hit that begins during `deliver` calls
+/// [`settle`](crate::Monitor::settle), which must wait for `deliver` to end, and other hits need not.
+///
+/// Any number of monitors may be inside at once. It does not allocate, lock or wait.
 pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
-    PAGE.generation.0.fetch_or(1, SeqCst);
-    let result = deliver();
-    PAGE.generation.0.fetch_and(!1, Release);
-    result
+    struct Held;
+    impl Drop for Held {
+        fn drop(&mut self) {
+            // The count is zero already in a child that was forked meanwhile.
+            let end = |word| (word & HOLDS != 0).then(|| word - 1);
+            let _ = PAGE.generation.0.fetch_update(Release, Relaxed, end);
+        }
+    }
+    PAGE.generation.0.fetch_add(1, SeqCst);
+    let _held = Held;
+    deliver()
 }
 
 /// Waits, for about a second at most, until [`hold_hits`] is not in force. A call resumes when
 /// its event is read, so without this its caller may look before the event is published.
 pub fn let_reader_finish() {
     let mut tries = 0..10_000;
-    wait_until(|| PAGE.generation.0.load(Acquire) & 1 == 0 || tries.next().is_none());
+    wait_until(|| PAGE.generation.0.load(Acquire) & HOLDS == 0 || tries.next().is_none());
 }

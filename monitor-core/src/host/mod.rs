@@ -1,5 +1,7 @@
 //! Being a guest in someone else's process: its loader, its threads and its exit.
 
+mod glibc;
+pub(crate) mod jumps;
 pub(crate) mod library;
 pub(crate) mod panic;
 pub(crate) mod resident;

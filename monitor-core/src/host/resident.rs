@@ -5,7 +5,8 @@ use crate::os::heap::NoMemory;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// Makes `dlclose` leave the object that contains this crate loaded.
+/// Makes `dlclose` leave the object that contains this crate loaded, and readies the starting
+/// of threads.
 ///
 /// It takes the dynamic loader's lock, under which constructors run: hold no lock when calling.
 pub fn keep_library_loaded() -> Result<(), NoMemory> {
@@ -14,6 +15,7 @@ pub fn keep_library_loaded() -> Result<(), NoMemory> {
     if KEPT.load(Relaxed) || cfg!(target_env = "musl") {
         return Ok(());
     }
+    super::glibc::learn_about_threads();
     let mut ours = MaybeUninit::<libc::Dl_info>::zeroed();
     let mut program = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: `dladdr` takes any address and fills the structures, which are valid as zeroes. The

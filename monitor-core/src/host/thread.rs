@@ -1,10 +1,21 @@
-//! The library's own threads. They block all signals, and, unlike those of `std`, can fail to
-//! start without aborting the process.
+//! The library's own threads, which cost their host as little as a thread can.
+//!
+//! They block all signals, do not keep the process alive, and can fail to start without aborting
+//! it. Their stacks have a set size. They neither allocate nor free for themselves, because at the
+//! first such call glibc gives a thread an arena, which takes 64 MiB of address space.
 
-use std::ffi::{CStr, c_void};
-use std::mem::MaybeUninit;
+use super::glibc::{Absence, stack_overhead};
+use super::jumps::without_signals;
+use super::resident::keep_library_loaded;
+use crate::fork::{generation, is_generation};
+use crate::os::heap;
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
+
+/// The stack of a thread that calls registrars and drivers.
+const STACK: usize = 4 << 20;
 
 /// Not 0, and no other live thread has the same. Safe on the event path.
 #[inline]
@@ -13,56 +24,122 @@ pub fn this_thread() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
-/// A running thread. It must be joined, or else run until the process ends.
-pub struct Thread(usize);
+/// Starts a thread for a monitor, which may run until the process ends.
+///
+/// The thread blocks all signals, and has 4 MiB of stack. It does not keep the process alive once
+/// the program's own threads have ended, and `dlclose` no longer unloads this library. `name` has at
+/// most 15 bytes. Hold no lock when calling, because it takes the dynamic loader's.
+pub fn spawn_thread(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    keep_library_loaded()?;
+    Thread::spawn(name, body).map(Thread::detach)
+}
+
+/// A running thread. It must be joined or detached, or else run until the process ends.
+pub struct Thread {
+    id: usize,
+    /// What the thread starts from. It is ours to free, once the thread has taken its body out.
+    start: *mut (dyn Send + 'static),
+}
+
+// SAFETY: the pointer is only ever freed, by the one owner.
+unsafe impl Send for Thread {}
+// SAFETY: as above.
+unsafe impl Sync for Thread {}
+
+struct Start<F> {
+    name: &'static CStr,
+    body: ManuallyDrop<F>,
+    absence: Absence,
+    generation: u64,
+}
 
 impl Thread {
-    /// Starts a thread. `name` has at most 15 bytes.
-    pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::Result<Self> {
-        extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
-            // SAFETY: `spawn` handed this box to this thread alone.
-            let (name, body) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
-            // SAFETY: the name is a C string.
-            unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
-            drop(catch_unwind(AssertUnwindSafe(body)));
-            ptr::null_mut()
-        }
-        let start = Box::into_raw(crate::os::heap::boxed((name, body))?);
-        let (mut all, mut old, mut id) =
-            (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
-        // SAFETY: each value is initialised by the call before the one that reads it. The thread
-        // inherits the full mask, and owns `start` if and only if it was created.
-        unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            let mut errno =
-                libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
-            if errno == 0 {
-                errno = libc::pthread_create(id.as_mut_ptr(), ptr::null(), run::<F>, start.cast());
-                libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), ptr::null_mut());
+    /// Starts a thread. `name` has at most 15 bytes. `keep_library_loaded` has been called.
+    pub fn spawn(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        Self::spawn_with_stack(name, STACK, body)
+    }
+
+    /// As [`spawn`](Self::spawn), with `stack` bytes for the body's frames.
+    pub fn spawn_with_stack<F: FnOnce() + Send + 'static>(
+        name: &'static CStr,
+        stack: usize,
+        body: F,
+    ) -> io::Result<Self> {
+        let (room, absence) = (heap::room()?, Absence::new());
+        let start =
+            Start { name, body: ManuallyDrop::new(body), absence, generation: generation() };
+        let start = Box::into_raw(Box::write(room, start));
+        match without_signals(|blocked| {
+            // SAFETY: `run` takes such a box. The new thread inherits the mask.
+            blocked.and_then(|()| unsafe { create(stack, run::<F>, start.cast()) })
+        }) {
+            Ok(id) => {
+                absence.begin();
+                Ok(Self { id, start })
             }
-            if errno != 0 {
-                drop(Box::from_raw(start));
-                return Err(io::Error::from_raw_os_error(errno));
+            Err(errno) => {
+                // SAFETY: no thread was created, so the box and its body are still ours.
+                drop(ManuallyDrop::into_inner(unsafe { Box::from_raw(start) }.body));
+                Err(io::Error::from_raw_os_error(errno))
             }
-            Ok(Self(id.assume_init() as usize))
         }
     }
 
     /// Whether the caller is this thread.
     pub fn is_current(&self) -> bool {
-        this_thread() == self.0
+        this_thread() == self.id
     }
 
     /// Waits for the thread to end; the thread itself only detaches. Not for a forked child.
     pub fn join(self) {
-        let id = self.0 as libc::pthread_t;
-        // SAFETY: the thread has been neither joined nor detached, as this consumes it.
+        let id = self.id as libc::pthread_t;
+        // SAFETY: the thread has been neither joined nor detached, as this consumes it. It has
+        // ended or is the caller, so either way it has finished with the box.
         unsafe {
             if self.is_current() {
                 libc::pthread_detach(id);
             } else {
                 libc::pthread_join(id, ptr::null_mut());
             }
+            drop(Box::from_raw(self.start));
         }
+    }
+
+    /// Lets the thread end by itself. The few bytes that it started from are not freed.
+    pub fn detach(self) {
+        // SAFETY: the thread has been neither joined nor detached, as this consumes it.
+        unsafe { libc::pthread_detach(self.id as libc::pthread_t) };
+    }
+}
+
+extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
+    // SAFETY: the box is there until this thread has ended or frees it, and is read only here.
+    let Start { name, body, absence, generation } = unsafe { start.cast::<Start<F>>().read() };
+    // SAFETY: the name is a C string.
+    unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
+    drop(catch_unwind(AssertUnwindSafe(ManuallyDrop::into_inner(body))));
+    // In a child that the body has forked, glibc has counted this thread afresh.
+    if is_generation(generation) {
+        absence.end();
+    }
+    ptr::null_mut()
+}
+
+/// # Safety
+/// `run` may be called with `argument` on another thread.
+unsafe fn create(
+    stack: usize,
+    run: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> Result<usize, c_int> {
+    let (mut attributes, mut id) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let attributes = attributes.as_mut_ptr();
+    // SAFETY: each value is initialised by the call before the one that reads it.
+    unsafe {
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setstacksize(attributes, stack + stack_overhead());
+        let errno = libc::pthread_create(id.as_mut_ptr(), attributes, run, argument);
+        libc::pthread_attr_destroy(attributes);
+        if errno == 0 { Ok(id.assume_init() as usize) } else { Err(errno) }
     }
 }

@@ -1,23 +1,43 @@
 //! Lets a writer learn that every reader which could see an old pointer has left.
 //! The reader's side is on the event path: it never waits.
 //!
-//! A reader bumps one of two counters, fences, and then loads pointers. A writer unlinks,
-//! fences, and then looks at the counters. So either the reader sees the unlinking, or the
-//! writer sees the reader. Once each counter has been seen at zero, at any two times, no earlier
-//! reader remains. New readers are steered to the counter already seen, so that the other drains.
+//! A reader marks its presence on one of two sides, fences, and then loads pointers. A writer
+//! unlinks, fences, and then looks at the sides. So either the reader sees the unlinking, or the
+//! writer sees the reader. Once each side has been seen empty, at any two times, no earlier reader
+//! remains. New readers are steered to the side already seen, so that the other drains.
+//!
+//! A reader either adds to its side's count, or writes a name of its own into one of the side's
+//! seats. A seat is for a reader that a signal handler may abandon at any instruction: the name then
+//! tells whether it had entered, which a count cannot.
 
-use crate::sync::{AtomicUsize, fence, fence_after_rmw, step, wait_until};
+use crate::sync::{AtomicUsize, READER_SEATS, fence, fence_after_rmw, step, wait_until};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 /// The readers of some shared structure. All zeroes is the empty state.
 #[derive(Default)]
 pub struct Readers {
     side: AtomicUsize,
-    counts: [AtomicUsize; 2],
+    sides: [Side; 2],
+}
+
+#[derive(Default)]
+struct Side {
+    count: AtomicUsize,
+    /// Each is 0, or the name of a reader.
+    seats: [AtomicUsize; READER_SEATS],
+}
+
+impl Side {
+    fn words(&self) -> impl Iterator<Item = &AtomicUsize> {
+        self.seats.iter().chain([&self.count])
+    }
 }
 
 /// One reader's presence.
-pub struct Reading<'a>(&'a AtomicUsize);
+pub struct Reading<'a> {
+    word: &'a AtomicUsize,
+    is_seated: bool,
+}
 
 /// A wait for the readers that were present when it began.
 #[derive(Clone, Copy, Default)]
@@ -29,18 +49,35 @@ impl Readers {
     /// Starts reading.
     #[inline]
     pub fn enter(&self) -> Reading<'_> {
-        let count = &self.counts[self.side.load(Relaxed) & 1];
+        let count = &self.open_side().count;
         count.fetch_add(1, SeqCst);
-        // The count is visible before any pointer is loaded.
-        step!("reader's fence", fence_after_rmw());
-        Reading(count)
+        Reading::begin(count, false)
+    }
+
+    /// Starts reading in a seat, if one is free. `name` is not zero, and no other reader has it.
+    #[inline(always)]
+    pub(crate) fn enter_as(&self, name: usize) -> Option<Reading<'_>> {
+        let take = |seat: &&AtomicUsize| seat.compare_exchange(0, name, SeqCst, Relaxed).is_ok();
+        self.open_side().seats.iter().find(take).map(|seat| Reading::begin(seat, true))
+    }
+
+    /// Ends the reading of an abandoned reader, if it had begun and not ended.
+    pub(crate) fn let_out(&self, name: usize) {
+        for seat in self.sides.iter().flat_map(|side| &side.seats) {
+            _ = seat.compare_exchange(name, 0, Release, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn open_side(&self) -> &Side {
+        &self.sides[self.side.load(Relaxed) & 1]
     }
 
     /// Whether every reader that was present at the first call with `grace` has left.
     pub fn poll(&self, grace: &mut Grace) -> bool {
-        // The unlinking is visible before the counts are loaded.
+        // The unlinking is visible before the sides are looked at.
         step!("writer's fence", fence(SeqCst));
-        let idle = [0, 1].map(|side| self.counts[side].load(Acquire) == 0);
+        let idle = self.sides.each_ref().map(|side| side.words().all(|it| it.load(Acquire) == 0));
         for side in 0..2 {
             grace.drained[side] |= idle[side];
             if !grace.drained[side] && idle[1 - side] {
@@ -58,16 +95,27 @@ impl Readers {
 
     /// Forgets the threads that a fork left behind.
     pub(crate) fn reset(&self) {
-        self.counts.iter().for_each(|count| count.store(0, Relaxed));
+        self.sides.iter().flat_map(Side::words).for_each(|word| word.store(0, Relaxed));
+    }
+}
+
+impl<'a> Reading<'a> {
+    #[inline(always)]
+    fn begin(word: &'a AtomicUsize, is_seated: bool) -> Self {
+        // The reader's presence is visible before any pointer is loaded.
+        step!("reader's fence", fence_after_rmw());
+        Self { word, is_seated }
     }
 }
 
 impl Drop for Reading<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        // Zero means that this thread forked from a signal handler, and the child was reset.
-        if self.0.fetch_sub(1, Release) == 0 {
-            self.0.fetch_add(1, Relaxed);
+        if self.is_seated {
+            self.word.store(0, Release);
+        } else if self.word.fetch_sub(1, Release) == 0 {
+            // This thread has forked from a signal handler, and the child's count was reset.
+            self.word.fetch_add(1, Relaxed);
         }
     }
 }

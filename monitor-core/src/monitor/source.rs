@@ -34,7 +34,7 @@ pub trait Monitor: Sync {
     }
 
     /// Whether a deferred monitor learns of its events, and publishes them, only inside
-    /// `hold_hits`. In [`Role::Backup`] a hit then need not call [`settle`](Self::settle) unless
+    /// [`hold_hits`](crate::support::hold_hits). In [`Role::Backup`] a hit then need not call [`settle`](Self::settle) unless
     /// it meets such a span.
     fn holds_hits(&self) -> bool {
         false

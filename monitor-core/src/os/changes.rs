@@ -6,8 +6,8 @@ use crate::os::maps::for_each_mapping;
 use std::ffi::c_int;
 use std::ops::ControlFlow;
 
-/// Advice discards unless it is known not to. The kernel neither reclaims, merges nor collapses
-/// a pinned page.
+/// Whether `madvise` with this advice may drop or replace pinned pages. Unknown advice is taken to.
+/// The kernel neither reclaims, merges nor collapses a pinned page, so such advice does not.
 #[inline]
 pub fn discards(advice: c_int) -> bool {
     const MADV_COLLAPSE: c_int = 25;
@@ -35,8 +35,9 @@ pub fn discards(advice: c_int) -> bool {
     )
 }
 
-/// Spans what is left of the System V segment attached at `addr`. As for the kernel, that is
-/// each piece whose offset is its distance from `addr`. It leaves `errno` alone.
+/// The range that `shmdt(addr)` would unmap. As for the kernel, that spans each piece of a System V
+/// segment whose offset is its distance from `addr`. If the list of mappings cannot be read, it is
+/// everything from `addr` up. It does not allocate or lock, and leaves `errno` alone.
 #[inline(never)] // Its buffers stay out of the frames of the common calls.
 pub fn segment_at(addr: usize) -> AddrRange {
     let mut span = AddrRange::saturating(addr, 1).to_pages();

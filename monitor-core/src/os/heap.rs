@@ -8,6 +8,7 @@ use std::ffi::CStr;
 use std::fmt::{self, Write};
 use std::io;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 /// The allocator has refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +41,14 @@ pub fn room<T>() -> Result<Box<MaybeUninit<T>>, NoMemory> {
 /// `Box::new`.
 pub fn boxed<T>(value: T) -> Result<Box<T>, NoMemory> {
     Ok(Box::write(room()?, value))
+}
+
+/// `Arc::new`, which has no stable form that can fail. So this first asks for a block of the same
+/// size and gives it back, and allocators hand out the latest such block again. That turns an
+/// exhausted heap into an error, but promises nothing: it is not for `acquire` or a release.
+pub fn arc<T>(value: T) -> Result<Arc<T>, NoMemory> {
+    drop(std::hint::black_box(room::<([usize; 2], T)>()?));
+    Ok(Arc::new(value))
 }
 
 /// `Vec::push`.

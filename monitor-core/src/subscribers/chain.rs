@@ -12,7 +12,7 @@ pub(crate) struct Chain<T>(pub(crate) AtomicPtr<Node<T>>);
 
 pub(crate) struct Node<T> {
     rest: Chain<T>,
-    pub(crate) item: T,
+    item: T,
 }
 
 impl<T> Node<T> {
@@ -24,7 +24,7 @@ impl<T> Node<T> {
 impl<T: Sync> Chain<T> {
     /// The nodes, oldest first.
     #[inline(always)]
-    pub(crate) fn nodes(&self, _: &Reading<'_>) -> impl Iterator<Item = NonNull<Node<T>>> {
+    fn nodes(&self, _: &Reading<'_>) -> impl Iterator<Item = NonNull<Node<T>>> {
         let first = NonNull::new(self.0.load(Acquire));
         // SAFETY: a node is freed only after the readers that could find it have left.
         iter::successors(first, |node| NonNull::new(unsafe { node.as_ref() }.rest.0.load(Acquire)))

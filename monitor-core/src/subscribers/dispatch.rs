@@ -1,84 +1,77 @@
-//! The thread that runs ordinary subscribers. Only [`enqueue`] is on the event path.
+//! The thread that runs ordinary subscribers. Only [`enqueue`] and [`lose_events`] are on the
+//! event path.
 
+use super::member::Member;
+use super::ring::Ring;
+use super::roster::{Callback, ORDINARY};
 use crate::Event;
-use crate::fork::{PerProcess, event_readers, generation};
-use crate::host::thread::Thread;
+use crate::fork::{PerProcess, event_readers, generation, is_generation};
+use crate::host::resident::keep_library_loaded;
+use crate::host::thread::{Thread, this_thread};
 use crate::lockfree::bell::Bell;
 use crate::os::heap::NoMemory;
-use crate::subscribers::inline::{Kind, SUBSCRIBERS};
-use crate::subscribers::ring::Ring;
 use crate::sync::wait_until;
 use std::io;
+use std::ops::ControlFlow::{Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 
-/// An ordinary subscriber.
-pub(crate) struct Listener {
-    callback: Box<dyn Fn(Event) + Send + Sync>,
-    /// The generation of the process in which the callback is running, or 0.
-    running_in: AtomicU64,
-    /// It has unsubscribed while running, so the dispatch thread frees it.
-    is_orphan: AtomicBool,
-}
+/// A subscriber may do anything, so it gets as much as a thread of the program usually has.
+const STACK: usize = 8 << 20;
 
-impl Listener {
-    pub(crate) fn new(callback: Box<dyn Fn(Event) + Send + Sync>) -> Self {
-        Self { callback, running_in: 0.into(), is_orphan: false.into() }
-    }
-
-    /// Waits for a listener that no reader can find any more. Returns whether the caller may free
-    /// it: not from inside the callback, nor if a fork has caught it running.
-    pub(crate) fn finish(&self) -> bool {
-        let running_in = || self.running_in.load(SeqCst);
-        if !DISPATCHER.peek().is_some_and(Dispatcher::is_current_thread) {
-            wait_until(|| running_in() != generation());
-        }
-        self.is_orphan.store(running_in() != 0, SeqCst);
-        running_in() == 0
-    }
-}
-
-pub(crate) struct Dispatcher {
+struct Dispatcher {
     ring: Ring,
     bell: Bell,
-    thread: Mutex<Option<Thread>>,
+    /// Whether the thread has been started.
+    is_started: Mutex<bool>,
+    /// What [`this_thread`] says on it, or 0.
+    thread: AtomicUsize,
+    /// How many positions of the ring have been delivered.
     delivered: AtomicUsize,
-    overflows: AtomicUsize,
-    overflows_delivered: AtomicUsize,
+    /// How often events have been lost, and for how many of those times subscribers have been told.
+    losses: AtomicUsize,
+    losses_delivered: AtomicUsize,
 }
 
 static DISPATCHER: PerProcess<Dispatcher> = PerProcess::new();
 
-fn has_listeners() -> bool {
-    let reading = event_readers().enter();
-    SUBSCRIBERS.items(&reading).any(|subscriber| matches!(subscriber.kind, Kind::Ordinary(_)))
+fn has_subscribers() -> bool {
+    ORDINARY.read(&event_readers().enter()).is_some()
 }
 
-/// Queues an event. In a forked child that has no dispatcher yet, `start` makes up for it.
-#[inline(never)]
-pub(crate) fn enqueue(event: Event) {
+/// Queues an event. In a forked child that has no dispatcher yet, [`start`] makes up for it.
+pub(super) fn enqueue(event: Event) {
+    match DISPATCHER.peek() {
+        Some(dispatcher) if dispatcher.ring.push(event) => dispatcher.bell.ring(),
+        _ => lose_events(),
+    }
+}
+
+/// Has the subscribers told that anything may have changed, in place of all that is queued.
+pub(super) fn lose_events() {
     if let Some(dispatcher) = DISPATCHER.peek() {
-        if !dispatcher.ring.push(event) {
-            dispatcher.overflows.fetch_add(1, SeqCst);
-        }
+        dispatcher.losses.fetch_add(1, SeqCst);
         dispatcher.bell.ring();
     }
 }
 
-pub(crate) fn start() -> io::Result<&'static Dispatcher> {
-    crate::host::resident::keep_library_loaded()?;
+/// Starts the thread, unless this process has it.
+pub(super) fn start() -> io::Result<()> {
+    keep_library_loaded()?;
     let dispatcher = DISPATCHER.get_or(Dispatcher::new)?;
-    let mut thread = dispatcher.thread.lock().unwrap_or_else(PoisonError::into_inner);
-    if thread.is_none() {
-        if has_listeners() {
+    let mut is_started = dispatcher.is_started.lock().unwrap_or_else(PoisonError::into_inner);
+    if !*is_started {
+        ORDINARY.share()?;
+        if has_subscribers() {
             // They were inherited through a fork, and have heard nothing since.
-            dispatcher.overflows.fetch_add(1, SeqCst);
+            lose_events();
         }
-        *thread = Some(Thread::spawn(c"mrcache-events", || dispatcher.run())?);
+        Thread::spawn_with_stack(c"mrcache-events", STACK, || dispatcher.run())?;
+        *is_started = true;
     }
-    Ok(dispatcher)
+    Ok(())
 }
 
 impl Dispatcher {
@@ -86,71 +79,74 @@ impl Dispatcher {
         Ok(Self {
             ring: Ring::new()?,
             bell: Bell::default(),
-            thread: Mutex::new(None),
+            is_started: Mutex::new(false),
+            thread: 0.into(),
             delivered: 0.into(),
-            overflows: 0.into(),
-            overflows_delivered: 0.into(),
+            losses: 0.into(),
+            losses_delivered: 0.into(),
         })
     }
 
+    /// It returns only in a child that a subscriber has forked.
     fn run(&self) {
-        loop {
-            let (position, overflows) = (self.delivered.load(SeqCst), self.overflows.load(SeqCst));
-            let overflowed = overflows != self.overflows_delivered.load(SeqCst);
-            if overflowed {
-                // This one event stands for all that are queued, which makes room at once.
-                let queued =
-                    (position..self.ring.pushed()).map_while(|at| self.ring.take(at)).count();
-                deliver(Event::ANYTHING);
-                self.delivered.store(position + queued, SeqCst);
-                self.overflows_delivered.store(overflows, SeqCst);
+        self.thread.store(this_thread(), SeqCst);
+        let generation = generation();
+        while is_generation(generation) {
+            let (position, losses) = (self.delivered.load(SeqCst), self.losses.load(SeqCst));
+            if losses != self.losses_delivered.load(SeqCst) {
+                // One event stands for all that are queued, which makes room at once. After the
+                // wait, a position that is still incomplete is one that a signal handler jumped from.
+                let pushed = self.ring.pushed();
+                event_readers().wait();
+                (position..pushed).for_each(|position| self.ring.discard(position));
+                deliver(Event::ANYTHING, generation);
+                self.delivered.store(pushed, SeqCst);
+                self.losses_delivered.store(losses, SeqCst);
             } else if let Some(event) = self.ring.take(position) {
-                deliver(event);
+                deliver(event, generation);
                 self.delivered.store(position + 1, SeqCst);
             } else {
                 let has_work =
-                    || self.ring.is_ready(position) || self.overflows.load(SeqCst) != overflows;
+                    || self.ring.is_ready(position) || self.losses.load(SeqCst) != losses;
                 self.bell.sleep_unless(has_work, None);
             }
         }
     }
+}
 
-    fn is_current_thread(&self) -> bool {
-        let thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
-        thread.as_ref().is_some_and(Thread::is_current)
+/// Calls the subscribers of this moment. One that subscribes meanwhile is left out, or a callback
+/// that renews its own subscription would never end.
+fn deliver(event: Event, generation: u64) {
+    let Some(subscribers) = ORDINARY.load() else { return };
+    let call = |callback: &Callback| {
+        if catch_unwind(AssertUnwindSafe(|| callback(event))).is_err() {
+            tracing::warn!(range = %event.range(), "a subscriber panicked");
+        }
+    };
+    let _ = subscribers.overlapping(event.range(), |member| {
+        // SAFETY: this is the process's one dispatch thread, and `call` catches panics.
+        let orphan = unsafe { member.run(generation, call) };
+        // Its destructor may panic too.
+        drop(catch_unwind(AssertUnwindSafe(|| drop(orphan))));
+        if is_generation(generation) { Continue(()) } else { Break(()) }
+    });
+}
+
+/// Whether the caller is the dispatch thread, and so is inside a subscriber.
+pub fn is_inside_subscriber() -> bool {
+    DISPATCHER.peek().is_some_and(|dispatcher| dispatcher.thread.load(SeqCst) == this_thread())
+}
+
+/// Waits for the dispatch thread until `done`, unless the caller is that thread.
+fn wait_for_dispatcher(done: impl FnMut() -> bool) {
+    if !is_inside_subscriber() {
+        wait_until(done);
     }
 }
 
-/// A callback may change the chain, so each is looked for anew, and runs outside the reading.
-fn deliver(event: Event) {
-    // One that subscribes meanwhile is left out, or a callback that renews itself would never end.
-    let newest = SUBSCRIBERS.items(&event_readers().enter()).last().map_or(0, |it| it.number);
-    let mut last = 0;
-    loop {
-        let reading = event_readers().enter();
-        let next = SUBSCRIBERS.nodes(&reading).find_map(|node| {
-            // SAFETY: we are reading. After that, `Listener::finish` keeps the node while it runs.
-            let subscriber = &unsafe { node.as_ref() }.item;
-            let Kind::Ordinary(listener) = &subscriber.kind else { return None };
-            ((last + 1..=newest).contains(&subscriber.number)
-                && subscriber.range.overlaps(event.range()))
-            .then_some((node, subscriber.number, listener))
-        });
-        let Some((node, number, listener)) = next else { return };
-        listener.running_in.store(generation(), SeqCst);
-        drop(reading);
-
-        last = number;
-        if catch_unwind(AssertUnwindSafe(|| (listener.callback)(event))).is_err() {
-            tracing::warn!(range = %event.range(), "a subscriber panicked");
-        }
-        if listener.is_orphan.load(SeqCst) {
-            // SAFETY: its subscription has left the box to us. Its destructor may panic too.
-            drop(catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(node.as_ptr()) }))));
-        } else {
-            listener.running_in.store(0, SeqCst);
-        }
-    }
+/// Waits until a closed member's callback has returned, unless that is the caller.
+pub(super) fn wait_for_callback(member: &Member<Callback>) {
+    wait_for_dispatcher(|| !member.is_running_in(generation()));
 }
 
 /// Waits until ordinary subscribers have heard of every event published so far. Inside a
@@ -158,15 +154,15 @@ fn deliver(event: Event) {
 ///
 /// In a forked child it also starts the dispatch thread again, which is all that can fail.
 pub fn wait_for_delivery() -> io::Result<()> {
-    if !has_listeners() {
+    if !has_subscribers() {
         return Ok(());
     }
-    let dispatcher = start()?;
-    if !dispatcher.is_current_thread() {
-        let (pushed, overflows) = (dispatcher.ring.pushed(), dispatcher.overflows.load(SeqCst));
-        wait_until(|| {
+    start()?;
+    if let Some(dispatcher) = DISPATCHER.peek() {
+        let (pushed, losses) = (dispatcher.ring.pushed(), dispatcher.losses.load(SeqCst));
+        wait_for_dispatcher(|| {
             dispatcher.delivered.load(SeqCst) >= pushed
-                && dispatcher.overflows_delivered.load(SeqCst) >= overflows
+                && dispatcher.losses_delivered.load(SeqCst) >= losses
         });
     }
     Ok(())

@@ -1,7 +1,12 @@
 //! Who has subscribed to which range, and how an event reaches them.
 
-pub(crate) mod chain;
+mod chain;
 pub(crate) mod dispatch;
+mod index;
 pub(crate) mod inline;
-pub(crate) mod ring;
+mod intervals;
+mod member;
+pub(crate) mod notify;
+mod ring;
+mod roster;
 pub(crate) mod subscription;

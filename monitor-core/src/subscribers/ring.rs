@@ -38,7 +38,7 @@ impl Ring {
             if cell.turn.load(Acquire) < position {
                 return false;
             }
-            match self.pushed.compare_exchange_weak(position, position + 1, Relaxed, Relaxed) {
+            match self.pushed.compare_exchange_weak(position, position + 1, Release, Relaxed) {
                 Ok(_) => break cell,
                 Err(now) => position = now,
             }
@@ -50,9 +50,9 @@ impl Ring {
         true
     }
 
-    /// How many positions producers have taken.
+    /// How many positions producers have taken. Whatever they did before that is then visible.
     pub(crate) fn pushed(&self) -> usize {
-        self.pushed.load(Relaxed)
+        self.pushed.load(Acquire)
     }
 
     /// Whether the event at `position` is complete.
@@ -66,8 +66,13 @@ impl Ring {
             let cell = &self.cells[position % CAPACITY];
             let range = AddrRange::saturating(cell.start.load(Relaxed), cell.len.load(Relaxed));
             let event = Event::new(range, Cause::from_index(cell.cause.load(Relaxed)));
-            cell.turn.store(position + CAPACITY, Release);
+            self.discard(position);
             event
         })
+    }
+
+    /// Frees the cell of `position`, whose producer has finished with it or never will.
+    pub(crate) fn discard(&self, position: usize) {
+        self.cells[position % CAPACITY].turn.store(position + CAPACITY, Release);
     }
 }

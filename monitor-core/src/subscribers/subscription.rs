@@ -1,32 +1,30 @@
 //! Subscribing and unsubscribing.
 
-use crate::fork::{Turns, arm_fork_detection, event_readers, outwait_forks};
+use super::dispatch;
+use super::index::Place;
+use super::inline::InlineSubscriber;
+use super::roster::{Callback, INLINE, Inline, Link, ORDINARY};
+use crate::fork::arm_fork_detection;
 use crate::os::heap;
-use crate::subscribers::chain::Node;
-use crate::subscribers::dispatch::{self, Listener};
-use crate::subscribers::inline::{InlineSubscriber, Kind, SUBSCRIBERS, Subscriber};
 use crate::{AddrRange, Event};
-use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io};
-
-static WRITERS: Turns = Turns::new();
 
 /// Dropping it unsubscribes. After that the subscriber is not running and will not run;
 /// dropped from inside the subscriber, it will not run again.
 #[must_use = "dropping a subscription ends it"]
-pub struct Subscription(NonNull<Node<Subscriber>>);
+pub struct Subscription(Option<Kind>);
 
-// SAFETY: it owns a box, whose contents are `Send + Sync`.
-unsafe impl Send for Subscription {}
-// SAFETY: as above.
-unsafe impl Sync for Subscription {}
+enum Kind {
+    Chained(Link),
+    Inline(Place<Inline>),
+    Ordinary(Place<Callback>),
+}
 
 /// Calls `callback` on the dispatch thread soon after each event that overlaps `range`.
 ///
 /// The callback may do anything. If it falls thousands of events behind, one
-/// [`Event::ANYTHING`] stands for them. Subscribing starts no monitor and watches nothing.
+/// [`Event::ANYTHING`] stands for them. Subscribing starts no monitor and watches nothing. It
+/// returns an error when it finds the heap exhausted, but may also abort then, as `Arc::new` does.
 ///
 /// A forked child has no dispatch thread. Its next call to `subscribe` or
 /// [`wait_for_delivery`](crate::wait_for_delivery) starts one, and inherited subscribers then
@@ -37,7 +35,7 @@ pub fn subscribe(
 ) -> io::Result<Subscription> {
     arm_fork_detection()?;
     dispatch::start()?;
-    add(range, Kind::Ordinary(Listener::new(heap::boxed(callback)?)))
+    Ok(Subscription(Some(Kind::Ordinary(ORDINARY.add(range, heap::boxed(callback)?)?))))
 }
 
 /// Calls `subscriber` on the event path for each event that overlaps `range`. To keep a way to
@@ -47,37 +45,20 @@ pub fn subscribe_inline(
     subscriber: impl InlineSubscriber,
 ) -> io::Result<Subscription> {
     arm_fork_detection()?;
-    add(range, Kind::Inline(heap::boxed(subscriber)?))
-}
-
-fn add(range: AddrRange, kind: Kind) -> io::Result<Subscription> {
-    static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
-    let room = heap::room()?;
-    Ok(WRITERS.take(|| {
-        let subscriber = Subscriber { number: LAST_NUMBER.fetch_add(1, Relaxed) + 1, range, kind };
-        let node = NonNull::from(Box::leak(Box::write(room, Node::new(subscriber))));
-        outwait_forks();
-        // SAFETY: the node is new, and only the subscription's `drop` frees it.
-        unsafe { SUBSCRIBERS.link(node) };
-        Subscription(node)
-    }))
+    let subscriber = heap::boxed(subscriber)?;
+    Ok(Subscription(Some(match Link::suits(range) {
+        true => Kind::Chained(Link::new(range, subscriber)?),
+        false => Kind::Inline(INLINE.add(range, subscriber)?),
+    })))
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        // SAFETY: it is our turn, and our node.
-        WRITERS.take(|| unsafe { SUBSCRIBERS.unlink(self.0) });
-        event_readers().wait();
-        outwait_forks();
-        // SAFETY: it is our box, which no reader can find now. Only the dispatch thread can still
-        // have it, and the listener says when it has not.
-        unsafe {
-            if let Kind::Ordinary(listener) = &self.0.as_ref().item.kind
-                && !listener.finish()
-            {
-                return;
-            }
-            drop(Box::from_raw(self.0.as_ptr()));
+        match self.0.take() {
+            Some(Kind::Chained(link)) => drop(link),
+            Some(Kind::Inline(place)) => INLINE.remove(place, |_| {}),
+            Some(Kind::Ordinary(place)) => ORDINARY.remove(place, dispatch::wait_for_callback),
+            None => {}
         }
     }
 }

@@ -26,7 +26,7 @@ fn a_start_is_refused_and_the_next_works_and_a_watch_needs_no_memory() {
             unmap(range);
             recorder.expect(range, Cause::Unmapped);
         });
-        assert_eq!(count, 2, "the monitor's state, and its thread's");
+        assert_eq!(count, 3, "the monitor's state, its thread's, and a child's way to it");
     });
 }
 

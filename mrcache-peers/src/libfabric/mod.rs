@@ -9,11 +9,11 @@ mod backlog;
 mod sources;
 mod sys;
 
-use crate::library::Library;
+use crate::library::{function, load};
 use crate::not_subscribed;
 use backlog::Backlog;
-use monitor_core::internal::heap::{self, NoMemory, Shared};
-use monitor_core::internal::{PerProcess, generation, is_generation};
+use monitor_core::internal::heap::{self, NoMemory};
+use monitor_core::internal::{PerProcess, Published, generation, is_generation};
 use monitor_core::{
     AddrRange, Event, InlineSubscriber, Refusal, Subscription, subscribe, subscribe_inline,
 };
@@ -24,8 +24,8 @@ use std::ffi::c_int;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
 use sys::{Fid, MemMonitor, MonitorOps};
 
 /// Makes the monitors that `config` chooses the monitor of libfabric's registration caches, for
@@ -44,7 +44,7 @@ use sys::{Fid, MemMonitor, MonitorOps};
 /// The dispatch thread takes libfabric's locks, and the monitors are asked to watch under them,
 /// so this is outside the promise that no monitor takes part in a lock cycle.
 pub fn feed_libfabric(config: &Config) -> Result<(), Refusal> {
-    if !IMPORTED.load(SeqCst).is_null() {
+    if IMPORTED.get().is_some() {
         return Ok(());
     }
     // SAFETY: the name is a C string. Whoever changes the environment excludes its readers.
@@ -52,24 +52,25 @@ pub fn feed_libfabric(config: &Config) -> Result<(), Refusal> {
         return Err(Refusal::new("FI_MR_CACHE_MONITOR can override an imported monitor: unset it"));
     }
     // SAFETY: the type is that of `rdma/fabric.h`.
-    let open: sys::Open = unsafe { Library::load(c"libfabric.so.1")?.function(c"fi_open") }?;
-    let feed = Shared::new(Feed::new(Sources::start(config)?)?)?;
+    let open: sys::Open = unsafe { function(load(c"libfabric.so.1")?, c"fi_open") }?;
+    let feed = heap::arc(Feed::new(Sources::start(config)?)?)?;
     let subscriptions = listen(&feed).map_err(not_subscribed)?;
     // libfabric's import takes no lock, and would refuse the second of two racing callers.
     static IMPORTING: PerProcess<Mutex<()>> = PerProcess::new();
     let _alone = IMPORTING.get()?.lock().unwrap_or_else(PoisonError::into_inner);
-    if !IMPORTED.load(SeqCst).is_null() {
+    if IMPORTED.get().is_some() {
         return Ok(());
     }
+    let feed = heap::boxed(feed)?;
     feed.import(open)?;
     std::mem::forget(subscriptions);
-    IMPORTED.store(Shared::into_raw(feed).cast_mut(), SeqCst);
+    IMPORTED.get_or_set(feed);
     let _ = monitor_core::internal::at_exit(withdraw); // The feed works without it.
     Ok(())
 }
 
-/// Null, or the feed that libfabric has, which is never freed.
-static IMPORTED: AtomicPtr<Feed> = AtomicPtr::new(null_mut());
+/// The feed that libfabric has, which is never freed.
+static IMPORTED: Published<Arc<Feed>> = Published::empty();
 
 /// Starts with what libfabric knows, so that its pointer is also one to the whole.
 #[repr(C)]
@@ -146,8 +147,8 @@ impl Feed {
 }
 
 /// An event is queued for the dispatch thread after the inline subscribers have had it.
-fn listen(feed: &Shared<Feed>) -> io::Result<[Subscription; 2]> {
-    struct Recorder(Shared<Feed>);
+fn listen(feed: &Arc<Feed>) -> io::Result<[Subscription; 2]> {
+    struct Recorder(Arc<Feed>);
     // SAFETY: the backlog only records.
     unsafe impl InlineSubscriber for Recorder {
         fn on_event(&self, event: Event) {
@@ -162,9 +163,9 @@ fn listen(feed: &Shared<Feed>) -> io::Result<[Subscription; 2]> {
 /// A debug build of libfabric asserts, at exit, that its monitor has been closed. While a domain is
 /// open the monitor must stay, as a later destructor may close that domain.
 extern "C" fn withdraw() {
+    let Some(feed) = IMPORTED.get() else { return };
     // SAFETY: this runs only after the import, which has filled in the operations.
     unsafe {
-        let feed = &*IMPORTED.load(SeqCst);
         if is_generation(feed.generation) && !feed.is_started.load(SeqCst) {
             let fid = feed.monitor.get().cast::<Fid>();
             ((*(*fid).ops).close)(fid);
@@ -215,6 +216,7 @@ unsafe extern "C" fn valid(monitor: *mut MemMonitor, addr: usize, len: usize) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::sync::atomic::AtomicPtr;
 
     #[test]
     fn an_entry_that_is_cached_before_the_monitor_is_started_is_invalidated() {

@@ -3,7 +3,7 @@
 mod jump;
 mod space;
 
-use crate::library::Library;
+use monitor_core::internal::Library;
 use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::page_size;
 use space::{Space, owned_path};
@@ -160,7 +160,7 @@ fn functions() -> [(&'static str, usize, usize); 8] {
         (c"brk", libc::brk as _),
         (c"sbrk", libc::sbrk as _),
     ];
-    let glibc = Library::glibc();
+    let glibc = Library::loaded(c"libc.so.6");
     linked.map(|(name, linked)| {
         let own = glibc.as_ref().and_then(|glibc| glibc.address(name));
         let own = own.map_or(linked.addr(), |own| own.addr().get());

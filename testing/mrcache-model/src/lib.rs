@@ -11,6 +11,7 @@ extern crate self as monitor_core;
 include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 
 mod models;
+mod subscribers;
 mod surroundings;
 
 use access::Access;

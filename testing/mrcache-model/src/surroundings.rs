@@ -1,6 +1,7 @@
 //! What the shipped modules expect of their crates, in loom's terms and in small sizes.
 
 pub(crate) mod sync {
+    pub(crate) use loom::cell::UnsafeCell;
     pub(crate) use loom::sync::atomic::{
         AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
     };
@@ -20,6 +21,7 @@ pub(crate) mod sync {
     pub(crate) const LEAF_BITS: u32 = 1;
     pub(crate) const BRANCH_BITS: u32 = 1;
     pub(crate) const ROOT_BITS: u32 = 1;
+    pub(crate) const READER_SEATS: usize = 1;
     pub(crate) const SLOTS: usize = 1;
     pub(crate) const RECENT: usize = 1;
 

@@ -14,19 +14,27 @@ static FIRST: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LAST: AtomicUsize = AtomicUsize::new(0);
 
 thread_local!(static IS_SPARED: Cell<bool> = const { Cell::new(false) });
+// A block that is freed straight after its allocation serves the thread's next request, if that is
+// for the same size, as it does in a real allocator. `heap::arc` relies on that.
+thread_local!(static LATEST: Cell<usize> = const { Cell::new(0) });
+thread_local!(static RETURNED_SIZE: Cell<usize> = const { Cell::new(0) });
 
 // SAFETY: every block is `System`'s.
 unsafe impl GlobalAlloc for FailingHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let failing = FIRST.load(SeqCst)..=LAST.load(SeqCst);
-        if !IS_SPARED.get() && failing.contains(&COUNT.fetch_add(1, SeqCst)) {
+        let is_spared = RETURNED_SIZE.replace(0) == layout.size() || IS_SPARED.get();
+        if !is_spared && failing.contains(&COUNT.fetch_add(1, SeqCst)) {
             return std::ptr::null_mut();
         }
         // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
+        let block = unsafe { System.alloc(layout) };
+        LATEST.set(block.addr());
+        block
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        RETURNED_SIZE.set(if LATEST.replace(0) == block.addr() { layout.size() } else { 0 });
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(block, layout) }
     }
@@ -37,7 +45,7 @@ unsafe impl GlobalAlloc for FailingHeap {
 /// memory to be had again. Returns the number of allocations. Use it inside [`crate::isolated`].
 pub fn with_each_allocation_failing<T>(attempt: impl Fn() -> T, check: impl Fn(T)) -> usize {
     let before = COUNT.load(SeqCst);
-    drop(std::hint::black_box(Box::new(0_u8)));
+    drop(std::hint::black_box([0_u8, 1].map(Box::new)));
     assert!(COUNT.load(SeqCst) > before, "`FailingHeap` is not the global allocator");
 
     let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANON);

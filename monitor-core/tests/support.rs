@@ -1,0 +1,38 @@
+//! What monitors share, used by several at once.
+
+use monitor_core::AddrRange;
+use monitor_core::internal::{generation, is_generation, is_generation_at_rest};
+use monitor_core::support::{before_munmap, hold_hits, on_munmap};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use testkit::{in_fork, isolated};
+
+#[test]
+fn hits_are_held_until_the_last_monitor_has_published() {
+    isolated(|| {
+        // A monitor may be at work before anyone has taken the process's generation.
+        let ours = hold_hits(|| {
+            let ours = generation();
+            std::thread::spawn(|| hold_hits(|| ())).join().unwrap();
+            assert!(is_generation(ours) && !is_generation_at_rest(ours));
+            in_fork(|| assert!(generation() != ours && is_generation_at_rest(generation())));
+            ours
+        });
+        assert!(is_generation_at_rest(ours));
+        std::panic::catch_unwind(|| hold_hits(|| panic!("on purpose"))).unwrap_err();
+        assert!(is_generation_at_rest(ours));
+    });
+}
+
+#[test]
+fn each_listener_hears_of_an_unmapping_once() {
+    static HEARD: AtomicUsize = AtomicUsize::new(0);
+    fn listener<const BIT: usize>(range: AddrRange) {
+        HEARD.fetch_add(range.len() << BIT, SeqCst);
+    }
+    isolated(|| {
+        let (first, second) = (listener::<0> as fn(_), listener::<4> as fn(_));
+        assert!([first, second, first].into_iter().all(on_munmap));
+        before_munmap(AddrRange::saturating(0, 1));
+        assert_eq!(HEARD.load(SeqCst), 0x11);
+    });
+}
