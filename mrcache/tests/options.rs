@@ -1,7 +1,7 @@
 //! The grammar of the options.
 
 use mrcache::{Config, ErrorKind, Source};
-use testkit::isolated_with;
+use testkit::{isolated, isolated_with};
 
 fn value(config: &Config, key: &str) -> (String, Source) {
     let setting = config.settings().find(|setting| setting.key() == key).unwrap();
@@ -16,6 +16,12 @@ const GOOD: &[(&str, &str, &str)] = &[
     ("max-bytes=1.5g", "max_bytes", "1536MiB"),
     ("max_bytes=.5k", "max_bytes", "512"),
     ("max_bytes=1000 B", "max_bytes", "1000"),
+    ("max_bytes=1 048 576", "max_bytes", "1MiB"),
+    ("max_bytes=2_048 MB", "max_bytes", "2GiB"),
+    ("max_bytes=\"4G\"", "max_bytes", "4GiB"),
+    ("\u{feff}max_bytes='4096 bytes'", "max_bytes", "4KiB"),
+    ("strict=on; max_entries=16 384;", "max_entries", "16384"),
+    ("strict=on\r\nmax_entries=3\r\n", "max_entries", "3"),
     ("max_bytes=0", "max_bytes", "0"),
     ("max_bytes=INF\r\n", "max_bytes", "inf"),
     (" , max_entries=1,max_entries=7,", "max_entries", "7"),
@@ -40,6 +46,12 @@ fn a_bad_option_is_named_with_what_is_allowed() {
         ("max_byte=1", "max_byte", "max_entries"),
         ("strict", "strict", "key=value"),
         ("max_bytes=1,5g", "5g", "key=value"),
+        ("max_size=1", "max_size", "is `max_bytes` meant?"),
+        ("max_bytes=1 5G", "1 5G", "1.5g"),
+        ("max_bytes=1. 5G", "1. 5G", "1.5g"),
+        ("max_bytes=1 .5G", "1 .5G", "1.5g"),
+        ("max_entries=10 24", "10 24", "whole number"),
+        ("max_entries=1024 512", "1024 512", "whole number"),
         ("max_bytes=4X", "4X", "4GiB"),
         ("max_bytes=-1", "-1", "inf"),
         ("max_bytes=1.5", "1.5", "byte count"),
@@ -81,20 +93,60 @@ fn code_overrides_the_environment_which_overrides_the_defaults() {
     );
 }
 
-#[test]
-fn a_variable_that_says_where_the_library_is_installed_is_no_option() {
-    isolated_with(
-        |child| _ = child.envs([("MRCACHE_ROOT", "/opt/mrcache"), ("MRCACHE_STRICT", "on")]),
-        || assert!(Config::from_env().unwrap().is_strict()),
-    );
+/// What `from_env` makes of one variable.
+fn with_variable(name: &str, value: &str) -> Result<Config, String> {
+    // SAFETY: no other thread of the test's own process reads the environment.
+    unsafe {
+        std::env::set_var(name, value);
+        let config = Config::from_env().map_err(|error| error.to_string());
+        std::env::remove_var(name);
+        config
+    }
 }
 
 #[test]
-fn a_misspelt_variable_is_an_error() {
-    isolated_with(
-        |child| _ = child.env("MRCACHE_MAXSIZE", "4G"),
-        || assert!(Config::from_env().unwrap_err().to_string().contains("MRCACHE_MAXSIZE")),
-    );
+fn a_variable_of_a_build_system_or_a_module_file_is_no_option() {
+    isolated(|| {
+        let names = "ROOT HOME DIR PREFIX PATH VERSION BIN LIB LIBS INC INCLUDE INCLUDE_DIR CFLAGS \
+            LDFLAGS LIBRARY LIBRARIES FOUND STATIC SCRIPT MAX_VERSION MODULE ROOT_DIR SRC";
+        let mut variables: Vec<_> = names.split(' ').map(|name| (name, "1")).collect();
+        variables.extend([("STRICT_CFLAGS", "-Wall"), ("MONITORS_DIR", "/opt/monitors")]);
+        for (name, value) in variables {
+            let config = with_variable(&format!("MRCACHE_{name}"), value).unwrap();
+            assert!(config.settings().all(|setting| setting.source() == Source::Default));
+        }
+    });
+}
+
+#[test]
+fn a_misspelt_variable_is_an_error_that_names_the_key() {
+    isolated(|| {
+        for (name, key) in [
+            ("MRCACHE_MAXSIZE", "max_bytes"),
+            ("MRCACHE_MAX_BYTE", "max_bytes"),
+            ("MRCACHE_MAX_BTYES", "max_bytes"),
+            ("MRCACHE_MAX_ENTRY", "max_entries"),
+            ("MRCACHE_MAX_ENTIRES", "max_entries"),
+            ("MRCACHE_MONITOR", "monitors"),
+            ("MRCACHE_STIRCT", "strict"),
+            ("MRCACHE_STRICT_MODE", "strict"),
+            ("MRCACHE_BACKROUND", "background"),
+        ] {
+            let text = with_variable(name, "1").unwrap_err();
+            assert!(text.contains(name) && text.contains(&format!("`{key}` meant")), "{text}");
+        }
+    });
+}
+
+#[test]
+fn a_comma_in_a_variable_parts_thousands_unless_it_could_be_a_decimal_one() {
+    isolated(|| {
+        let config = with_variable("MRCACHE_MAX_ENTRIES", "20,000").unwrap();
+        assert_eq!(value(&config, "max_entries").0, "20000");
+        for size in ["1,5G", "1,500G", "1,5"] {
+            assert!(with_variable("MRCACHE_MAX_BYTES", size).unwrap_err().contains(size));
+        }
+    });
 }
 
 #[test]

@@ -1,20 +1,16 @@
 //! The `MRCACHE_<KEY>` variables.
 #![expect(unsafe_code, reason = "`std` cannot read the environment without allocating")]
 
+use super::spelling::trimmed;
 use crate::terms::Error;
 use monitor_core::internal::heap;
 use std::ffi::{CStr, c_char};
 use std::fmt::{self, Display};
 
 const PREFIX: &str = "MRCACHE_";
-/// Module systems and package managers set these for any package, to say where it is installed.
-const NOT_OPTIONS: [&str; 12] = [
-    "ROOT", "HOME", "DIR", "PREFIX", "PATH", "VERSION", "BIN", "LIB", "INC", "BINDIR", "LIBDIR",
-    "INCDIR",
-];
 
-/// Visits the name, the key and the value of each that is an option and is not empty.
-pub(super) fn for_each_option(
+/// Visits the name, the key and the value of each that is not empty.
+pub(super) fn for_each_of_ours(
     mut visit: impl FnMut(&str, &str, &str) -> Result<(), Error>,
 ) -> Result<(), Error> {
     for_each_variable(|variable| {
@@ -24,7 +20,7 @@ pub(super) fn for_each_option(
         let variable = heap::string(lossy(variable)).map_err(Error::no_memory)?;
         let (name, value) = variable.split_once('=').unwrap_or((&variable, ""));
         let key = &name[PREFIX.len()..];
-        if value.trim().is_empty() || NOT_OPTIONS.contains(&key) {
+        if trimmed(value).is_empty() {
             return Ok(());
         }
         visit(name, key, value)

@@ -2,6 +2,7 @@
 
 mod environment;
 mod quantity;
+mod spelling;
 
 use crate::limits::default_max_bytes;
 use crate::terms::{Error, ErrorKind};
@@ -122,18 +123,28 @@ impl Default for Config {
 
 impl Config {
     /// The defaults, overridden by the `MRCACHE_<KEY>` variables that are not empty.
+    ///
+    /// Build systems and module files export variables with the same prefix, such as
+    /// `MRCACHE_CFLAGS`. So one that names no option is an error only if it is close to a key.
     pub fn from_env() -> Result<Self, Error> {
         let mut config = Self::default();
-        environment::for_each_option(|name, key, value| {
+        environment::for_each_of_ours(|name, key, value| {
+            let is_slip = || key_near(key).is_some() && !spelling::is_for_a_build(value);
+            if key_named(key).is_none() && !is_slip() {
+                tracing::debug!(name, "the variable is no option, and is ignored");
+                return Ok(());
+            }
             let place = format_args!("environment variable {}: ", quote(name));
             config.set(key, value, Source::Environment, place)
         })?;
         Ok(config)
     }
 
-    /// Applies `key=value,key=value`. Letter case and spaces do not matter; the last value wins.
+    /// Applies `key=value,key=value`. A semicolon or a new line may stand for a comma. Letter case
+    /// and spaces do not matter, except inside a number. The last value wins.
     pub fn with_options(mut self, options: &str) -> Result<Self, Error> {
-        for option in options.split(',').filter(|option| !option.trim().is_empty()) {
+        for option in options.split([',', ';', '\n']).filter(|it| !spelling::trimmed(it).is_empty())
+        {
             let (key, value) = option.split_once('=').ok_or_else(|| {
                 bad_option(format_args!(
                     "{} is not of the form key=value; {}",
@@ -220,12 +231,16 @@ impl Config {
         source: Source,
         place: impl Display,
     ) -> Result<(), Error> {
-        let letters = |key| normalise(key).filter(|c| !matches!(c, '_' | '-'));
-        let found = KEYS.into_iter().find(|(_, name)| letters(name).eq(letters(typed_key)));
-        let (key, name) = found.ok_or_else(|| {
-            bad_option(format_args!("{place}unknown option {}; {}", quote(typed_key), list_keys()))
+        let (key, name) = key_named(typed_key).ok_or_else(|| {
+            let guess = fmt::from_fn(|f| match key_near(typed_key) {
+                Some(near) => write!(f, " (is `{near}` meant?)"),
+                None => Ok(()),
+            });
+            let typed = quote(typed_key);
+            bad_option(format_args!("{place}unknown option {typed}{guess}; {}", list_keys()))
         })?;
-        let value = fmt::from_fn(|f| normalise(typed_value).try_for_each(|c| f.write_char(c)));
+        let value =
+            fmt::from_fn(|f| spelling::normalised(typed_value).try_for_each(|c| f.write_char(c)));
         let value = heap::string(value).map_err(Error::no_memory)?;
         let bad = |allowed: &dyn Display| {
             bad_option(format_args!(
@@ -238,10 +253,12 @@ impl Config {
                 self.monitors = Choice::parse(&value).map_err(|allowed| bad(&allowed))?
             }
             Key::MaxEntries => {
-                self.max_entries = quantity::count(&value).ok_or_else(|| bad(&quantity::COUNT))?
+                self.max_entries =
+                    quantity::count(typed_value).ok_or_else(|| bad(&quantity::COUNT))?
             }
             Key::MaxBytes => {
-                self.max_bytes = Some(quantity::size(&value).ok_or_else(|| bad(&quantity::SIZE))?)
+                self.max_bytes =
+                    Some(quantity::size(typed_value).ok_or_else(|| bad(&quantity::SIZE))?)
             }
             Key::Strict => {
                 self.strict = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
@@ -263,8 +280,12 @@ impl Display for Config {
     }
 }
 
-fn normalise(text: &str) -> impl Iterator<Item = char> {
-    text.chars().filter(|c| !c.is_whitespace()).map(|c| c.to_ascii_lowercase())
+fn key_named(typed: &str) -> Option<(Key, &'static str)> {
+    KEYS.into_iter().find(|(_, name)| spelling::is_key(typed, name))
+}
+
+fn key_near(typed: &str) -> Option<&'static str> {
+    KEYS.into_iter().map(|(_, name)| name).find(|name| spelling::is_near(typed, name))
 }
 
 fn list_keys() -> impl Display {

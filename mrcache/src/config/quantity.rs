@@ -1,5 +1,6 @@
-//! The values of options. The text is in lower case and has no spaces.
+//! The values of options.
 
+use super::spelling::{normalised, trimmed};
 use std::fmt;
 
 pub(super) const COUNT: &str = "a whole number or `inf`";
@@ -12,28 +13,49 @@ fn digits(bytes: impl Iterator<Item = u8>) -> Option<u128> {
     values.try_fold(first, |number, digit| number.checked_mul(10)?.checked_add(digit?))
 }
 
+/// The digits of a whole number. Spaces, underscores or commas may part it into thousands, and no
+/// other way, because `1 5G` could mean 1.5 GiB as well as 15.
+fn ungrouped(number: &str) -> Option<impl Iterator<Item = u8>> {
+    let groups = number.split(|c: char| c.is_whitespace() || matches!(c, '_' | ','));
+    let mut lengths = groups.clone().map(str::len);
+    let first = lengths.next()?;
+    lengths.all(|len| len == 3 && (1..=3).contains(&first)).then(|| groups.flat_map(str::bytes))
+}
+
+fn is_one_of(text: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| normalised(text).eq(word.chars()))
+}
+
 pub(super) fn count(text: &str) -> Option<usize> {
-    match text {
-        "inf" | "infinity" | "unlimited" => Some(usize::MAX),
-        _ => digits(text.bytes())?.try_into().ok(),
+    if is_one_of(text, &["inf", "infinity", "unlimited"]) {
+        return Some(usize::MAX);
     }
+    digits(ungrouped(trimmed(text))?)?.try_into().ok()
 }
 
 /// Every unit is a power of 1024, however it is spelled.
 pub(super) fn size(text: &str) -> Option<usize> {
     let (number, unit) =
         text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    if matches!(unit, "" | "b") || number.is_empty() {
-        return count(if unit == "b" { number } else { text });
+    let number = trimmed(number);
+    if number.is_empty() {
+        return count(text);
     }
+    if is_one_of(unit, &["", "b", "byte", "bytes"]) {
+        return count(number);
+    }
+    // Before a unit, as in `1,500G`, a comma could be a decimal one.
     let (prefix, suffix) = unit.split_at(1);
-    let shift =
-        10 * ("kmgtp".find(prefix).filter(|_| matches!(suffix, "" | "b" | "i" | "ib"))? + 1);
+    if number.contains(',') || !is_one_of(suffix, &["", "b", "i", "ib"]) {
+        return None;
+    }
+    let shift = 10 * ("kmgtp".find(normalised(prefix).next()?)? + 1);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scaled = digits(whole.bytes().chain(fraction.bytes()))?.checked_mul(1 << shift)?;
+    let scaled = digits(ungrouped(whole)?.chain(fraction.bytes()))?.checked_mul(1 << shift)?;
     (scaled / 10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
 }
 
+/// The text is in lower case and has no spaces.
 pub(super) fn switch(text: &str) -> Option<bool> {
     match text {
         "on" | "yes" | "y" | "true" | "1" => Some(true),
