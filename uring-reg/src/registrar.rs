@@ -5,17 +5,15 @@ use crate::table::{MAX_SLOTS, Table};
 use crate::{FixedBuffer, explain};
 use io_uring::opcode::{ReadFixed, WriteFixed};
 use io_uring::types::Fd;
-use mrcache::monitor::internal::heap;
+use mrcache::monitor::internal::{Published, heap};
 use mrcache::{AddrRange, Registrar, RegistrarError, Request};
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 /// Registers memory as fixed buffers of one io_uring.
 pub struct Uring {
-    /// A box, which is replaced, and leaked, only in a forked child.
-    state: AtomicPtr<State>,
+    /// It is never empty. A forked child replaces it, and leaks what it has inherited.
+    state: Published<State>,
     slots: usize,
 }
 
@@ -30,8 +28,8 @@ impl State {
         Ok(Self { table: Table::new(&own, slots)?, own: Some(own) })
     }
 
-    fn into_raw(self) -> Result<*mut Self, RegistrarError> {
-        heap::boxed(self).map(heap::publish).map_err(explain::no_memory)
+    fn boxed(self) -> Result<Box<Self>, RegistrarError> {
+        heap::boxed(self).map_err(explain::no_memory)
     }
 }
 
@@ -55,7 +53,7 @@ impl Uring {
     }
 
     fn of(state: State, slots: usize) -> Result<Self, RegistrarError> {
-        Ok(Self { state: AtomicPtr::new(state.into_raw()?), slots })
+        Ok(Self { state: Published::new(state.boxed()?), slots })
     }
 
     /// Writes `bytes`, which lie in `buffer`, to `file` with `WRITE_FIXED`, and returns how many
@@ -105,8 +103,7 @@ impl Uring {
     }
 
     fn inherited_or_ours(&self) -> &State {
-        // SAFETY: always a box, which is freed only when the registrar is dropped.
-        unsafe { &*self.state.load(Acquire) }
+        self.state.get().expect("only `drop` empties it")
     }
 
     fn table(&self) -> Result<&Table, RegistrarError> {
@@ -117,17 +114,12 @@ impl Uring {
         if seen.own.is_none() {
             return Err(RegistrarError::forked("the io_uring is the parent's"));
         }
-        let fresh = State::with_own_ring(self.slots)?.into_raw()?;
-        let seen = std::ptr::from_ref(seen).cast_mut();
-        if self.state.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
-            // SAFETY: another thread was first, so our box was never published.
-            drop(unsafe { Box::from_raw(fresh) });
-        }
-        Ok(&self.inherited_or_ours().table)
+        let fresh = State::with_own_ring(self.slots)?.boxed()?;
+        Ok(&self.state.succeed(Some(seen), fresh).table)
     }
 }
 
-/// The kernel compares it with the registered range, which has no pointer tag.
+/// Strips a pointer's tag, because the kernel compares it with a registered range that has none.
 fn address(start: *const u8) -> *mut u8 {
     AddrRange::saturating(start as usize, 0).start() as *mut u8
 }
@@ -158,9 +150,9 @@ impl Registrar for Uring {
 
 impl Drop for Uring {
     fn drop(&mut self) {
-        if self.inherited_or_ours().table.is_ours() {
-            // SAFETY: always a box, and nobody else can reach it now.
-            drop(unsafe { Box::from_raw(*self.state.get_mut()) });
+        if !self.inherited_or_ours().table.is_ours() {
+            // Dropping the parent's table would empty the parent's slots.
+            self.state.replace(None);
         }
     }
 }

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 pub(crate) struct OwnRing {
     ring: IoUring,
-    /// Held while the queues are in use. `false` once an operation has been left in them.
+    /// The lock is held while the queues are in use. The value turns false once a failed
+    /// operation has been left in them.
     usable: Mutex<bool>,
 }
 

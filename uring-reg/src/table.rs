@@ -44,9 +44,9 @@ pub(crate) struct Table {
 #[derive(Default)]
 struct Slots {
     free: Vec<u16>,
-    /// Deregistered by a thread that the ring does not accept, and so still pinned.
+    /// These were deregistered by a thread that the ring does not accept, and so are still pinned.
     abandoned: Vec<u16>,
-    /// Kept only where the kernel unpins late.
+    /// When a slot was last emptied. It is kept only where the kernel unpins late.
     last_emptied: Option<Instant>,
 }
 
