@@ -3,16 +3,18 @@
 use crate::boundary::args::{borrow, output, reach, write_text};
 use crate::boundary::codes::MRCACHE_ERR_BAD_OPTION;
 use crate::boundary::error::{Failure, guard, guard_void};
+use crate::boundary::reserve::with_reserve;
 use crate::registrar::any::AnyRegistrar;
 use crate::registrar::callbacks::{Callbacks, mrcache_registrar_t};
-use monitor_core::internal::heap::{Shared, joined};
+use monitor_core::internal::heap::joined;
 use mrcache::{Cache, Config};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::slice;
+use std::sync::Arc;
 
-/// A pointer to one comes from `Shared::into_raw`.
+/// A pointer to one comes from `Arc::into_raw`.
 /// cbindgen:ignore
 pub type mrcache_t = Cache<AnyRegistrar>;
 
@@ -52,18 +54,19 @@ pub(crate) unsafe fn open(
 ) -> Result<*mut mrcache_t, Failure> {
     // SAFETY: the caller's promise.
     let config = unsafe { config(options) }?;
-    Ok(Shared::into_raw(Shared::new(Cache::new(registrar, config)?)?).cast_mut())
+    let cache = Cache::new(registrar, config)?;
+    Ok(Arc::into_raw(with_reserve(|| Arc::new(cache))?).cast_mut())
 }
 
 /// The caller's cache, which stays open for as long as the result is kept.
 ///
 /// # Safety
 /// `cache` is null or open.
-pub(crate) unsafe fn share(cache: *const mrcache_t) -> Result<Shared<mrcache_t>, Failure> {
-    // SAFETY: it came from `Shared::into_raw`, and the caller's count keeps it alive.
+pub(crate) unsafe fn share(cache: *const mrcache_t) -> Result<Arc<mrcache_t>, Failure> {
+    // SAFETY: it came from `Arc::into_raw`, and the caller's count keeps it alive.
     unsafe {
         borrow(cache, "cache")?;
-        Ok(Shared::clone(&ManuallyDrop::new(Shared::from_raw(cache))))
+        Ok(Arc::clone(&ManuallyDrop::new(Arc::from_raw(cache))))
     }
 }
 
@@ -100,8 +103,8 @@ pub unsafe extern "C" fn mrcache_open(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_close(cache: *mut mrcache_t) {
     if !cache.is_null() {
-        // SAFETY: it came from `Shared::into_raw`, and the caller gives up its count.
-        guard_void(|| drop(unsafe { Shared::from_raw(cache) }));
+        // SAFETY: it came from `Arc::into_raw`, and the caller gives up its count.
+        guard_void(|| drop(unsafe { Arc::from_raw(cache) }));
     }
 }
 

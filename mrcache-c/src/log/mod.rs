@@ -1,20 +1,18 @@
 //! Passing `tracing` events to a C callback.
 
 mod panics;
-mod reserve;
 
-use self::reserve::with_reserve;
 use crate::boundary::args::Opaque;
 use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::{Failure, guard};
+use crate::boundary::reserve::with_reserve;
 use crate::boundary::text::write_cut;
 use crate::boundary::thread_key::ThreadKey;
-use monitor_core::internal::{PerProcess, Readers, heap};
+use monitor_core::internal::{Freed, Published, heap};
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt::{self, Debug};
 use std::ptr::{dangling_mut, null_mut};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU32, fence};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use tracing::field::Field;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -38,12 +36,10 @@ struct Sink {
     context: Opaque,
 }
 
-/// Null, or a box that is freed once it is replaced and its readers have left.
-static SINK: AtomicPtr<Sink> = AtomicPtr::new(null_mut());
-static READERS: PerProcess<Readers> = PerProcess::new();
+static SINK: Published<Sink, Freed> = Published::freeing();
 /// The highest level ever asked for, so that an unwanted message costs one load.
 static CEILING: AtomicU32 = AtomicU32::new(0);
-/// Not null while the thread is inside the callback.
+/// This is not null while the thread is inside the callback.
 static IN_CALLBACK: ThreadKey = ThreadKey::new(None);
 
 fn level_of(metadata: &Metadata) -> u32 {
@@ -55,24 +51,12 @@ fn level_of(metadata: &Metadata) -> u32 {
     }
 }
 
-struct Forwarder;
-
-impl Subscriber for Forwarder {
-    fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
-        Interest::sometimes()
-    }
-
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.is_event() && level_of(metadata) <= CEILING.load(Relaxed)
-    }
-
-    fn event(&self, event: &Event) {
+impl Sink {
+    fn pass_on(&self, event: &Event) {
         let level = level_of(event.metadata());
-        let Ok(_reading) = READERS.get().map(Readers::enter) else { return };
-        // SAFETY: it is not freed while we read.
-        let sink = unsafe { SINK.load(Acquire).as_ref() };
-        let is_wanted = |sink: &&Sink| level <= sink.level && IN_CALLBACK.get().is_null();
-        let Some(sink) = sink.filter(is_wanted) else { return };
+        if level > self.level || !IN_CALLBACK.get().is_null() {
+            return;
+        }
         let text = fmt::from_fn(|f| {
             // The macros put the message first.
             event.record(&mut |field: &Field, value: &dyn Debug| {
@@ -88,10 +72,27 @@ impl Subscriber for Forwarder {
         unsafe {
             write_cut(message.as_mut_ptr(), message.len(), &text);
             if IN_CALLBACK.set(dangling_mut()) {
-                (sink.callback)(sink.context.get(), level, message.as_ptr());
+                (self.callback)(self.context.get(), level, message.as_ptr());
                 IN_CALLBACK.set(null_mut());
             }
         }
+    }
+}
+
+struct Forwarder;
+
+impl Subscriber for Forwarder {
+    fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
+        Interest::sometimes()
+    }
+
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.is_event() && level_of(metadata) <= CEILING.load(Relaxed)
+    }
+
+    fn event(&self, event: &Event) {
+        // A message for which there is no memory is lost.
+        let _ = SINK.read(|sink| sink.map(|sink| sink.pass_on(event)));
     }
 
     // `enabled` refuses every span.
@@ -122,29 +123,21 @@ pub unsafe extern "C" fn mrcache_set_log(
             let text = "the log callback cannot be replaced from inside itself";
             return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
         }
-        let mut sink = null_mut();
+        let mut sink = None;
         if let Some(callback) = callback {
             if !(MRCACHE_LOG_ERROR..=MRCACHE_LOG_DEBUG).contains(&level) {
                 let text = format_args!("the level {level} is no MRCACHE_LOG_");
                 return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
             }
             let context = Opaque::new(context);
-            sink = heap::publish(heap::boxed(Sink { level, callback, context })?);
-            if CEILING.fetch_max(level, Relaxed) == 0 {
-                // The library has its own copy of `tracing`, so nobody else has set one.
-                let _ = with_reserve(|| tracing::subscriber::set_global_default(Forwarder));
+            sink = Some(heap::boxed(Sink { level, callback, context })?);
+            if CEILING.load(Relaxed) == 0 {
+                // The library has its own copy of `tracing`, so only a racing call can have set one.
+                let _ = with_reserve(|| tracing::subscriber::set_global_default(Forwarder))?;
             }
+            CEILING.fetch_max(level, Relaxed);
         }
-        let old = SINK.swap(sink, AcqRel);
-        // Removing a sink must not fail, so this makes no list. Either we see the one that a reader
-        // has made, or that reader, whose `enter` also fences, sees the new sink.
-        fence(SeqCst);
-        READERS.peek().inspect(|readers| readers.wait());
-        if !old.is_null() {
-            monitor_core::internal::outwait_forks();
-            // SAFETY: we unlinked the box, and its readers have left.
-            drop(unsafe { Box::from_raw(old) });
-        }
+        SINK.replace_and_free(sink);
         Ok(())
     })
 }

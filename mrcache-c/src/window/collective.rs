@@ -5,6 +5,7 @@ use super::callbacks::*;
 use crate::boundary::args::{Opaque, output, read_struct};
 use crate::boundary::codes::MRCACHE_ERR_FORKED;
 use crate::boundary::error::{Failure, guard, guard_void};
+use crate::boundary::reserve::with_reserve;
 use crate::cache::lifecycle::{mrcache_t, share};
 use crate::registrar::any::{AnyKey, AnyRegistrar};
 use monitor_core::internal::{generation, heap, is_generation};
@@ -64,7 +65,7 @@ unsafe fn configure(
     let context = Opaque::new(transport.context);
     // SAFETY: the header makes the callback last as long as the window.
     let key = move |key: &AnyKey| unsafe { remote_key(context.get(), key.pointer()) };
-    let mut windows = Windows::new(cache, key)?;
+    let mut windows = with_reserve(|| Windows::new(cache, key))??;
     if transport.flags & !(MRCACHE_TRANSPORT_OFFSETS | MRCACHE_TRANSPORT_PROCESS_READ) != 0 {
         return Err(bad("`transport->flags` has a bit that is no MRCACHE_TRANSPORT_"));
     }
