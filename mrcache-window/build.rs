@@ -5,12 +5,12 @@ fn main() {
     #[cfg(feature = "mpi")]
     mpi();
     #[cfg(feature = "verbs")]
-    shim("verbs", &mut cc::Build::new());
+    shim("readers", "verbs", &mut cc::Build::new());
 }
 
 #[cfg(any(feature = "mpi", feature = "verbs"))]
-fn shim(name: &str, build: &mut cc::Build) {
-    let source = format!("src/{name}.c");
+fn shim(folder: &str, name: &str, build: &mut cc::Build) {
+    let source = format!("src/{folder}/{name}.c");
     println!("cargo::rerun-if-changed={source}");
     build.file(source).compile(&format!("mrcache_window_{name}"));
 }
@@ -27,7 +27,7 @@ fn mpi() {
              install an MPI, or name its compiler in MPICC"
         );
     };
-    shim("mpi", cc::Build::new().compiler(mpicc));
+    shim("collective", "mpi", cc::Build::new().compiler(mpicc));
     for word in String::from_utf8_lossy(&shown.stdout).replace('"', "").split_whitespace() {
         if let Some(folder) = word.strip_prefix("-L") {
             println!("cargo::rustc-link-search=native={folder}");

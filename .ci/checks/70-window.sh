@@ -2,7 +2,7 @@
 window=(--locked -p mrcache-window --features "mpi,verbs")
 cargo clippy "${window[@]}" --all-targets -- -D warnings
 # The build script only warns, so that a vendor's header cannot break a user's build.
-mpicc -fsyntax-only -Wall -Wextra -Werror mrcache-window/src/{mpi,verbs}.c
+mpicc -fsyntax-only -Wall -Wextra -Werror mrcache-window/src/{collective/mpi,readers/verbs}.c
 cargo test "${window[@]}" --test ranks mpi::
 
 cargo build "${window[@]}" --examples

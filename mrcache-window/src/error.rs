@@ -122,7 +122,7 @@ impl Error {
 /// The words in which an error travels: whether every rank has room for its text, its kind, its
 /// `errno`, its text's length, and the text. A rank that has no say in one gives `i64::MAX`.
 pub(crate) struct Report {
-    pub words: [i64; REPORT_WORDS],
+    words: [i64; REPORT_WORDS],
     room: String,
 }
 
@@ -144,6 +144,11 @@ impl Report {
             *errno = error.errno.map_or(i64::MIN, i64::from);
         }
         Self { words, room }
+    }
+
+    /// The words that the ranks reduce.
+    pub fn words(&mut self) -> &mut [i64] {
+        &mut self.words
     }
 
     /// The error, once the words are reduced. It is the same on every rank, and allocates nothing.

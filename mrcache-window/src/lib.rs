@@ -1,34 +1,23 @@
 #![doc = include_str!("../README.md")]
 
-mod agree;
-mod directory;
-mod dynamic;
+mod collective;
 mod error;
-mod exposed;
-mod fixed;
-mod group;
-mod mapping;
-#[cfg(feature = "mpi")]
-mod mpi;
-mod process_read;
+mod memory;
+mod readers;
 mod remote;
 mod table;
-mod thread_group;
-mod unforked;
-#[cfg(feature = "verbs")]
-mod verbs;
-mod windows;
+mod window;
 
-pub use agree::agree;
-pub use dynamic::DynamicWindow;
-pub use error::{Error, ErrorKind};
-pub use fixed::FixedWindow;
-pub use group::Group;
+pub use collective::agree::agree;
+pub use collective::group::Group;
 #[cfg(feature = "mpi")]
-pub use mpi::MpiGroup;
-pub use process_read::ProcessRead;
-pub use remote::{Remote, RemoteRead};
-pub use thread_group::ThreadGroup;
+pub use collective::mpi::MpiGroup;
+pub use collective::threads::ThreadGroup;
+pub use error::{Error, ErrorKind};
+pub use readers::process::ProcessRead;
 #[cfg(feature = "verbs")]
-pub use verbs::VerbsRead;
-pub use windows::Windows;
+pub use readers::verbs::VerbsRead;
+pub use remote::{Remote, RemoteRead};
+pub use window::dynamic::DynamicWindow;
+pub use window::factory::Windows;
+pub use window::fixed::FixedWindow;

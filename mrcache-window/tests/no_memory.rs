@@ -2,10 +2,12 @@
 
 use mrcache::{Access, AcquireOptions, Cache, Config, Registrar, RegistrarError, Request};
 use mrcache_window::{Error, ErrorKind, Group, ProcessRead, ThreadGroup, Windows, agree};
+use parking_lot::{Condvar, Mutex};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use testkit::{FailingHeap, Pages, isolated, with_each_allocation_failing};
+use std::time::Duration;
+use testkit::{FailingHeap, Pages, isolated, with_each_allocation_failing, with_memory};
 
 #[global_allocator]
 static HEAP: FailingHeap = FailingHeap;
@@ -37,14 +39,12 @@ fn job(script: Script, pages: &Pages) -> [Result<(), Error>; 2] {
         unsafe { (*body.cast::<&mut dyn FnMut()>())() };
         null_mut()
     }
-    let (groups, addr) = match ThreadGroup::ranks(2) {
-        Ok(groups) => (groups, pages.addr),
-        Err(error) => return [Err(error.clone()), Err(error)],
-    };
+    let (groups, addr) = (with_memory(|| ThreadGroup::ranks(2)).unwrap(), pages.addr);
     let rank = |group: &ThreadGroup| {
         let config = Config::default().with_options("monitors=manual,background=off");
         let cache = config.and_then(|config| Cache::new(Counting, config));
-        let windows = cache.map_err(Error::from).and_then(|cache| Windows::new(cache, |()| 7));
+        let on_it = |cache| with_memory(|| Windows::new(cache, |()| 7));
+        let windows = cache.map_err(Error::from).and_then(on_it);
         script(group, &agree(group, windows)?, addr)
     };
     let (mut second, mut thread) = (Ok(()), 0 as libc::pthread_t);
@@ -63,6 +63,8 @@ fn job(script: Script, pages: &Pages) -> [Result<(), Error>; 2] {
 fn all_ranks_agree_and_keep_nothing(script: Script, expected: Option<ErrorKind>) {
     isolated(|| {
         let pages = Pages::new(1);
+        // The first wait in a process makes `parking_lot`'s table, for the threads of the group.
+        Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
         let kind = |[first, second]: [Result<(), Error>; 2]| {
             assert_eq!(first, second);
             assert_eq!(PINNED.load(SeqCst), 0);

@@ -8,6 +8,7 @@
 //! - A region never moves. If it is attached throughout a lookup, its slot cannot be torn; and an
 //!   intact slot was attached at some moment of the lookup. So the intact slots of a torn table
 //!   still answer the one lookup that read them, and a busy target cannot starve its readers.
+#![deny(unsafe_code)]
 
 mod layout;
 mod reader;

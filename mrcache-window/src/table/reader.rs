@@ -2,7 +2,7 @@
 
 use super::layout::{BadHeader, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LEN, Slot};
 use crate::{Error, ErrorKind, Remote};
-use monitor_core::internal::heap::{self, NoMemory, Shared};
+use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::internal::nap;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
@@ -16,11 +16,10 @@ type Read<'a> = dyn Fn(usize, &mut [u8]) -> Result<(), Error> + 'a;
 
 /// One lookup's way to one table.
 pub struct Lookup<'a> {
-    pub read: &'a Read<'a>,
-    /// From the target's descriptor, as is the length.
-    pub id: u64,
-    pub table_len: u64,
-    pub timeout: Duration,
+    read: &'a Read<'a>,
+    id: u64,
+    table_len: u64,
+    timeout: Duration,
 }
 
 /// The regions of a table, by address.
@@ -30,13 +29,18 @@ pub struct Snapshot {
     regions: Vec<Region>,
 }
 
-impl Lookup<'_> {
-    /// `known` if it is current, or else a new copy.
-    pub fn refresh(&self, known: Option<&Shared<Snapshot>>) -> Result<Shared<Snapshot>, Error> {
-        let (header, header_bytes) = self.sound_header()?;
-        if let Some(known) = known.filter(|known| known.header == Some(header)) {
-            return Ok(known.clone());
-        }
+/// A header that has passed every check, with the bytes that it was read from.
+#[derive(Clone, Copy)]
+pub struct SoundHeader(Header, [u8; HEADER_LEN]);
+
+impl<'a> Lookup<'a> {
+    /// `id` and `table_len` are from the target's descriptor.
+    pub fn new(read: &'a Read<'a>, id: u64, table_len: u64, timeout: Duration) -> Self {
+        Self { read, id, table_len, timeout }
+    }
+
+    /// Reads the slots that a header counts.
+    pub fn copy(&self, SoundHeader(header, header_bytes): SoundHeader) -> Result<Snapshot, Error> {
         let mut slots = heap::filled(0, header.used as usize * SLOT_LEN)?;
         if !slots.is_empty() {
             self.fetch(HEADER_LEN, &mut slots)?;
@@ -45,16 +49,17 @@ impl Lookup<'_> {
         if !copy.is_whole() && self.header_bytes()? == header_bytes {
             return Err(corrupt("its slots do not match its header"));
         }
-        Ok(Shared::new(copy)?)
+        Ok(copy)
     }
 
-    fn sound_header(&self) -> Result<(Header, [u8; HEADER_LEN]), Error> {
+    /// Reads the header, and tries again while the target is in the middle of an update.
+    pub fn header(&self) -> Result<SoundHeader, Error> {
         let (mut previous, mut waiting_since) = (None, None);
         let (mut tries, mut pause) = (0, Duration::from_micros(10));
         loop {
             let bytes = self.header_bytes()?;
             match Header::decode(&bytes) {
-                Ok(header) => return Ok((self.check(header)?, bytes)),
+                Ok(header) => return Ok(SoundHeader(self.check(header)?, bytes)),
                 Err(BadHeader::NotATable) => return Err(corrupt("it does not start as one does")),
                 Err(BadHeader::Newer(version)) => {
                     let message =
@@ -134,6 +139,11 @@ impl Snapshot {
     /// Whether this is all of one generation, and so may serve later lookups.
     pub fn is_whole(&self) -> bool {
         self.header.is_some()
+    }
+
+    /// Whether this is a whole copy of the table as it is under `header`.
+    pub fn is_of(&self, header: SoundHeader) -> bool {
+        self.header == Some(header.0)
     }
 
     pub fn find(&self, addr: u64, len: u64) -> Result<Remote, Error> {

@@ -4,8 +4,8 @@ use super::layout::{HEADER_LEN, Header, SLOT_LEN};
 use super::{Lookup, Region, Snapshot, Table, Writer};
 use crate::{Error, ErrorKind, Remote};
 use fastrand::Rng;
-use monitor_core::internal::heap::Shared;
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::time::Duration;
 
 const ID: u64 = 0x1122_3344_5566_7788;
@@ -39,9 +39,9 @@ fn bytes_of(table: &Table) -> Vec<u8> {
 /// A lookup in a table whose byte at each offset is what `byte` says at that moment.
 fn refresh(
     len: usize,
-    known: Option<&Shared<Snapshot>>,
+    known: Option<&Rc<Snapshot>>,
     byte: impl Fn(u32, usize) -> u8,
-) -> Result<Shared<Snapshot>, Error> {
+) -> Result<Rc<Snapshot>, Error> {
     let reads = Cell::new(0);
     let read = |offset: usize, into: &mut [u8]| {
         assert!(!into.is_empty() && offset + into.len() <= len, "a read outside the table");
@@ -50,10 +50,15 @@ fn refresh(
         reads.set(reads.get() + 1);
         Ok(())
     };
-    Lookup { read: &read, id: ID, table_len: len as u64, timeout: Duration::ZERO }.refresh(known)
+    let lookup = Lookup::new(&read, ID, len as u64, Duration::ZERO);
+    let header = lookup.header()?;
+    match known.filter(|known| known.is_of(header)) {
+        Some(known) => Ok(known.clone()),
+        None => lookup.copy(header).map(Rc::new),
+    }
 }
 
-fn parse(bytes: &[u8]) -> Result<Shared<Snapshot>, Error> {
+fn parse(bytes: &[u8]) -> Result<Rc<Snapshot>, Error> {
     refresh(bytes.len(), None, |_, offset| bytes[offset])
 }
 
@@ -249,7 +254,7 @@ fn an_unchanged_table_costs_one_read() {
         assert!(read == 0 && offset < HEADER_LEN);
         bytes[offset]
     });
-    assert!(Shared::ptr_eq(&known, &again.unwrap()));
+    assert!(Rc::ptr_eq(&known, &again.unwrap()));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The owner's side of the table. It never relies on what the table holds.
 
 use super::layout::{GENERATION_WORD, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LEN};
-use crate::mapping::Mapping;
+use crate::memory::mapping::Mapping;
 use crate::{Error, ErrorKind};
 use monitor_core::internal::heap::NoMemory;
 use mrcache::AddrRange;

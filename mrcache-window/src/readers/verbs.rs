@@ -1,12 +1,12 @@
 //! One-sided reads over RDMA, through `verbs.c`.
 
-use crate::mapping::Mapping;
-use crate::unforked::Unforked;
+use crate::memory::mapping::Mapping;
+use crate::memory::unforked::Unforked;
 use crate::{Error, ErrorKind, Remote, RemoteRead};
 use monitor_core::internal::heap;
 use mrcache::{Access, AcquireOptions, Cache, Handle};
+use parking_lot::Mutex;
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, PoisonError};
 use std::{fmt, io, ptr, thread};
 use verbs_reg::Verbs;
 
@@ -68,7 +68,7 @@ fn failed(message: &'static str) -> Error {
 impl Reader {
     fn read_part(&self, qp: *mut c_void, from: Remote, into: &mut [u8]) -> Result<(), Error> {
         let rkey = from.key().try_into().map_err(|_| failed("the key is no rkey"))?;
-        let mut in_flight = self.in_flight.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut in_flight = self.in_flight.lock();
         if *in_flight {
             return Err(failed("an earlier read never completed; make a new reader"));
         }

@@ -1,10 +1,11 @@
 //! A group whose ranks are threads.
 
 use crate::{Error, ErrorKind, Group};
-use monitor_core::internal::heap::{self, Shared};
+use monitor_core::internal::heap;
+use parking_lot::{Condvar, Mutex};
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 
 /// One rank of a group inside one process, for tests and for jobs of a single rank.
 ///
@@ -12,16 +13,17 @@ use std::sync::{Condvar, Mutex, PoisonError};
 pub struct ThreadGroup {
     rank: usize,
     size: usize,
-    shared: Shared<(Mutex<Meeting>, Condvar)>,
+    shared: Arc<(Mutex<Meeting>, Condvar)>,
 }
 
 #[derive(Default)]
 struct Meeting {
     arrived: usize,
     round: usize,
-    /// Of the call that the first to arrive is making.
+    /// The length of the call that the first rank to arrive is making.
     len: usize,
-    /// By the round's parity. No round can end before every rank has read the one before.
+    /// The minima of the even rounds and of the odd ones. Two are enough, because no round can end
+    /// before every rank has read the one before.
     least: [Vec<i64>; 2],
     is_broken: bool,
 }
@@ -36,7 +38,7 @@ impl ThreadGroup {
     pub fn ranks(size: usize) -> Result<Vec<Self>, Error> {
         let room = || heap::filled(0, round_len(size));
         let meeting = Meeting { least: [room()?, room()?], ..Meeting::default() };
-        let shared = Shared::new((Mutex::new(meeting), Condvar::new()))?;
+        let shared = Arc::new((Mutex::new(meeting), Condvar::new()));
         Ok(heap::collect((0..size).map(|rank| Self { rank, size, shared: shared.clone() }))?)
     }
 
@@ -46,7 +48,7 @@ impl ThreadGroup {
         T: Copy + Into<i64> + TryFrom<i64>,
     {
         let ((meeting, changed), len) = (&*self.shared, values.len());
-        let mut meeting = meeting.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut meeting = meeting.lock();
         for first in (0..len.max(1)).step_by(round_len(self.size)) {
             let (round, end) = (meeting.round, len.min(first + round_len(self.size)));
             if meeting.arrived == 0 {
@@ -67,9 +69,7 @@ impl ThreadGroup {
                 (meeting.arrived, meeting.round) = (0, round + 1);
                 changed.notify_all();
             }
-            meeting = changed
-                .wait_while(meeting, |meeting| meeting.round == round && !meeting.is_broken)
-                .unwrap_or_else(PoisonError::into_inner);
+            changed.wait_while(&mut meeting, |it| it.round == round && !it.is_broken);
             if meeting.round == round {
                 let message = "a rank has left the group, or made another call";
                 return Err(Error::new(ErrorKind::Group, message));
@@ -96,7 +96,7 @@ impl Group for ThreadGroup {
     }
 
     fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
-        crate::group::check_gather(self, mine, all)?;
+        super::group::check_gather(self, mine, all)?;
         let place = self.rank * mine.len()..(self.rank + 1) * mine.len();
         all[place.clone()].copy_from_slice(mine);
         self.meet(all, place)
@@ -106,7 +106,7 @@ impl Group for ThreadGroup {
 impl Drop for ThreadGroup {
     fn drop(&mut self) {
         let (meeting, changed) = &*self.shared;
-        meeting.lock().unwrap_or_else(PoisonError::into_inner).is_broken = true;
+        meeting.lock().is_broken = true;
         changed.notify_all();
     }
 }

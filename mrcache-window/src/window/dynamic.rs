@@ -2,20 +2,22 @@
 //!
 //! Attach and detach share one lock. Lookups share another, which guards only the map of copies,
 //! and read even this rank's own table as a peer would. Neither lock is held while the embedder's
-//! code runs.
+//! code runs. They are `std`'s, because waiting for one of `parking_lot`'s may allocate, and a
+//! detach must work without memory.
 
-use crate::agree::{self, Subject};
-use crate::directory::{Descriptor, Directory, fresh_id};
-use crate::exposed::Exposed;
+use crate::collective::agree::{self, Subject};
+use crate::collective::directory::{Descriptor, Directory, fresh_id};
+use crate::memory::exposed::{Exposed, Exposer};
+use crate::memory::unforked::Unforked;
 use crate::table::{Lookup, Region, Snapshot, Table, Writer};
-use crate::unforked::Unforked;
-use crate::{Error, ErrorKind, Group, Remote, RemoteRead, Windows};
-use monitor_core::internal::heap::{self, Shared};
+use crate::{Error, ErrorKind, Group, Remote, RemoteRead};
+use monitor_core::internal::heap;
 use mrcache::{Access, AcquireOptions, Registrar};
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// Regions that come and go, and that peers find by address with no help from their owner.
 ///
@@ -25,7 +27,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub struct DynamicWindow<R: Registrar> {
     part: Unforked<Part<R>>,
     directory: Directory,
-    windows: Windows<R>,
+    exposer: Exposer<R>,
+    timeout: Duration,
 }
 
 /// What this rank has of the window.
@@ -34,29 +37,49 @@ struct Part<R: Registrar> {
     published: Exposed<R>,
     table: Table,
     attached: Mutex<Writer<Exposed<R>>>,
-    /// Only of the ranks that have been addressed.
-    copies: Mutex<HashMap<usize, Shared<Snapshot>, BuildHasherDefault<DefaultHasher>>>,
+    /// The last whole copy of the table of each rank that has been addressed.
+    copies: Mutex<HashMap<usize, Snapshot, BuildHasherDefault<DefaultHasher>>>,
     reader: Box<dyn RemoteRead>,
+}
+
+impl<R: Registrar> Part<R> {
+    /// Finds a range in the copy of a rank's table, which it first renews if that is out of date.
+    fn find(&self, lookup: &Lookup, rank: usize, addr: u64, len: u64) -> Result<Remote, Error> {
+        let header = lookup.header()?;
+        if let Some(known) = lock(&self.copies).get(&rank).filter(|known| known.is_of(header)) {
+            return known.find(addr, len);
+        }
+        let copy = lookup.copy(header)?;
+        let found = copy.find(addr, len);
+        // To lose this copy, or a newer one, costs the next lookup a new copy and no more.
+        let mut copies = lock(&self.copies);
+        if copy.is_whole() && copies.try_reserve(1).is_ok() {
+            copies.insert(rank, copy);
+        }
+        found
+    }
 }
 
 impl<R: Registrar> DynamicWindow<R> {
     pub(crate) fn new(
-        windows: &Windows<R>,
+        exposer: &Exposer<R>,
+        capacity: usize,
+        timeout: Duration,
         group: &dyn Group,
         reader: impl RemoteRead + 'static,
     ) -> Result<Self, Error> {
         let prepare = || {
             let (id, reader) = (fresh_id(), heap::boxed(reader)?);
-            let (table, writer) = Writer::new(id, windows.capacity)?;
+            let (table, writer) = Writer::new(id, capacity)?;
             let (range, exact) = (table.range(), AcquireOptions::new().uncached());
             let published =
-                windows.expose(range.start(), range.len(), Access::REMOTE_READ, exact)?;
-            let descriptor = Descriptor { base: published.remote, len: range.len() as u64, id };
+                exposer.expose(range.start(), range.len(), Access::REMOTE_READ, exact)?;
+            let descriptor = Descriptor { base: published.remote(), len: range.len() as u64, id };
             let (attached, copies) = (Mutex::new(writer), Mutex::default());
             Ok((Part { published, table, attached, copies, reader }, descriptor))
         };
         let (part, directory) = Directory::exchange(group, Subject::DynamicWindow, prepare)?;
-        Ok(Self { part: Unforked::new(part), directory, windows: windows.clone() })
+        Ok(Self { part: Unforked::new(part), directory, exposer: exposer.clone(), timeout })
     }
 
     /// Lets peers resolve `len` bytes at `addr`, which must overlap no attached region.
@@ -77,12 +100,17 @@ impl<R: Registrar> DynamicWindow<R> {
         options: AcquireOptions,
     ) -> Result<(), Error> {
         let (part, start, size) = (self.part.get()?, addr as u64, len as u64);
-        // Once so as not to pin in vain, and again because the lock is not held meanwhile.
+        // The first check avoids pinning in vain. The second is needed because the lock is not
+        // held meanwhile.
         lock(&part.attached).admit(start, size)?;
-        let exposed = self.windows.expose(addr, len, access, options)?;
+        let exposed = self.exposer.expose(addr, len, access, options)?;
         let mut attached = lock(&part.attached);
         attached.admit(start, size)?;
-        attached.insert(&part.table, Region { start, len: size, remote: exposed.remote }, exposed);
+        attached.insert(
+            &part.table,
+            Region { start, len: size, remote: exposed.remote() },
+            exposed,
+        );
         Ok(())
     }
 
@@ -104,24 +132,15 @@ impl<R: Registrar> DynamicWindow<R> {
         let part = self.part.get()?;
         let Descriptor { base, len: table_len, id } = self.directory.get(rank)?;
         let read = |offset: usize, into: &mut [u8]| {
-            if rank == self.directory.rank {
+            if rank == self.directory.rank() {
                 part.table.read(offset, into);
                 return Ok(());
             }
             let failed = |cause: Error| cause.within(ErrorKind::Read, "reading its table failed");
             part.reader.read(rank, base.plus(offset as u64), into).map_err(failed)
         };
-        let known = lock(&part.copies).get(&rank).cloned();
-        let lookup = Lookup { read: &read, id, table_len, timeout: self.windows.timeout };
-        let copy = lookup.refresh(known.as_ref()).map_err(|error| error.on(rank))?;
-        if copy.is_whole() && known.is_none_or(|known| !Shared::ptr_eq(&known, &copy)) {
-            // To lose this copy, or a newer one, costs the next lookup a refresh and no more.
-            let mut copies = lock(&part.copies);
-            if copies.try_reserve(1).is_ok() {
-                copies.insert(rank, copy.clone());
-            }
-        }
-        copy.find(addr, len).map_err(|error| error.on(rank))
+        let lookup = Lookup::new(&read, id, table_len, self.timeout);
+        part.find(&lookup, rank, addr, len).map_err(|error| error.on(rank))
     }
 
     /// Collective: waits for every rank, then withdraws the table and detaches what is left.

@@ -72,7 +72,7 @@ impl Group for MpiGroup {
     }
 
     fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
-        crate::group::check_gather(self, mine, all)?;
+        super::group::check_gather(self, mine, all)?;
         let len = count(mine.len())?;
         // SAFETY: the communicator is alive, and `all` has room for every rank's part.
         check(unsafe {

@@ -1,52 +1,41 @@
 //! Where windows come from.
 
-use crate::exposed::Exposed;
-use crate::{DynamicWindow, Error, FixedWindow, Group, Remote, RemoteRead};
-use monitor_core::internal::heap::{self, Shared};
-use mrcache::{Access, AcquireOptions, Cache, Registrar};
+use crate::memory::exposed::Exposer;
+use crate::{DynamicWindow, Error, FixedWindow, Group, RemoteRead};
+use mrcache::{Access, Cache, Registrar};
 use std::borrow::Borrow;
 use std::fmt;
 use std::time::Duration;
-
-type KeyFunction<K> = dyn Fn(&K) -> u64 + Send + Sync;
-
-/// What the windows of one [`Windows`] have in common.
-struct Source<R: Registrar> {
-    cache: Box<dyn Borrow<Cache<R>> + Send + Sync>,
-    remote_key: Box<KeyFunction<R::Key>>,
-}
 
 /// Makes windows on one cache.
 ///
 /// The calls that take a [`Group`] are collective: every rank makes them, in the same order. They
 /// succeed everywhere, or fail everywhere with the same error and with nothing left pinned.
 pub struct Windows<R: Registrar> {
-    source: Shared<Source<R>>,
-    offsets: bool,
-    pub(crate) capacity: usize,
-    pub(crate) timeout: Duration,
+    exposer: Exposer<R>,
+    capacity: usize,
+    timeout: Duration,
 }
 
 impl<R: Registrar> Windows<R> {
     /// `cache` is a [`Cache`], or an `Arc` or a `&'static` of one. `remote_key` says what a peer
     /// needs of a registration: `|key| key.rkey().into()` for verbs.
     ///
-    /// This call is local, and fails without memory. Like that of opening the cache, its result
-    /// may be passed through [`agree`](crate::agree).
+    /// This call is local, and allocates as ordinary Rust does. Like that of opening the cache, its
+    /// result may be passed through [`agree`](crate::agree).
     pub fn new(
         cache: impl Borrow<Cache<R>> + Send + Sync + 'static,
         remote_key: impl Fn(&R::Key) -> u64 + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let source = Source { cache: heap::boxed(cache)?, remote_key: heap::boxed(remote_key)? };
-        let (source, timeout) = (Shared::new(source)?, Duration::from_secs(5));
-        Ok(Self { source, offsets: false, capacity: 4096, timeout })
+        let exposer = Exposer::new(cache, remote_key)?;
+        Ok(Self { exposer, capacity: 4096, timeout: Duration::from_secs(5) })
     }
 
     /// For a transport whose remote addresses count from the start of the registration, as
     /// libfabric's do without `FI_MR_VIRT_ADDR`. By default they are virtual addresses.
     #[must_use]
     pub fn with_offset_addressing(self) -> Self {
-        Self { offsets: true, ..self }
+        Self { exposer: self.exposer.with_offsets(), ..self }
     }
 
     /// How many regions this rank can attach to each dynamic window: 4,096 by default, and from 1
@@ -64,7 +53,7 @@ impl<R: Registrar> Windows<R> {
 
     /// The cache, for the local buffers of a transfer.
     pub fn cache(&self) -> &Cache<R> {
-        (*self.source.cache).borrow()
+        self.exposer.cache()
     }
 
     /// Collective: a window over `len` bytes of the caller's at `addr`. The length may differ
@@ -76,7 +65,7 @@ impl<R: Registrar> Windows<R> {
         len: usize,
         access: Access,
     ) -> Result<FixedWindow<R>, Error> {
-        FixedWindow::new(self, group, Some(addr), len, access)
+        FixedWindow::new(&self.exposer, group, Some(addr), len, access)
     }
 
     /// Collective: as [`create`](Self::create), over new, zeroed, page-aligned memory.
@@ -86,7 +75,7 @@ impl<R: Registrar> Windows<R> {
         len: usize,
         access: Access,
     ) -> Result<FixedWindow<R>, Error> {
-        FixedWindow::new(self, group, None, len, access)
+        FixedWindow::new(&self.exposer, group, None, len, access)
     }
 
     /// Collective: a window with no regions yet, which fetches its peers' tables with `reader`.
@@ -95,26 +84,13 @@ impl<R: Registrar> Windows<R> {
         group: &dyn Group,
         reader: impl RemoteRead + 'static,
     ) -> Result<DynamicWindow<R>, Error> {
-        DynamicWindow::new(self, group, reader)
-    }
-
-    pub(crate) fn expose(
-        &self,
-        addr: usize,
-        len: usize,
-        access: Access,
-        options: AcquireOptions,
-    ) -> Result<Exposed<R>, Error> {
-        let handle = self.cache().acquire_with(addr, len, access, options)?;
-        let origin = if self.offsets { handle.range().start() } else { 0 };
-        let key = crate::error::catch(|| Ok((self.source.remote_key)(handle.key())))?;
-        Ok(Exposed { handle, remote: Remote::new((addr - origin) as u64, key) })
+        DynamicWindow::new(&self.exposer, self.capacity, self.timeout, group, reader)
     }
 }
 
 impl<R: Registrar> Clone for Windows<R> {
     fn clone(&self) -> Self {
-        Self { source: self.source.clone(), ..*self }
+        Self { exposer: self.exposer.clone(), ..*self }
     }
 }
 

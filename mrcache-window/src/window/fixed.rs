@@ -1,11 +1,11 @@
 //! Windows whose memory is set when they are made.
 
-use crate::agree::{self, Subject};
-use crate::directory::{Descriptor, Directory, fresh_id};
-use crate::exposed::Exposed;
-use crate::mapping::Mapping;
-use crate::unforked::Unforked;
-use crate::{Error, ErrorKind, Group, Remote, Windows};
+use crate::collective::agree::{self, Subject};
+use crate::collective::directory::{Descriptor, Directory, fresh_id};
+use crate::memory::exposed::{Exposed, Exposer};
+use crate::memory::mapping::Mapping;
+use crate::memory::unforked::Unforked;
+use crate::{Error, ErrorKind, Group, Remote};
 use mrcache::{Access, AcquireOptions, AddrRange, Handle, Registrar};
 use std::fmt;
 
@@ -19,16 +19,16 @@ pub struct FixedWindow<R: Registrar> {
     directory: Directory,
 }
 
-/// This rank's memory. The registration goes before the mapping.
+/// This rank's memory. The fields are dropped in order, so the registration ends first.
 struct Part<R: Registrar> {
     exposed: Option<Exposed<R>>,
     _allocated: Option<Mapping>,
 }
 
 impl<R: Registrar> FixedWindow<R> {
-    /// With no address, it allocates.
+    /// Makes a window over the memory at `addr`, or over new memory if there is no address.
     pub(crate) fn new(
-        windows: &Windows<R>,
+        exposer: &Exposer<R>,
         group: &dyn Group,
         addr: Option<usize>,
         len: usize,
@@ -37,9 +37,9 @@ impl<R: Registrar> FixedWindow<R> {
         let (part, directory) = Directory::exchange(group, Subject::FixedWindow, || {
             let allocated = (addr.is_none() && len > 0).then(|| Mapping::new(len)).transpose()?;
             let addr = addr.or(allocated.as_ref().map(|mapping| mapping.range().start()));
-            let expose = |addr| windows.expose(addr, len, access, AcquireOptions::new().uncached());
+            let expose = |addr| exposer.expose(addr, len, access, AcquireOptions::new().uncached());
             let exposed = addr.filter(|_| len > 0).map(expose).transpose()?;
-            let base = exposed.as_ref().map_or(Remote::new(0, 0), |exposed| exposed.remote);
+            let base = exposed.as_ref().map_or(Remote::new(0, 0), Exposed::remote);
             let descriptor = Descriptor { base, len: len as u64, id: fresh_id() };
             Ok((Part { exposed, _allocated: allocated }, descriptor))
         })?;
@@ -53,7 +53,7 @@ impl<R: Registrar> FixedWindow<R> {
 
     /// The registration of this rank's memory, for its local key.
     pub fn handle(&self) -> Option<&Handle<R>> {
-        self.part.get().ok()?.exposed.as_ref().map(|exposed| &exposed.handle)
+        self.part.get().ok()?.exposed.as_ref().map(Exposed::handle)
     }
 
     /// How many bytes `rank` has.

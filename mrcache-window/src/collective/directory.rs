@@ -1,6 +1,6 @@
 //! One descriptor for each rank, and the collective call that exchanges them.
 
-use crate::agree::{Subject, vote};
+use super::agree::{Subject, vote};
 use crate::error::catch;
 use crate::{Error, ErrorKind, Group, Remote};
 use monitor_core::internal::heap;
@@ -21,7 +21,7 @@ const DESCRIPTOR_LEN: usize = 32;
 /// Every rank's descriptor, as it arrived.
 pub(crate) struct Directory {
     bytes: Vec<u8>,
-    pub rank: usize,
+    rank: usize,
 }
 
 impl Directory {
@@ -45,6 +45,10 @@ impl Directory {
         Ok((value, Self { bytes, rank }))
     }
 
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
     pub fn size(&self) -> usize {
         self.bytes.len() / DESCRIPTOR_LEN
     }
@@ -56,7 +60,7 @@ impl Directory {
         Ok(Descriptor { base: Remote::new(addr, key), len, id })
     }
 
-    /// The same on all ranks, and different for each window.
+    /// A number that is the same on all ranks, and different for each window.
     pub fn window_id(&self) -> u64 {
         self.get(0).map_or(0, |first| first.id)
     }

@@ -72,7 +72,7 @@ pub(crate) fn vote<T>(
     };
     // Roll back first, so that no rank returns while another still pins memory.
     let _ = catch(|| local.map(drop));
-    reduce(group, &mut report.words)?;
+    reduce(group, report.words())?;
     Err(report.into_error().on(culprit as usize))
 }
 

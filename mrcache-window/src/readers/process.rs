@@ -1,7 +1,7 @@
 //! One-sided reads between the processes of one machine.
 
-use crate::agree::Subject;
-use crate::directory::{Descriptor, Directory};
+use crate::collective::agree::Subject;
+use crate::collective::directory::{Descriptor, Directory};
 use crate::{Error, ErrorKind, Group, Remote, RemoteRead};
 use monitor_core::internal::read_file;
 use std::os::unix::fs::MetadataExt;
