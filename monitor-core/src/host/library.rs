@@ -2,8 +2,8 @@
 //!
 //! This adds what every user in the workspace needs: no other thread forks during a `dlopen`, and
 //! a library is never unloaded, so that its functions can be kept. `libloading` copies the loader's
-//! message with an allocation that cannot fail. So the two probes for which a failure is the usual
-//! answer, [`Library::loaded`] and [`Library::address`], discard the message instead.
+//! message with an allocation that cannot fail. So the calls that `acquire` can reach, which
+//! are all but [`Library::function`], go through its `with_dlerror` instead.
 
 use crate::fork::without_forks;
 use crate::os::heap::{self, NoMemory};
@@ -39,12 +39,14 @@ impl Library {
     ///
     /// The library's constructors are fit to run now, on this thread.
     pub unsafe fn load(name: &CStr) -> Result<Self, Cow<'static, str>> {
-        // With its final zero the name is not copied.
-        let name = OsStr::from_bytes(name.to_bytes_with_nul());
+        let flags = RTLD_LAZY | libc::RTLD_NODELETE;
         // SAFETY: the caller vouches for the constructors, and no destructor ever runs.
-        let open = || unsafe { unix::Library::open(Some(name), RTLD_LAZY | libc::RTLD_NODELETE) };
-        match without_forks(|| Ok(open())) {
-            Ok(opened) => opened.map(|library| Self(library.into_raw())).map_err(heap::text),
+        let open = || NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags) });
+        let describe = |message: &CStr| heap::text(OsStr::from_bytes(message.to_bytes()).display());
+        match without_forks(|| Ok(with_dlerror(open, describe))) {
+            Ok(opened) => {
+                opened.map(|handle| Self(handle.as_ptr())).map_err(Option::unwrap_or_default)
+            }
             Err(NoMemory) => Err("the process is out of memory".into()),
         }
     }
