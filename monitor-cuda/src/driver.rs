@@ -1,8 +1,9 @@
 //! What CUDA's answers mean to a cache.
 
 use crate::sys::{self, Attribute::*, Cuda};
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, Library, State, refusal};
+use monitor_gpu::{Driver, State, combine, refusal};
 use std::ffi::CStr;
 
 // SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
@@ -15,7 +16,7 @@ unsafe impl Driver for Cuda {
     const DEVICE_FILES: &'static [&'static str] =
         &["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"];
 
-    fn bind(library: &Library) -> Result<Self, Refusal> {
+    fn bind(library: Library) -> Result<Self, Refusal> {
         Self::new(library)
     }
 
@@ -52,7 +53,17 @@ unsafe impl Driver for Cuda {
                 _ => Err(refusal!("the CUDA driver places {addr:#x} in {range}")),
             };
         }
-        Ok(Some(Allocation::new(kind, u32::try_from(device as i32).unwrap_or(0), range, id)))
+        let device = u32::try_from(device as i32).unwrap_or(0);
+        let mut allocation = Allocation::new(kind, device, range, id);
+        // For a mapping, the range above is that of its whole reservation.
+        if kind == MemoryKind::Cuda
+            && self.is_mapping(addr)
+            && !self.is_pooled(addr)
+            && let Some((range, id)) = self.mapping(addr)
+        {
+            (allocation.range, allocation.id, allocation.is_mapped) = (range, id, true);
+        }
+        Ok(Some(allocation))
     }
 
     #[inline]
@@ -61,25 +72,68 @@ unsafe impl Driver for Cuda {
         (id != 0).then_some(id)
     }
 
-    fn prepare(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
+    #[inline]
+    fn mapping(&self, addr: usize) -> Option<(AddrRange, u64)> {
+        let which = [MappingStart, MappingSize, BufferId, BlockId];
+        let [start, len, buffer, block] = self.attributes(addr, which).ok()?;
+        let range = AddrRange::saturating(start as usize, len as usize);
+        let is_mapped = buffer != 0 && range.contains(AddrRange::saturating(addr, 1));
+        // The header promises only that the block's ID tells one physical allocation from another.
+        is_mapped.then(|| (range, combine(buffer, block)))
+    }
+
+    fn order_copies(&self, allocation: &Allocation) -> Result<(), Refusal> {
+        let (addr, device) = (allocation.range.start(), allocation.device);
+        if !allocation.is_mapped {
+            if self.attributes(addr, [SyncMemops]).is_ok_and(|[is_set]| is_set != 0) {
+                return Ok(());
+            }
+            match self.in_context(addr, device, || self.sync_memops(addr)) {
+                Err(sys::NOT_SUPPORTED) => {}
+                set => return set.map_err(|code| unordered("SYNC_MEMOPS", code)),
+            }
+        }
+        // Such memory has no flag of its own, and no context either. Its copies are made in the
+        // device's primary context, or in one that the program has made current.
+        let in_primary = self.in_context(addr, device, || self.sync_context());
+        let in_both = in_primary.and_then(|()| match self.sync_context() {
+            Err(sys::INVALID_CONTEXT) => Ok(()),
+            in_current => in_current,
+        });
+        in_both.map_err(|code| unordered("CU_CTX_SYNC_MEMOPS", code))
+    }
+
+    fn vouch(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
         let addr = allocation.range.start();
-        let synced = self.in_context(addr, allocation.device, || self.sync_memops(addr));
         let [context] = self
             .attributes(addr, [Context])
             .map_err(|_| Unwatchable::new("the CUDA driver did not describe the allocation"))?;
-        // Drivers older than 11.3 do not know this attribute.
-        if self.attributes(addr, [MempoolHandle]).is_ok_and(|[pool]| pool != 0) {
+        if self.is_pooled(addr) {
             return Err(Unwatchable::new(
                 "a stream-ordered pool (cudaMallocAsync) can change the pages behind an address",
             ));
         }
-        // The range of a mapping is its reservation, which need not be mapped at its start.
         if context == 0 || self.is_mapping(addr) {
             return Err(Unwatchable::new(
-                "a virtual-memory mapping (cuMemMap) can change the pages behind an address",
+                "the CUDA driver names neither a context nor a mapping that holds the pages",
             ));
         }
-        synced.map_err(|_| Unwatchable::new("the CUDA driver refused to set SYNC_MEMOPS"))
+        Ok(())
+    }
+
+    fn obstacle(&self, addr: usize) -> Option<&'static str> {
+        let [is_capable, pool] = self.attributes(addr, [IsRdmaCapable, MempoolHandle]).ok()?;
+        match (is_capable, pool) {
+            (0, 0) if self.is_mapping(addr) => Some(
+                "the mapped memory was not created for RDMA; pass gpuDirectRDMACapable to cuMemCreate",
+            ),
+            (0, 0) => Some("the CUDA driver says that GPUDirect RDMA cannot use this memory"),
+            (_, 0) => None,
+            _ => Some(
+                "a NIC reaches a stream-ordered pool (cudaMallocAsync) only through a dma-buf; \
+                 allocate with cudaMalloc or cuMemCreate",
+            ),
+        }
     }
 
     fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {
@@ -97,4 +151,16 @@ unsafe impl Driver for Cuda {
             refusal!("cuMemGetHandleForAddressRange({pages}) failed with error {code}")
         })?
     }
+}
+
+fn unordered(flag: &str, code: sys::Code) -> Refusal {
+    let advice = match code {
+        sys::NOT_SUPPORTED => "; that needs the driver of CUDA 12.1 or later",
+        sys::INVALID_CONTEXT => "; acquire on a thread whose CUDA context is current",
+        _ => "",
+    };
+    refusal!(
+        "a NIC could read this memory before a copy to it has landed, because setting {flag} \
+         failed with error {code}{advice}"
+    )
 }

@@ -2,8 +2,9 @@
 
 #[cfg(feature = "link")]
 use cuda_driver_sys as linked;
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
-use monitor_gpu::{Library, adopt_dma_buf, function, refusal};
+use monitor_gpu::{adopt_dma_buf, function, refusal, required};
 use std::ffi::{c_int, c_uint, c_void};
 
 /// A `CUresult`.
@@ -12,9 +13,12 @@ pub(crate) const NOT_INITIALIZED: Code = 3;
 pub(crate) const DEINITIALIZED: Code = 4;
 const STUB_LIBRARY: Code = 34;
 pub(crate) const NO_DEVICE: Code = 100;
-const NOT_SUPPORTED: Code = 801;
+pub(crate) const INVALID_CONTEXT: Code = 201;
+pub(crate) const NOT_SUPPORTED: Code = 801;
 
 pub(crate) const MEMORYTYPE_HOST: u32 = 1;
+const CTX_MAP_HOST: c_uint = 0x08;
+const CTX_SYNC_MEMOPS: c_uint = 0x80;
 const DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_uint = 124;
 const HANDLE_TYPE_DMA_BUF_FD: c_uint = 1;
 
@@ -30,7 +34,11 @@ pub(crate) enum Attribute {
     DeviceOrdinal = 9,
     RangeStart = 11,
     RangeSize = 12,
+    IsRdmaCapable = 15,
     MempoolHandle = 17,
+    MappingSize = 18,
+    MappingStart = 19,
+    BlockId = 20,
 }
 
 type Context = *mut c_void;
@@ -44,6 +52,7 @@ pub(crate) struct Cuda {
     set_attribute: unsafe extern "C" fn(*const c_uint, Attribute, u64) -> Code,
     push: unsafe extern "C" fn(Context) -> Code,
     pop: unsafe extern "C" fn(*mut Context) -> Code,
+    context_flags: unsafe extern "C" fn(*mut c_uint) -> Code,
     primary_state: unsafe extern "C" fn(c_int, *mut c_uint, *mut c_int) -> Code,
     primary_retain: unsafe extern "C" fn(*mut Context, c_int) -> Code,
     primary_release: unsafe extern "C" fn(c_int) -> Code,
@@ -52,6 +61,8 @@ pub(crate) struct Cuda {
     release_handle: Option<unsafe extern "C" fn(u64) -> Code>,
     /// From CUDA 11.7.
     get_handle: Option<GetHandle>,
+    /// From CUDA 12.1.
+    set_context_flags: Option<unsafe extern "C" fn(c_uint) -> Code>,
 }
 
 fn check(code: Code) -> Result<(), Code> {
@@ -59,7 +70,7 @@ fn check(code: Code) -> Result<(), Code> {
 }
 
 impl Cuda {
-    pub(crate) fn new(library: &Library) -> Result<Self, Refusal> {
+    pub(crate) fn new(library: Library) -> Result<Self, Refusal> {
         // SAFETY: each type is the one in `cuda.h`, with integers for enums.
         let cuda = unsafe {
             Self {
@@ -70,15 +81,18 @@ impl Cuda {
                 set_attribute: function!(library, linked::cuPointerSetAttribute),
                 push: function!(library, linked::cuCtxPushCurrent_v2),
                 pop: function!(library, linked::cuCtxPopCurrent_v2),
+                context_flags: function!(library, linked::cuCtxGetFlags),
                 primary_state: function!(library, linked::cuDevicePrimaryCtxGetState),
                 primary_retain: function!(library, linked::cuDevicePrimaryCtxRetain),
                 // The rest are newer than the bindings.
-                primary_release: library
-                    .function("cuDevicePrimaryCtxRelease_v2")
-                    .or_else(|_| library.function("cuDevicePrimaryCtxRelease"))?,
-                retain_handle: library.function("cuMemRetainAllocationHandle").ok(),
-                release_handle: library.function("cuMemRelease").ok(),
-                get_handle: library.function("cuMemGetHandleForAddressRange").ok(),
+                primary_release: match library.optional(c"cuDevicePrimaryCtxRelease_v2") {
+                    Some(function) => function,
+                    None => required(library, c"cuDevicePrimaryCtxRelease")?,
+                },
+                retain_handle: library.optional(c"cuMemRetainAllocationHandle"),
+                release_handle: library.optional(c"cuMemRelease"),
+                get_handle: library.optional(c"cuMemGetHandleForAddressRange"),
+                set_context_flags: library.optional(c"cuCtxSetFlags"),
             }
         };
         if cuda.ping() == Err(STUB_LIBRARY) {
@@ -119,6 +133,21 @@ impl Cuda {
         check(unsafe { (self.set_attribute)(&1, Attribute::SyncMemops, addr as u64) })
     }
 
+    /// As [`Self::sync_memops`], for every copy that is made in the thread's context.
+    pub(crate) fn sync_context(&self) -> Result<(), Code> {
+        let (set_flags, mut flags) = (self.set_context_flags.ok_or(NOT_SUPPORTED)?, 0);
+        // SAFETY: the driver writes one integer.
+        check(unsafe { (self.context_flags)(&mut flags) })?;
+        // Setting flags takes the context's lock for writing, so it is done only once.
+        if flags & CTX_SYNC_MEMOPS != 0 {
+            return Ok(());
+        }
+        // The call overwrites the program's own flags, so those are set again. `CU_CTX_MAP_HOST`
+        // is always on, and is not among those that can be set.
+        // SAFETY: no preconditions.
+        check(unsafe { set_flags(flags & !CTX_MAP_HOST | CTX_SYNC_MEMOPS) })
+    }
+
     /// Whether `addr` was mapped with `cuMemMap`.
     pub(crate) fn is_mapping(&self, addr: usize) -> bool {
         let (Some(retain), Some(release)) = (self.retain_handle, self.release_handle) else {
@@ -127,6 +156,11 @@ impl Cuda {
         let mut handle = 0;
         // SAFETY: the driver writes one handle, which we give back.
         unsafe { check(retain(&mut handle, addr)).map(|()| release(handle)).is_ok() }
+    }
+
+    /// Whether `addr` is from a stream-ordered pool. Drivers older than 11.3 cannot say.
+    pub(crate) fn is_pooled(&self, addr: usize) -> bool {
+        self.attributes(addr, [Attribute::MempoolHandle]).is_ok_and(|[pool]| pool != 0)
     }
 
     /// Whether the driver and the device can export a dma-buf.

@@ -2,18 +2,16 @@
 //!
 //! Nothing here holds a lock of its own, so a fork at any moment leaves it usable.
 
-use crate::library::shown;
-use crate::{Driver, Library, State, loads, refusal};
+use crate::{Driver, State, library, loads, refusal};
 use monitor_core::Refusal;
 use monitor_core::internal::heap::{self, NoMemory};
-use monitor_core::internal::{generation, is_generation};
+use monitor_core::internal::{Library, Published, generation, is_generation};
 use std::path::Path;
-use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub(crate) struct Binding<D> {
-    driver: AtomicPtr<D>,
+    driver: Published<D>,
     /// The count of loaded libraries before the last search that found nothing.
     searched_at: AtomicU64,
     /// The generation of the process in which the driver was seen running, or 0.
@@ -23,7 +21,7 @@ pub(crate) struct Binding<D> {
 impl<D: Driver> Binding<D> {
     pub(crate) const fn new() -> Self {
         Self {
-            driver: AtomicPtr::new(null_mut()),
+            driver: Published::empty(),
             searched_at: AtomicU64::new(u64::MAX),
             ran_in: AtomicU64::new(0),
         }
@@ -33,7 +31,7 @@ impl<D: Driver> Binding<D> {
     #[inline]
     pub(crate) fn known_to_have_run(&self) -> Option<&D> {
         let ran_in = self.ran_in.load(Acquire);
-        self.bound().filter(|_| ran_in != 0 && is_generation(ran_in))
+        self.driver.get().filter(|_| ran_in != 0 && is_generation(ran_in))
     }
 
     /// Whether the driver ran in a process that this one was forked from.
@@ -101,14 +99,8 @@ impl<D: Driver> Binding<D> {
     }
 
     #[inline]
-    fn bound(&self) -> Option<&D> {
-        // SAFETY: null, or a box that is never freed.
-        unsafe { self.driver.load(Acquire).as_ref() }
-    }
-
-    #[inline]
     fn loaded(&self) -> Result<Option<&D>, NoMemory> {
-        if let Some(driver) = self.bound() {
+        if let Some(driver) = self.driver.get() {
             return Ok(Some(driver));
         }
         let count = loads::count();
@@ -117,8 +109,8 @@ impl<D: Driver> Binding<D> {
 
     #[cold]
     fn search(&self, count: u64) -> Result<Option<&D>, NoMemory> {
-        for library in Library::loaded(D::FILE_PREFIX) {
-            match self.bind(&library?) {
+        for library in library::loaded(D::FILE_PREFIX) {
+            match self.bind(library?) {
                 Ok(driver) => return Ok(Some(driver)),
                 Err(refusal) if refusal == NoMemory.into() => return Err(NoMemory),
                 Err(_) => {}
@@ -129,20 +121,23 @@ impl<D: Driver> Binding<D> {
     }
 
     fn load(&self) -> Result<&D, Refusal> {
-        if let Some(library) = Library::loaded(D::FILE_PREFIX).next() {
-            return self.bind(&library?);
+        if let Some(library) = library::loaded(D::FILE_PREFIX).next() {
+            return self.bind(library?);
         }
         let mut cause = None;
         for soname in D::SONAMES {
             // SAFETY: the driver vouches for its libraries.
             match unsafe { Library::load(soname) } {
-                Ok(library) => return self.bind(&library),
+                Ok(library) => return self.bind(library),
                 // The error for a library that is not there starts with the bare name.
                 Err(error) if error.as_bytes().starts_with(soname.to_bytes()) => {}
                 Err(error) => cause = Some(error),
             }
         }
-        let sonames = heap::joined(|| D::SONAMES.iter().map(|soname| shown(soname)), " or ");
+        let sonames = heap::joined(
+            || D::SONAMES.iter().map(|soname| soname.to_bytes().escape_ascii()),
+            " or ",
+        );
         let cause = cause.unwrap_or_else(|| heap::text(format_args!("{sonames} was not found")));
         Err(refusal!(
             "no {} library ({cause}): install the driver, or add it to LD_LIBRARY_PATH",
@@ -150,17 +145,7 @@ impl<D: Driver> Binding<D> {
         ))
     }
 
-    fn bind(&self, library: &Library) -> Result<&D, Refusal> {
-        let fresh = heap::publish(heap::boxed(D::bind(library)?)?);
-        let driver = match self.driver.compare_exchange(null_mut(), fresh, AcqRel, Acquire) {
-            Ok(_) => fresh,
-            Err(earlier) => {
-                // SAFETY: our own box, which was never published.
-                drop(unsafe { Box::from_raw(fresh) });
-                earlier
-            }
-        };
-        // SAFETY: a published box is never freed.
-        Ok(unsafe { &*driver })
+    fn bind(&self, library: Library) -> Result<&D, Refusal> {
+        Ok(self.driver.get_or_set(heap::boxed(D::bind(library)?)?))
     }
 }

@@ -1,6 +1,6 @@
 //! What differs between vendors.
 
-use crate::Library;
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
 use std::ffi::{CStr, c_int};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -39,21 +39,34 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
 
     /// Fills the table, or says why this library will not do. Only the refusal for
     /// [`NoMemory`](monitor_core::internal::heap::NoMemory) has it tried again.
-    fn bind(library: &Library) -> Result<Self, Refusal>;
+    fn bind(library: Library) -> Result<Self, Refusal>;
 
     /// The driver's state. Cheap.
     fn state(&self) -> State;
 
-    /// The allocation that contains `addr`. Called only on a running driver.
+    /// The allocation, or the one mapping, that contains `addr`. Called only on a running driver.
     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal>;
 
     /// The ID of the allocation that contains `addr`; `None` if there is none, or on any error.
     /// Called on a driver that has run, and may since have shut down.
     fn buffer_id(&self, addr: usize) -> Option<u64>;
 
-    /// Readies an allocation for RDMA, and says whether its ID vouches for its pages.
+    /// The bytes and the ID of the mapping that contains `addr`, as `classify` gives them.
+    /// It is for memory that [`is_mapped`](Allocation::is_mapped) what `buffer_id` is for the rest.
+    fn mapping(&self, addr: usize) -> Option<(AddrRange, u64)>;
+
+    /// Makes synchronous copies to an allocation or a mapping finish before they return.
+    /// Called only on a running driver, on every miss.
+    fn order_copies(&self, allocation: &Allocation) -> Result<(), Refusal>;
+
+    /// Says whether the ID of an allocation that is not mapped vouches for its pages.
     /// Called only on a running driver, and as a rule once for an allocation that it accepts.
-    fn prepare(&self, allocation: &Allocation) -> Result<(), Unwatchable>;
+    fn vouch(&self, allocation: &Allocation) -> Result<(), Unwatchable>;
+
+    /// Why a peer-memory module cannot pin the memory at `addr`, if the driver says so.
+    fn obstacle(&self, _addr: usize) -> Option<&'static str> {
+        None
+    }
 
     /// Exports `range`, which starts inside `allocation`. Called only on a running driver.
     fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal>;

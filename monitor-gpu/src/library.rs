@@ -1,100 +1,30 @@
-//! A driver's shared library.
+//! Finding a driver's library by the start of its file name, and its functions in it.
 
 use crate::refusal;
 use monitor_core::Refusal;
-use monitor_core::internal::heap::{self, NoMemory};
-use std::borrow::Cow;
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::fmt;
-use std::ptr::NonNull;
+use monitor_core::internal::Library;
+use monitor_core::internal::heap::NoMemory;
+use std::ffi::{CStr, c_int, c_void};
 
-/// A shared library that stays loaded for good, so that its functions can be kept. It shows as
-/// its path.
-#[derive(Debug)]
-pub struct Library(NonNull<c_void>);
-
-// SAFETY: any thread may use a handle.
-unsafe impl Send for Library {}
-// SAFETY: as above.
-unsafe impl Sync for Library {}
-
-impl Library {
-    /// The loaded libraries whose file names start with `prefix`, in the order of their loading.
-    /// The loader may need memory to open one.
-    pub fn loaded(prefix: &str) -> impl Iterator<Item = Result<Self, NoMemory>> {
-        (0..).map_while(move |nth| {
-            let path = path_of_loaded(prefix, nth)?;
-            // SAFETY: the path ends with a zero. With `RTLD_NOLOAD` nothing is loaded or run.
-            Some(
-                unsafe { Self::open(path.as_ptr().cast(), libc::RTLD_NOLOAD) }
-                    .ok_or_else(|| last_error(|_| NoMemory)),
-            )
-        })
-    }
-
-    /// Loads a library from the search path. An error is the loader's.
-    ///
-    /// # Safety
-    ///
-    /// The library's constructors are fit to run now, on this thread.
-    pub unsafe fn load(soname: &CStr) -> Result<Self, Cow<'static, str>> {
-        // SAFETY: the caller's promise.
-        unsafe { Self::open(soname.as_ptr(), 0) }
-            .ok_or_else(|| last_error(|said| heap::text(shown(said))))
-    }
-
-    unsafe fn open(path: *const c_char, flags: c_int) -> Option<Self> {
-        // SAFETY: the caller vouches for the string and the constructors. It is never unloaded.
-        NonNull::new(unsafe { libc::dlopen(path, libc::RTLD_LAZY | flags) }).map(Self)
-    }
-
-    /// A function of this library or of one that it depends on.
-    ///
-    /// # Safety
-    ///
-    /// `F` is a function pointer of the right type.
-    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, Refusal> {
-        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        let mut terminated = [0_u8; 128];
-        terminated.iter_mut().take(127).zip(name.bytes()).for_each(|(to, byte)| *to = byte);
-        // SAFETY: the handle is open, and the name ends with a zero.
-        let address = unsafe { libc::dlsym(self.0.as_ptr(), terminated.as_ptr().cast()) };
-        if address.is_null() {
-            last_error(|_| ());
-            return Err(refusal!("{self} has no `{name}`: install a newer driver"));
-        }
-        // SAFETY: the caller vouches for the type, and the library stays loaded.
-        Ok(unsafe { std::mem::transmute_copy(&address) })
-    }
+/// The loaded libraries whose file names start with `prefix`, in the order of their loading.
+/// The loader may need memory to open one.
+pub fn loaded(prefix: &str) -> impl Iterator<Item = Result<Library, NoMemory>> {
+    (0..).map_while(move |nth| {
+        let path = path_of_loaded(prefix, nth)?;
+        Some(Library::loaded(CStr::from_bytes_until_nul(&path).ok()?).ok_or(NoMemory))
+    })
 }
 
-impl fmt::Display for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        /// The start of a `struct link_map`.
-        #[repr(C)]
-        struct LinkMap {
-            addr: usize,
-            name: *const c_char,
-        }
-        let mut map: *const LinkMap = std::ptr::null();
-        // SAFETY: the call writes one pointer. The map and its name last as long as the library.
-        let path = unsafe {
-            libc::dlinfo(self.0.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
-            map.as_ref().map_or(c"the driver's library", |map| CStr::from_ptr(map.name))
-        };
-        shown(path).fmt(f)
-    }
-}
-
-/// `CStr::to_string_lossy`, without its allocation.
-pub(crate) fn shown(text: &CStr) -> impl fmt::Display {
-    heap::joined(|| text.to_bytes().utf8_chunks().map(|chunk| chunk.valid()), "\u{fffd}")
-}
-
-/// Takes the loader's last error, so that it is not left for the program's `dlerror`.
-fn last_error<T>(read: impl FnOnce(&CStr) -> T) -> T {
-    // SAFETY: null, or a C string that lasts until this thread's next call to the loader.
-    read(unsafe { NonNull::new(libc::dlerror()).map_or(c"", |said| CStr::from_ptr(said.as_ptr())) })
+/// A function that every driver which is new enough has.
+///
+/// # Safety
+///
+/// `F` is a function pointer of the right type.
+pub unsafe fn required<F: Copy>(library: Library, name: &CStr) -> Result<F, Refusal> {
+    // SAFETY: the caller's promise.
+    unsafe { library.optional(name) }.ok_or_else(|| {
+        refusal!("{library} has no `{}`: install a newer driver", name.to_bytes().escape_ascii())
+    })
 }
 
 type Path = [u8; libc::PATH_MAX as usize];
@@ -143,7 +73,17 @@ macro_rules! function {
         #[allow(clippy::missing_transmute_annotations)]
         let function = ::std::mem::transmute($sys::$name as *const ());
         #[cfg(not(feature = "link"))]
-        let function = $library.function(stringify!($name))?;
+        let function = $crate::required(
+            $library,
+            const {
+                match ::std::ffi::CStr::from_bytes_with_nul(
+                    concat!(stringify!($name), "\0").as_bytes(),
+                ) {
+                    Ok(name) => name,
+                    Err(_) => unreachable!(),
+                }
+            },
+        )?;
         function
     }};
 }

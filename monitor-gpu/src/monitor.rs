@@ -2,7 +2,7 @@
 
 use crate::binding::Binding;
 use crate::watched::Watched;
-use crate::{Driver, exit, refusal};
+use crate::{Driver, exit, mappings, refusal};
 use monitor_core::internal::{PerProcess, keep_library_loaded};
 use monitor_core::{
     AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor, Refusal, Role, Unwatchable,
@@ -34,8 +34,19 @@ impl<D: Driver> GpuMonitor<D> {
 
     #[inline]
     fn exists(&self, allocation: &Allocation) -> bool {
-        let driver = self.binding.known_to_have_run();
-        driver.and_then(|driver| driver.buffer_id(allocation.range.start())) == Some(allocation.id)
+        self.binding.known_to_have_run().is_some_and(|driver| {
+            if allocation.is_mapped {
+                mappings::is_intact(driver, allocation)
+            } else {
+                driver.buffer_id(allocation.range.start()) == Some(allocation.id)
+            }
+        })
+    }
+
+    /// Reports the watched allocations in `range` that have gone, and says whether there were any.
+    fn sweep_in(&self, range: AddrRange) -> bool {
+        let has_gone = |it: &Allocation| exit::unless_exiting(|| self.exists(it)) == Some(false);
+        self.watched.peek().is_some_and(|watched| watched.sweep(range, has_gone))
     }
 }
 
@@ -74,6 +85,24 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
         self.binding.running()?.classify(addr)
     }
 
+    fn classify_range(&self, range: AddrRange) -> Result<Option<Allocation>, Refusal> {
+        mappings::cover(self.binding.running()?, range)
+    }
+
+    fn order_copies(&self, range: AddrRange) -> Result<(), Refusal> {
+        let driver = self.binding.running()?;
+        mappings::touched(driver, range).try_for_each(|part| match part? {
+            part if part.kind == D::KIND => driver.order_copies(&part),
+            _ => Ok(()),
+        })
+    }
+
+    fn obstacle(&self, allocation: &Allocation) -> Option<&'static str> {
+        let driver = self.binding.running().ok()?;
+        let mut parts = mappings::touched(driver, allocation.range).flatten();
+        parts.find_map(|part| driver.obstacle(part.range.start()))
+    }
+
     fn watch_allocation(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
         if self.watched.peek().is_some_and(|watched| watched.contains(allocation)) {
             return Ok(());
@@ -82,10 +111,15 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
             .binding
             .running()
             .map_err(|_| Unwatchable::new("the GPU driver is not running"))?;
-        // Before anything that needs memory: an uncached registration is used for RDMA too.
-        let is_kept = keep_library_loaded();
-        driver.prepare(allocation)?;
-        let watched = is_kept.and_then(|()| self.watched.get()).map_err(|_| NO_MEMORY)?;
+        // A cache has done this already, but a caller without one need not have.
+        driver
+            .order_copies(allocation)
+            .map_err(|_| Unwatchable::new("the GPU driver cannot make its copies synchronous"))?;
+        keep_library_loaded().map_err(|_| NO_MEMORY)?;
+        if !allocation.is_mapped {
+            driver.vouch(allocation)?;
+        }
+        let watched = self.watched.get().map_err(|_| NO_MEMORY)?;
         if !self.has_exit_handler.load(Relaxed) {
             // Racing callers add it twice, which is harmless.
             exit::close_gate_at_exit().map_err(|_| NO_MEMORY)?;
@@ -95,7 +129,12 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
         if !self.exists(allocation) {
             return Err(Unwatchable::new("the GPU allocation has been freed"));
         }
-        watched.insert(allocation).map_err(|_| NO_MEMORY)?;
+        let inserted = if allocation.is_mapped {
+            mappings::parts(driver, allocation).try_for_each(|part| watched.insert(&part))
+        } else {
+            watched.insert(allocation)
+        };
+        inserted.map_err(|_| NO_MEMORY)?;
         if watched.is_due() {
             self.sweep();
         }
@@ -104,16 +143,15 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
 
     fn is_current(&self, allocation: &Allocation) -> bool {
         let exists = self.exists(allocation);
-        if !exists {
+        // Reporting only the mappings that have gone spares the entries on the rest of a run.
+        if !(exists || allocation.is_mapped && self.sweep_in(allocation.range)) {
             self.watched.peek().unwrap_or(&Watched::default()).report_gone(allocation);
         }
         exists
     }
 
     fn sweep(&self) {
-        if let Some(watched) = self.watched.peek() {
-            watched.sweep(|it| exit::unless_exiting(|| self.exists(it)) == Some(false));
-        }
+        self.sweep_in(AddrRange::ALL);
     }
 
     fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal> {

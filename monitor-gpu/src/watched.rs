@@ -1,11 +1,11 @@
-//! The allocations whose end must be reported.
+//! The allocations, and the single mappings, whose end must be reported.
 //!
 //! An event is published under the lock (which publishing never wants), so that it cannot come
 //! after the address's next owner is watched, and retire that one's entries for nothing.
-//! No driver is called under the lock.
+//! No driver is called under the lock. It is `std`'s, because a fork can come while it is contended.
 
 use monitor_core::internal::heap::NoMemory;
-use monitor_core::{Allocation, Cause, Event, notify};
+use monitor_core::{AddrRange, Allocation, Cause, Event, notify};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A set smaller than this is not worth sweeping for its size alone.
@@ -59,22 +59,26 @@ impl Watched {
         set.by_start.len() >= SMALL.max(2 * set.len_after_sweep)
     }
 
-    /// Reports and forgets the allocations that have gone.
-    pub(crate) fn sweep(&self, has_gone: impl Fn(&Allocation) -> bool) {
+    /// Reports and forgets the allocations in `range` that have gone. Says whether there were any.
+    pub(crate) fn sweep(&self, range: AddrRange, has_gone: impl Fn(&Allocation) -> bool) -> bool {
         // From the top down, so that forgetting many moves few.
-        let next = |limit| self.lock().last_below(limit);
-        let mut limit = usize::MAX;
+        let next = |limit| self.lock().last_below(limit).filter(|it| it.range.overlaps(range));
+        let (mut limit, mut found) = (range.end(), false);
         while let Some(allocation) = next(limit) {
             limit = allocation.range.start();
             if has_gone(&allocation) {
+                found = true;
                 let mut set = self.lock();
                 if set.position(&allocation).is_some() {
                     set.report_gone(&allocation);
                 }
             }
         }
-        let mut set = self.lock();
-        set.len_after_sweep = set.by_start.len();
+        if range == AddrRange::ALL {
+            let mut set = self.lock();
+            set.len_after_sweep = set.by_start.len();
+        }
+        found
     }
 }
 

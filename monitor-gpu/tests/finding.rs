@@ -1,8 +1,9 @@
 //! Finding a driver that comes late, among other libraries that come and go.
 
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor};
 use monitor_core::{Refusal, Unwatchable};
-use monitor_gpu::{Driver, GpuMonitor, Library, State};
+use monitor_gpu::{Driver, GpuMonitor, State};
 use std::ffi::{CStr, c_int, c_void};
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -18,9 +19,9 @@ unsafe impl Driver for Late {
     const SONAMES: &'static [&'static CStr] = &[c"liblate.so.1"];
     const DEVICE_FILES: &'static [&'static str] = &["/dev/late"];
 
-    fn bind(library: &Library) -> Result<Self, Refusal> {
+    fn bind(library: Library) -> Result<Self, Refusal> {
         // SAFETY: the function is never called.
-        unsafe { library.function::<extern "C" fn()>("entry") }.map(|_| Self)
+        unsafe { monitor_gpu::required::<extern "C" fn()>(library, c"entry") }.map(|_| Self)
     }
     fn state(&self) -> State {
         State::Running
@@ -31,7 +32,13 @@ unsafe impl Driver for Late {
     fn buffer_id(&self, _: usize) -> Option<u64> {
         None
     }
-    fn prepare(&self, _: &Allocation) -> Result<(), Unwatchable> {
+    fn mapping(&self, _: usize) -> Option<(AddrRange, u64)> {
+        None
+    }
+    fn order_copies(&self, _: &Allocation) -> Result<(), Refusal> {
+        Ok(())
+    }
+    fn vouch(&self, _: &Allocation) -> Result<(), Unwatchable> {
         Err(Unwatchable::new("it owns nothing"))
     }
     fn export(&self, _: &Allocation, _: AddrRange) -> Result<DmaBuf, Refusal> {
@@ -68,7 +75,11 @@ fn a_driver_is_noticed_even_when_it_takes_the_place_of_other_libraries() {
         let driver = load(build("liblate-1.so", "entry"));
         assert!(MONITOR.is_in_use());
         drop(driver);
-        assert_eq!(Library::loaded("liblate").count(), 1, "its functions are kept, so it stays");
+        assert_eq!(
+            monitor_gpu::loaded("liblate").count(),
+            1,
+            "its functions are kept, so it stays"
+        );
     });
 }
 

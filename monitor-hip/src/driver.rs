@@ -2,12 +2,15 @@
 
 use crate::hsa;
 use crate::sys::{Attribute::*, Hip};
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, Library, State, refusal};
+use monitor_gpu::{Driver, State, refusal};
 use std::ffi::CStr;
 
 /// Stands for the ID of memory that another client of HSA allocated. HIP's IDs start at 1.
 const FOREIGN: u64 = 0;
+/// From this version on, each `hipMemMap` makes an object with a range and an ID of its own.
+const NUMBERS_MAPPINGS: (i32, i32) = (6, 2);
 
 // SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
 unsafe impl Driver for Hip {
@@ -18,7 +21,7 @@ unsafe impl Driver for Hip {
         &[c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"];
     const DEVICE_FILES: &'static [&'static str] = &["/dev/kfd", "/dev/dxg"];
 
-    fn bind(library: &Library) -> Result<Self, Refusal> {
+    fn bind(library: Library) -> Result<Self, Refusal> {
         Self::new(library)
     }
 
@@ -60,7 +63,12 @@ unsafe impl Driver for Hip {
         }
         match kind {
             _ if range.contains(AddrRange::saturating(addr, 1)) => {
-                Ok(Some(Allocation::new(kind, device, range, id)))
+                let mut allocation = Allocation::new(kind, device, range, id);
+                allocation.is_mapped = kind == MemoryKind::Hip
+                    && self.version()? >= NUMBERS_MAPPINGS
+                    && self.hsa.is_mapping(addr)?
+                    && self.attributes(addr, [MempoolHandle])? == [0];
+                Ok(Some(allocation))
             }
             MemoryKind::PinnedHost => Ok(None),
             _ => Err(refusal!("the HIP runtime places {addr:#x} in {range}")),
@@ -77,7 +85,24 @@ unsafe impl Driver for Hip {
         (id != 0).then_some(id)
     }
 
-    fn prepare(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
+    #[inline]
+    fn mapping(&self, addr: usize) -> Option<(AddrRange, u64)> {
+        // The ID comes first, because asking for the range of an unknown address is an error.
+        let id = self.buffer_id(addr)?;
+        Some((self.extent(addr).ok()?, id))
+    }
+
+    fn order_copies(&self, allocation: &Allocation) -> Result<(), Refusal> {
+        // The flag would land on the one object that stands for all memory that is not HIP's.
+        if allocation.id == FOREIGN {
+            return Ok(());
+        }
+        self.sync_memops(allocation.range.start()).map_err(|why| {
+            refusal!("a NIC could read this memory before a copy to it has landed, because {why}")
+        })
+    }
+
+    fn vouch(&self, allocation: &Allocation) -> Result<(), Unwatchable> {
         if allocation.id == FOREIGN {
             return Err(Unwatchable::new("memory that HIP did not allocate has no buffer ID"));
         }
@@ -93,7 +118,7 @@ unsafe impl Driver for Hip {
         }
         if !self.hsa.report_free(allocation.range) {
             return Err(Unwatchable::new(
-                "HIP reports no free of a virtual-memory mapping (hipMemMap) or of imported memory",
+                "HIP reports no free of imported memory, nor before 6.2 of a mapping (hipMemMap)",
             ));
         }
         Ok(())

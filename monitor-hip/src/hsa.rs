@@ -1,8 +1,9 @@
 //! The HSA runtime under HIP, behind safe calls. Names and numbers are those of `hsa.h` and
 //! `hsa_ext_amd.h`. Unlike HIP's, none of these functions starts anything.
 
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Cause, DmaBuf, Event, Refusal, notify};
-use monitor_gpu::{Library, adopt_dma_buf, refusal};
+use monitor_gpu::{adopt_dma_buf, loaded, refusal, required};
 use std::ffi::{c_int, c_uint};
 
 /// An `hsa_status_t`.
@@ -11,7 +12,9 @@ pub(crate) const NOT_INITIALIZED: Status = 0x100B;
 
 const SYSTEM_INFO_VERSION_MAJOR: c_uint = 0;
 const POINTER_TYPE_UNKNOWN: c_uint = 0;
+const POINTER_TYPE_HSA: c_uint = 1;
 const POINTER_TYPE_LOCKED: c_uint = 2;
+const POINTER_TYPE_IPC: c_uint = 4;
 
 /// The start of an `hsa_amd_pointer_info_t`. The runtime fills no more than `size` says.
 #[derive(Default)]
@@ -39,20 +42,20 @@ pub(crate) struct Hsa {
 
 impl Hsa {
     /// The runtime that `hip` depends on, or else one that it has loaded.
-    pub(crate) fn under(hip: &Library) -> Result<Self, Refusal> {
+    pub(crate) fn under(hip: Library) -> Result<Self, Refusal> {
         Self::new(hip).or_else(|refusal| {
-            Library::loaded("libhsa-runtime64").next().map_or(Err(refusal), |hsa| Self::new(&hsa?))
+            loaded("libhsa-runtime64").next().map_or(Err(refusal), |hsa| Self::new(hsa?))
         })
     }
 
-    fn new(library: &Library) -> Result<Self, Refusal> {
+    fn new(library: Library) -> Result<Self, Refusal> {
         // SAFETY: each type is the one in the headers, with integers for enums and plain addresses.
         unsafe {
             Ok(Self {
-                system_info: library.function("hsa_system_get_info")?,
-                pointer_info: library.function("hsa_amd_pointer_info")?,
-                on_free: library.function("hsa_amd_register_deallocation_callback")?,
-                export: library.function("hsa_amd_portable_export_dmabuf").ok(),
+                system_info: required(library, c"hsa_system_get_info")?,
+                pointer_info: required(library, c"hsa_amd_pointer_info")?,
+                on_free: required(library, c"hsa_amd_register_deallocation_callback")?,
+                export: library.optional(c"hsa_amd_portable_export_dmabuf"),
             })
         }
     }
@@ -64,15 +67,26 @@ impl Hsa {
         unsafe { (self.system_info)(SYSTEM_INFO_VERSION_MAJOR, &mut 0) }
     }
 
-    /// The runtime's own allocation around `addr`; `None` for the program's host memory.
-    pub(crate) fn allocation(&self, addr: usize) -> Result<Option<AddrRange>, Refusal> {
+    fn describe(&self, addr: usize) -> Result<PointerInfo, Refusal> {
         let mut info = PointerInfo { size: size_of::<PointerInfo>() as u32, ..Default::default() };
         // SAFETY: `info` says how large it is, and the null pointers ask for no list of agents.
-        match (unsafe { (self.pointer_info)(addr, &mut info, 0, 0, 0) }, info.pointer_type) {
-            (0, POINTER_TYPE_UNKNOWN | POINTER_TYPE_LOCKED) => Ok(None),
-            (0, _) => Ok(Some(AddrRange::saturating(info.agent_base, info.len))),
-            (status, _) => Err(failed("hsa_amd_pointer_info", status)),
+        match unsafe { (self.pointer_info)(addr, &mut info, 0, 0, 0) } {
+            0 => Ok(info),
+            status => Err(failed("hsa_amd_pointer_info", status)),
         }
+    }
+
+    /// The runtime's own allocation around `addr`; `None` for the program's host memory.
+    pub(crate) fn allocation(&self, addr: usize) -> Result<Option<AddrRange>, Refusal> {
+        let info = self.describe(addr)?;
+        let is_own = !matches!(info.pointer_type, POINTER_TYPE_UNKNOWN | POINTER_TYPE_LOCKED);
+        Ok(is_own.then(|| AddrRange::saturating(info.agent_base, info.len)))
+    }
+
+    /// Whether device memory that HIP knows is a mapping: the runtime has neither allocated, locked
+    /// nor imported it. HIP's own call for a mapping's handle crashes on any other memory.
+    pub(crate) fn is_mapping(&self, addr: usize) -> Result<bool, Refusal> {
+        Ok(!(POINTER_TYPE_HSA..=POINTER_TYPE_IPC).contains(&self.describe(addr)?.pointer_type))
     }
 
     /// Has an event published when `range`, a whole allocation, is freed. The runtime refuses what

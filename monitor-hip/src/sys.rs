@@ -6,8 +6,9 @@
 use crate::hsa::Hsa;
 #[cfg(feature = "link")]
 use hip_sys::hiprt as linked;
+use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Refusal};
-use monitor_gpu::{Library, function, refusal};
+use monitor_gpu::{function, refusal};
 use std::ffi::{c_int, c_uint};
 
 /// A `hipError_t`.
@@ -19,6 +20,7 @@ type Code = c_int;
 pub(crate) enum Attribute {
     /// HIP 5 reads through a pointer that it does not know: ask for the ID first.
     MemoryType = 2,
+    SyncMemops = 6,
     BufferId = 7,
     IsManaged = 8,
     DeviceOrdinal = 9,
@@ -31,6 +33,8 @@ pub(crate) struct Hip {
     version: unsafe extern "C" fn(*mut c_int) -> Code,
     attributes: unsafe extern "C" fn(c_uint, *mut Attribute, *mut *mut u64, usize) -> Code,
     address_range: unsafe extern "C" fn(*mut usize, *mut usize, usize) -> Code,
+    /// HIP 5.2 lacks it.
+    set_attribute: Option<unsafe extern "C" fn(*const c_uint, Attribute, usize) -> Code>,
 }
 
 #[inline]
@@ -42,7 +46,7 @@ fn check(function: &str, code: Code) -> Result<(), Refusal> {
 }
 
 impl Hip {
-    pub(crate) fn new(library: &Library) -> Result<Self, Refusal> {
+    pub(crate) fn new(library: Library) -> Result<Self, Refusal> {
         // SAFETY: each type is the one in the header, with integers for enums and plain addresses.
         unsafe {
             Ok(Self {
@@ -50,16 +54,29 @@ impl Hip {
                 version: function!(library, linked::hipRuntimeGetVersion),
                 attributes: function!(library, linked::hipDrvPointerGetAttributes),
                 address_range: function!(library, linked::hipMemGetAddressRange),
+                set_attribute: library.optional(c"hipPointerSetAttribute"),
             })
         }
     }
 
-    /// The number of `hipMemoryTypeHost`, which HIP 6 changed.
-    pub(crate) fn host_memory_type(&self) -> Result<u64, Refusal> {
+    /// The major and the minor version.
+    pub(crate) fn version(&self) -> Result<(c_int, c_int), Refusal> {
         let mut version = 0;
         // SAFETY: the runtime writes one integer.
         check("hipRuntimeGetVersion", unsafe { (self.version)(&mut version) })?;
-        Ok(if version / 10_000_000 >= 6 { 1 } else { 0 })
+        Ok((version / 10_000_000, version / 100_000 % 100))
+    }
+
+    /// The number of `hipMemoryTypeHost`, which HIP 6 changed.
+    pub(crate) fn host_memory_type(&self) -> Result<u64, Refusal> {
+        Ok((self.version()? >= (6, 0)).into())
+    }
+
+    /// Asks that synchronous copies of a known allocation finish before they return.
+    pub(crate) fn sync_memops(&self, addr: usize) -> Result<(), Refusal> {
+        // SAFETY: the runtime reads one integer.
+        let set = self.set_attribute.map(|set| unsafe { set(&1, Attribute::SyncMemops, addr) });
+        check("setting SYNC_MEMOPS", set.unwrap_or(0))
     }
 
     /// The attributes of `addr`, which is not null. One that the runtime lacks stays 0.

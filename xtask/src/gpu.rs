@@ -110,9 +110,10 @@ fn cases(standins: &StandIns) -> Result<Vec<Case>> {
     let debian = Path::new("/usr/lib/x86_64-linux-gnu");
     let both = std::env::join_paths([&standins.cuda, &standins.hip6])?;
     Ok(vec![
-        case("CUDA stand-in", "cuda", Path::new(&both), None, 0),
-        // ROCm 5.2 exports no dma-buf.
-        case("HIP 5 stand-in", "hip", &standins.hip5, None, 1),
+        // It maps no host memory.
+        case("CUDA stand-in", "cuda", Path::new(&both), None, 1),
+        // ROCm 5.2 exports no dma-buf, orders no copies, and does not tell mappings apart.
+        case("HIP 5 stand-in", "hip", &standins.hip5, None, 12),
         case("HIP 6 stand-in", "hip", &standins.hip6, None, 0),
         case("CUDA, no library", "cuda", &nothing, Some("no CUDA library"), 0),
         case("CUDA, NVIDIA's stub", "cuda", &stub, Some("NVIDIA's stub library"), 0),

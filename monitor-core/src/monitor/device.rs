@@ -53,12 +53,15 @@ pub struct Allocation {
     pub range: AddrRange,
     /// Tells it from an earlier allocation at the same address.
     pub id: u64,
+    /// Whether it is made of mappings (`cuMemMap`, `hipMemMap`), each of which can be replaced by
+    /// itself. The `id` then stands for all of them.
+    pub is_mapped: bool,
 }
 
 impl Allocation {
     /// Describes an allocation.
     pub const fn new(kind: MemoryKind, device: u32, range: AddrRange, id: u64) -> Self {
-        Self { kind, device, range, id }
+        Self { kind, device, range, id, is_mapped: false }
     }
 }
 

@@ -12,6 +12,7 @@ use rig::Skip;
 use scenarios::{SCENARIOS, Scenario};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
+use std::thread;
 use vendor::Vendor;
 
 const USAGE: &str = "usage: gpu-check [cuda] [hip] [SCENARIO...]
@@ -21,7 +22,8 @@ Exits with 0 if none failed, 1 if one did, and 77 if none failed but there was n
 
 /// The exit status for "could not run", as in Automake.
 const SKIPPED: u8 = 77;
-const WATCHDOG_SECONDS: u32 = 120;
+const WATCHDOG_SECONDS: u32 = 40;
+const AT_ONCE: usize = 6;
 /// Names the vendor and the scenario that a child is to run.
 const CHILD: &str = "--child";
 
@@ -98,7 +100,24 @@ fn run_apart(vendor: Vendor, scenario: &Scenario) -> Result<(Outcome, String)> {
             None => {}
         }
     }
-    Ok((outcome, said.trim().replace('\n', "; ")))
+    // A scenario that fails each allocation in turn says how far it has come.
+    let is_progress = |line: &&str| outcome == Outcome::Passed && line.starts_with("failing alloc");
+    let lines: Vec<_> = said.trim().lines().filter(|line| !is_progress(line)).collect();
+    Ok((outcome, lines.join("\n             ")))
+}
+
+fn print_outcome(scenario: &Scenario, outcome: Outcome, said: &str) {
+    let word = match outcome {
+        Outcome::Passed if scenario.is_belief() => "holds",
+        Outcome::Failed if scenario.is_belief() => "WRONG",
+        Outcome::Passed => "passed",
+        Outcome::Failed => "FAILED",
+        Outcome::Skipped => "skipped",
+    };
+    println!("  {word:<8} {}", scenario.name);
+    if !said.is_empty() {
+        println!("             {said}");
+    }
 }
 
 fn run_all(vendors: &[Vendor], scenarios: &[&Scenario]) -> Result<u8> {
@@ -108,15 +127,23 @@ fn run_all(vendors: &[Vendor], scenarios: &[&Scenario]) -> Result<u8> {
         println!("{}: {about}", vendor.name());
         found_gpu |= driver == Outcome::Passed;
         let has_gpu = driver != Outcome::Skipped;
-        for scenario in scenarios.iter().filter(|scenario| scenario.applies_to(vendor, has_gpu)) {
-            let (outcome, said) = match scenario.needs_gpu() {
-                true if !has_gpu => (Outcome::Skipped, "no GPU".to_owned()),
-                _ => run_apart(vendor, scenario)?,
-            };
-            let word = ["passed", "FAILED", "skipped"][outcome as usize];
-            let line = format!("  {word:<8} {:<28} {said}", scenario.name);
-            println!("{}", line.trim_end());
-            results.push(outcome);
+        let run = |scenario: &Scenario| match scenario.needs_gpu() {
+            true if !has_gpu => Ok((Outcome::Skipped, "no GPU".to_owned())),
+            _ => run_apart(vendor, scenario),
+        };
+        let chosen: Vec<_> = scenarios.iter().filter(|it| it.applies_to(vendor, has_gpu)).collect();
+        // Most of a scenario's time goes into starting the driver, so several run at once.
+        let groups = chosen.chunk_by(|left, right| !left.is_alone && !right.is_alone);
+        for batch in groups.flat_map(|group| group.chunks(AT_ONCE)) {
+            thread::scope(|scope| {
+                let runs: Vec<_> = batch.iter().map(|it| scope.spawn(|| run(it))).collect();
+                batch.iter().zip(runs).try_for_each(|(scenario, run)| {
+                    let (outcome, said) = run.join().expect("starting a child does not panic")?;
+                    print_outcome(scenario, outcome, &said);
+                    results.push(outcome);
+                    anyhow::Ok(())
+                })
+            })?;
         }
     }
     let count = |outcome| results.iter().filter(|&&result| result == outcome).count();

@@ -27,6 +27,11 @@ pub struct Recorder {
 }
 
 impl Recorder {
+    /// The serial number that the next registration will get.
+    pub fn next_serial(&self) -> u64 {
+        self.last_serial.load(Relaxed)
+    }
+
     /// The serial numbers of the registrations that exist.
     pub fn live(&self) -> MutexGuard<'_, BTreeSet<u64>> {
         self.live.lock().expect("no holder panics")

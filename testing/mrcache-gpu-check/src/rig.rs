@@ -11,10 +11,14 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 pub const MIB: usize = 1 << 20;
+/// The size of which a mapping is a multiple.
+pub const GRANULE: usize = 2 * MIB;
 /// A size that drivers give pages of its own.
 pub const LARGE: usize = 4 * MIB;
 /// A size of which drivers put several on one page.
 pub const SMALL: usize = 512;
+/// A size that takes a GPU far longer to copy than a call takes.
+pub const LONG_COPY: usize = 256 * MIB;
 pub const ACCESS: Access = Access::LOCAL_WRITE;
 
 /// A handle that may be dropped unread: often the point of a request is the entry that it leaves.
@@ -84,7 +88,7 @@ impl Rig {
         let (kind, range) = (handle.location().kind, handle.range());
         ensure!(kind == self.vendor.kind(), "device memory was registered as {kind} memory");
         ensure!(range.contains(AddrRange::saturating(addr, len)), "{range} is too short");
-        let (then, now) = (handle.key().id, self.gpu().buffer_id(addr)?);
+        let (then, now) = (handle.key().id, self.gpu().buffer_id(range.start())?);
         ensure!(then == Some(now), "STALE: registered for buffer {then:?}, which is now {now}");
         Ok(handle)
     }

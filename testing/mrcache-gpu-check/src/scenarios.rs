@@ -1,14 +1,18 @@
 //! The scenarios. They use only calls that a real driver has, unless they ask for a stand-in.
 
 mod absence;
+mod beliefs;
+mod copies;
 mod faults;
 mod frees;
 mod kinds;
 mod layout;
+mod mapped;
 mod no_memory;
 mod reports;
 mod threads;
 
+use crate::gpu::Gpu;
 use crate::rig::Rig;
 use crate::vendor::Vendor;
 use anyhow::Result;
@@ -17,6 +21,8 @@ pub struct Scenario {
     pub name: &'static str,
     body: Body,
     only: Option<Vendor>,
+    /// Whether it measures time or free memory, so that no other may run beside it.
+    pub is_alone: bool,
 }
 
 enum Body {
@@ -30,25 +36,40 @@ enum Body {
     Quiet(fn(&Rig) -> Result<()>),
     /// Gets a cache as it is by default.
     Usual(fn(&Rig) -> Result<()>),
+    /// Tries something that the monitors believe of a driver, and prints the driver's answers.
+    Belief(fn(&Gpu) -> Result<()>),
 }
 
-use Body::{Anywhere, Bare, NoGpu, Quiet, Usual};
+use Body::{Anywhere, Bare, Belief, NoGpu, Quiet, Usual};
 
 const fn both(name: &'static str, body: Body) -> Scenario {
-    Scenario { name, body, only: None }
+    Scenario { name, body, only: None, is_alone: false }
 }
 
 const fn cuda(name: &'static str, body: Body) -> Scenario {
-    Scenario { name, body, only: Some(Vendor::Cuda) }
+    Scenario { name, body, only: Some(Vendor::Cuda), is_alone: false }
 }
 
 const fn hip(name: &'static str, body: Body) -> Scenario {
-    Scenario { name, body, only: Some(Vendor::Hip) }
+    Scenario { name, body, only: Some(Vendor::Hip), is_alone: false }
 }
 
 /// The first one is skipped if, and only if, there is no GPU.
 pub const SCENARIOS: &[Scenario] = &[
     both("driver", Bare(reports::driver)),
+    both("mappings-have-bounds", Belief(beliefs::mappings::have_bounds)),
+    both("new-memory-has-new-id", Belief(beliefs::mappings::new_memory)),
+    both("remapping-has-new-id", Belief(beliefs::mappings::same_memory)),
+    cuda("only-mappings-have-handles", Belief(beliefs::mappings::handles)),
+    cuda("driver-knows-rdma-memory", Belief(beliefs::mappings::rdma_capable)),
+    cuda("dma-buf-spans-mappings", Belief(beliefs::mappings::dma_buf_spans)),
+    cuda("dma-buf-keeps-freed-memory", Belief(beliefs::mappings::dma_buf_keeps)).alone(),
+    both("flag-orders-copies", Belief(beliefs::copies::pointer_flag)),
+    cuda("mappings-take-no-flag", Belief(beliefs::copies::no_flag_on_mappings)),
+    cuda("context-flag-orders-copies", Belief(beliefs::copies::context_flag)),
+    cuda("hmm-refuses-userfaultfd", Belief(beliefs::kernels::hmm_refuses)),
+    cuda("capture-is-undisturbed", Belief(beliefs::kernels::capture)),
+    cuda("calls-wait-for-no-kernel", Belief(beliefs::kernels::busy_context)).alone(),
     both("starts-no-driver", Anywhere(absence::starts_no_driver)),
     both("says-what-is-missing", NoGpu(absence::says_what_is_missing)),
     both("late-driver", Bare(absence::late_driver)),
@@ -56,11 +77,20 @@ pub const SCENARIOS: &[Scenario] = &[
     both("classification", Quiet(kinds::classification)),
     both("pinned-host", Quiet(kinds::pinned_host)),
     both("managed", Quiet(kinds::managed)),
-    both("virtual-memory", Quiet(kinds::virtual_memory)),
+    both("mapped-memory", Quiet(mapped::one_mapping)),
+    both("mapped-any-segment", Quiet(mapped::any_segment)),
+    cuda("mapped-under-one-buffer-id", Quiet(mapped::under_one_buffer_id)),
+    both("mapped-with-hole", Quiet(mapped::hole)),
+    both("mapped-overlapping", Quiet(mapped::overlapping)),
+    both("mapped-is-unpinned", Usual(mapped::idle_entry)),
+    both("expandable-segments", Usual(mapped::expandable_segments)),
+    cuda("mapped-host-memory", Quiet(mapped::on_host)),
     both("pool", Quiet(kinds::pool)),
     hip("pool-named", Quiet(kinds::pool_named)),
     hip("foreign-memory", Quiet(kinds::foreign_memory)),
-    cuda("sync-memops", Quiet(kinds::sync_memops)),
+    both("copies-land", Quiet(copies::land)),
+    cuda("copies-keep-context-flags", Quiet(copies::keep_context_flags)),
+    both("copies-unordered", Quiet(copies::unordered)),
     both("reuse-same-size", Quiet(frees::same_size)),
     both("reuse-other-size", Quiet(frees::other_size)),
     both("free-while-held", Usual(frees::while_held)),
@@ -91,12 +121,19 @@ pub const SCENARIOS: &[Scenario] = &[
     both("no-memory-for-errors", Bare(no_memory::errors)),
     both("no-memory-and-no-gpu", NoGpu(no_memory::absence)),
     both("host-hit-asks-no-driver", Quiet(faults::host_hit)),
-    both("report-hit-time", Quiet(reports::hit_time)),
-    both("report-remapping", Quiet(reports::remapping)),
+    both("report-hit-time", Quiet(reports::hit_time)).alone(),
     both("report-pool-reuse", Quiet(reports::pool_reuse)),
 ];
 
 impl Scenario {
+    const fn alone(self) -> Self {
+        Self { is_alone: true, ..self }
+    }
+
+    pub fn is_belief(&self) -> bool {
+        matches!(self.body, Belief(_))
+    }
+
     pub fn applies_to(&self, vendor: Vendor, has_gpu: bool) -> bool {
         self.only.is_none_or(|only| only == vendor) && !(has_gpu && matches!(self.body, NoGpu(_)))
     }
@@ -108,6 +145,7 @@ impl Scenario {
     pub fn run(&self, vendor: Vendor) -> Result<()> {
         match self.body {
             Anywhere(body) | NoGpu(body) | Bare(body) => body(vendor),
+            Belief(body) => body(&Gpu::open(vendor)?),
             Quiet(body) => body(&Rig::new(vendor, "background=off")?),
             Usual(body) => body(&Rig::new(vendor, "background=on")?),
         }

@@ -1,6 +1,6 @@
 //! The controls that only a stand-in driver has (`standins/heap.h`).
 
-use monitor_gpu::Library;
+use monitor_core::internal::Library;
 use std::ffi::c_int;
 
 pub struct StandIn {
@@ -11,6 +11,10 @@ pub struct StandIn {
     pub name_pools: extern "C" fn(),
     /// Makes CUDA's devices unable to export.
     pub lack_dma_buf: extern "C" fn(),
+    /// Makes CUDA give a mapping the buffer ID of its reservation, as its header allows.
+    pub keep_buffer_ids: extern "C" fn(),
+    /// Makes the calls that order copies fail with a code; 0 ends that.
+    pub fail_sync: extern "C" fn(c_int),
     /// Allocates as another client of HSA would.
     pub foreign_alloc: extern "C" fn(usize) -> usize,
     pub calls: extern "C" fn() -> u64,
@@ -19,17 +23,19 @@ pub struct StandIn {
 
 impl StandIn {
     /// `None` for a real driver.
-    pub fn of(library: &Library) -> Option<Self> {
+    pub fn of(library: Library) -> Option<Self> {
         // SAFETY: the types are those of `heap.h`.
         unsafe {
             Some(Self {
-                fail: library.function("standin_fail").ok()?,
-                shut_down: library.function("standin_shut_down").ok()?,
-                name_pools: library.function("standin_name_pools").ok()?,
-                lack_dma_buf: library.function("standin_lack_dma_buf").ok()?,
-                foreign_alloc: library.function("standin_foreign_alloc").ok()?,
-                calls: library.function("standin_calls").ok()?,
-                is_started: library.function("standin_is_started").ok()?,
+                fail: library.optional(c"standin_fail")?,
+                shut_down: library.optional(c"standin_shut_down")?,
+                name_pools: library.optional(c"standin_name_pools")?,
+                lack_dma_buf: library.optional(c"standin_lack_dma_buf")?,
+                keep_buffer_ids: library.optional(c"standin_keep_buffer_ids")?,
+                fail_sync: library.optional(c"standin_fail_sync")?,
+                foreign_alloc: library.optional(c"standin_foreign_alloc")?,
+                calls: library.optional(c"standin_calls")?,
+                is_started: library.optional(c"standin_is_started")?,
             })
         }
     }

@@ -1,7 +1,7 @@
 //! The two vendors.
 
+use monitor_core::internal::Library;
 use monitor_core::{DeviceMonitor, MemoryKind, Monitor};
-use monitor_gpu::Library;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vendor {
@@ -34,7 +34,7 @@ impl Vendor {
     }
 
     pub fn is_loaded(self) -> bool {
-        Library::loaded(self.pick("libcuda.so", "libamdhip64")).next().is_some()
+        monitor_gpu::loaded(self.pick("libcuda.so", "libamdhip64")).next().is_some()
     }
 
     /// Loads the library as a program would, and initialises nothing.

@@ -3,11 +3,13 @@
 
 #include <cuda.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 struct CUctx_st {
     atomic_int retains;
+    atomic_uint flags;
 };
 
 enum { DEPTH = 8 };
@@ -44,6 +46,11 @@ CUresult cuInit(unsigned flags) {
     return valid(flags == 0);
 }
 
+CUresult cuDriverGetVersion(int *version) {
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetCount(int *count) {
     ENTER();
     *count = DEVICES;
@@ -58,8 +65,15 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ENTER_DEVICE(device);
-    *value = !heap_lacks_dma_buf;
-    return valid(attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = !heap_lacks_dma_buf; break;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: *value = 1; break;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: *value = 0; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
@@ -78,6 +92,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
 CUresult cuDevicePrimaryCtxReset(CUdevice device) {
     ENTER_DEVICE(device);
     primaries[device].retains = 0;
+    primaries[device].flags = 0;
     heap_reset(device);
     return CUDA_SUCCESS;
 }
@@ -112,6 +127,26 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     ENTER();
     if (top == 0) heap_misuse("the program's context was popped");
     *context = stack[top--];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetFlags(unsigned *flags) {
+    ENTER_CONTEXT();
+    *flags = stack[top]->flags | CU_CTX_MAP_HOST;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetFlags(unsigned flags) {
+    ENTER_CONTEXT();
+    REQUIRE(!heap_sync_fault, (CUresult)heap_sync_fault);
+    REQUIRE(!(flags & CU_CTX_MAP_HOST), CUDA_ERROR_INVALID_VALUE);
+    stack[top]->flags = flags;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t *room, size_t *total) {
+    ENTER_CONTEXT();
+    *room = *total = heap_room();
     return CUDA_SUCCESS;
 }
 
@@ -154,7 +189,67 @@ CUresult cuMemAllocAsync(CUdeviceptr *start, size_t len, CUstream stream) {
 
 CUresult cuMemFreeAsync(CUdeviceptr start, CUstream stream) { return stream ? valid(false) : release(start); }
 
-CUresult cuStreamSynchronize(CUstream stream) { return valid(!stream); }
+CUresult cuStreamSynchronize(CUstream stream) {
+    heap_is_copying = false;
+    return valid(!stream);
+}
+
+CUresult cuStreamQuery(CUstream stream) { return heap_is_copying ? CUDA_ERROR_NOT_READY : valid(!stream); }
+
+CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t len) {
+    ENTER_CONTEXT();
+    struct block target, source;
+    REQUIRE(len && heap_find(to, &target) && heap_find(from, &source), CUDA_ERROR_INVALID_VALUE);
+    heap_is_copying = !(target.synced || source.synced || stack[top]->flags & CU_CTX_SYNC_MEMOPS);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    *stream = (CUstream)primaries;
+    return valid(!flags);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    return valid(stream && mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return valid(stream && graph); }
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    *module = (CUmodule)image;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    *function = (CUfunction)strstr((const char *)module, name);
+    return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+static bool has_userfaultfd(uintptr_t addr) {
+    FILE *smaps = fopen("/proc/self/smaps", "r");
+    if (!smaps) heap_misuse("cannot read /proc/self/smaps");
+    char line[4096];
+    bool is_inside = false, has_it = false;
+    for (uintptr_t start, end; fgets(line, sizeof line, smaps);) {
+        if (sscanf(line, "%lx-%lx ", &start, &end) == 2) is_inside = start <= addr && addr < end;
+        if (is_inside && !strncmp(line, "VmFlags:", 8)) has_it = strstr(line, " uw") || strstr(line, " um");
+    }
+    fclose(smaps);
+    return has_it;
+}
+
+/* Every kernel touches the byte that its first argument points to. As in uvm_hmm.c, it cannot
+ * reach a mapping that userfaultfd watches. */
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
+                        void **extra) {
+    ENTER_CONTEXT();
+    struct block block;
+    uintptr_t byte = *(uintptr_t *)arguments[0];
+    REQUIRE(heap_find(byte, &block) || !has_userfaultfd(byte), CUDA_ERROR_ILLEGAL_ADDRESS);
+    bool is_one_thread = grid_x * grid_y * grid_z * block_x * block_y * block_z == 1;
+    return valid(function && is_one_thread && !shared && !stream && !extra);
+}
 
 /* Only with STANDIN_PEER_MEMORY. */
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t len) {
@@ -170,17 +265,17 @@ CUresult cuMemAddressReserve(CUdeviceptr *start, size_t len, size_t alignment, C
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t len, const CUmemAllocationProp *wanted,
                      unsigned long long flags) {
-    *handle = len;
+    REQUIRE(wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_NOT_SUPPORTED);
+    *handle = (uintptr_t)heap_create(len, wanted->location.id, wanted->allocFlags.gpuDirectRDMACapable);
     retained_handles++;
-    return valid(!flags && wanted->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
-                 wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+    return valid(!flags && wanted->type == CU_MEM_ALLOCATION_TYPE_PINNED);
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *addr) {
     ENTER();
     struct block block;
     REQUIRE(heap_find((uintptr_t)addr, &block) && block.kind == MAPPED, CUDA_ERROR_INVALID_VALUE);
-    *handle = block.len;
+    *handle = block.physical.id;
     retained_handles++;
     return CUDA_SUCCESS;
 }
@@ -192,18 +287,19 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 
 CUresult cuMemMap(CUdeviceptr start, size_t len, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
-    return valid(len == handle && !offset && !flags && heap_map(start, true));
+    return valid(!offset && !flags && heap_map(start, len, (struct physical *)handle));
 }
 
 CUresult cuMemSetAccess(CUdeviceptr start, size_t len, const CUmemAccessDesc *access, size_t count) {
     return valid(start && len && count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 }
 
-CUresult cuMemUnmap(CUdeviceptr start, size_t len) { return valid(len && heap_map(start, false)); }
+CUresult cuMemUnmap(CUdeviceptr start, size_t len) { return valid(heap_unmap(start, len)); }
 
 static CUresult describe(void *data, CUpointer_attribute attribute, const struct block *block) {
     bool has_context = block->id && block->kind != POOLED && block->kind != MAPPED;
     bool is_host = block->kind == PINNED || block->kind == REGISTERED;
+    bool is_mapped = block->kind == MAPPED;
     switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
         *(CUcontext *)data = has_context ? &primaries[block->device] : NULL;
@@ -214,12 +310,22 @@ static CUresult describe(void *data, CUpointer_attribute attribute, const struct
     case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: *(unsigned *)data = block->synced; break;
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
         /* Only the upper half tells them apart. */
-        *(unsigned long long *)data = block->id << 32;
+        *(unsigned long long *)data = (is_mapped && heap_keeps_buffer_ids ? block->reserved_id : block->id) << 32;
         break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(unsigned *)data = block->kind == MANAGED; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)data = block->id ? block->device : CU_DEVICE_INVALID; break;
-    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(CUdeviceptr *)data = block->start; break;
-    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)data = block->len; break;
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        *(CUdeviceptr *)data = is_mapped ? block->reserved_start : block->start;
+        break;
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)data = is_mapped ? block->reserved_len : block->len; break;
+    case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: *(CUdeviceptr *)data = block->start; break;
+    case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: *(size_t *)data = block->len; break;
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
+        *(unsigned long long *)data = is_mapped ? block->physical.id : block->id;
+        break;
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+        *(unsigned *)data = is_mapped ? block->physical.is_rdma_capable : block->id && block->kind == DEVICE;
+        break;
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: *(void **)data = block->kind == POOLED ? primaries : NULL; break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
@@ -249,6 +355,7 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
     struct block block;
     REQUIRE(attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && heap_find(addr, &block), CUDA_ERROR_INVALID_VALUE);
     REQUIRE(block.kind != MAPPED, CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE(!heap_sync_fault, (CUresult)heap_sync_fault);
     return valid(*(const unsigned *)value == 1 && heap_set_synced(addr));
 }
 
@@ -261,6 +368,9 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr start, size_t l
     struct block block;
     if (heap_find(start, &block) && block.len >= page)
         REQUIRE(stack[top] == &primaries[block.device], CUDA_ERROR_INVALID_CONTEXT);
+    /* A range of a reservation must be mapped throughout. */
+    for (uintptr_t at = start; at < start + len && heap_find(at, &block); at = block.start + block.len)
+        REQUIRE(block.kind != RESERVED, CUDA_ERROR_INVALID_VALUE);
     *(int *)handle = heap_export(start);
     return CUDA_SUCCESS;
 }

@@ -7,16 +7,20 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#define ARENA ((size_t)16 << 30)
-enum { BLOCKS = 8192, ALIGNMENT = 512 };
+#define ARENA ((size_t)32 << 30)
+enum { BLOCKS = 8192, KEPT = 64, PHYSICALS = 8192, ALIGNMENT = 512 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct block blocks[BLOCKS]; /* By address. */
 static size_t count;
 static uintptr_t arena;
 static uint64_t last_id;
+static struct block kept[KEPT]; /* Freed while their dma-bufs were open. */
+static struct physical physicals[PHYSICALS];
+static size_t physical_count;
 
 static _Atomic enum state state;
 static _Atomic pid_t owner;
@@ -24,7 +28,9 @@ static atomic_int fault;
 static atomic_bool is_exiting;
 static _Atomic uint64_t calls;
 static _Thread_local bool is_in_callback;
-bool heap_names_pools, heap_lacks_dma_buf;
+_Atomic bool heap_is_copying;
+bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids;
+int heap_sync_fault;
 
 void heap_misuse(const char *what) {
     fprintf(stderr, "stand-in driver: %s\n", what);
@@ -66,7 +72,7 @@ void heap_start(void) {
 int heap_fault(void) { return fault; }
 
 static struct block *containing(uintptr_t addr) {
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = count; i-- > 0;)
         if (addr - blocks[i].start < blocks[i].len) return &blocks[i];
     return NULL;
 }
@@ -75,11 +81,18 @@ static uintptr_t first_gap(size_t len) {
     size_t alignment = len >= GRANULE ? GRANULE : ALIGNMENT;
     uintptr_t start = arena;
     for (size_t i = 0; i < count; i++) {
-        if (blocks[i].start - arena >= ARENA) continue;
+        if (blocks[i].start - arena >= ARENA || blocks[i].kind == MAPPED) continue;
         if (start + len <= blocks[i].start) break;
         start = (blocks[i].start + blocks[i].len + alignment - 1) / alignment * alignment;
     }
     return len <= arena + ARENA - start ? start : 0;
+}
+
+static void insert(struct block block) {
+    size_t at = count++;
+    for (; at > 0 && blocks[at - 1].start > block.start; at--) blocks[at] = blocks[at - 1];
+    block.id = ++last_id;
+    blocks[at] = block;
 }
 
 /* A start of 0 asks for device memory. */
@@ -87,12 +100,7 @@ static uintptr_t add(enum kind kind, int device, uintptr_t start, size_t len) {
     pthread_mutex_lock(&lock);
     if (!start) start = first_gap(len);
     if (!len || count == BLOCKS) start = 0;
-    if (start) {
-        size_t at = count++;
-        for (; at > 0 && blocks[at - 1].start > start; at--) blocks[at] = blocks[at - 1];
-        blocks[at] =
-            (struct block){.start = start, .len = len, .id = ++last_id, .kind = kind, .device = device};
-    }
+    if (start) insert((struct block){.start = start, .len = len, .kind = kind, .device = device});
     pthread_mutex_unlock(&lock);
     return start;
 }
@@ -105,7 +113,17 @@ uintptr_t heap_alloc(enum kind kind, int device, size_t len) {
 
 bool heap_register(uintptr_t start, size_t len) { return add(REGISTERED, 0, start, len); }
 
+static bool is_open(struct dma_buf dma_buf) {
+    struct stat file;
+    return dma_buf.inode && fstat(dma_buf.fd, &file) == 0 && file.st_ino == dma_buf.inode;
+}
+
 static void forget(struct block *block) {
+    for (size_t i = 0; i < KEPT && is_open(block->dma_buf); i++) {
+        if (is_open(kept[i].dma_buf)) continue;
+        kept[i] = *block;
+        break;
+    }
     memmove(block, block + 1, (size_t)(&blocks[--count] - block) * sizeof *block);
 }
 
@@ -131,6 +149,50 @@ void heap_reset(int device) {
     pthread_mutex_unlock(&lock);
 }
 
+size_t heap_room(void) {
+    size_t room = ARENA;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < count; i++)
+        if (blocks[i].kind == DEVICE || blocks[i].kind == MAPPED) room -= blocks[i].len;
+    for (size_t i = 0; i < KEPT; i++)
+        if (is_open(kept[i].dma_buf)) room -= kept[i].len;
+    pthread_mutex_unlock(&lock);
+    return room;
+}
+
+struct physical *heap_create(size_t len, int device, bool is_rdma_capable) {
+    pthread_mutex_lock(&lock);
+    if (physical_count == PHYSICALS) heap_misuse("out of handles");
+    struct physical *physical = &physicals[physical_count++];
+    *physical = (struct physical){++last_id, len, device, is_rdma_capable};
+    pthread_mutex_unlock(&lock);
+    return physical;
+}
+
+bool heap_map(uintptr_t start, size_t len, const struct physical *physical) {
+    pthread_mutex_lock(&lock);
+    struct block *reserved = containing(start);
+    bool fits = reserved && reserved->kind == RESERVED && count < BLOCKS && len == physical->len;
+    fits = fits && start % GRANULE == 0 && len % GRANULE == 0;
+    for (size_t offset = 0; fits && offset < len; offset += GRANULE) fits = containing(start + offset) == reserved;
+    if (fits)
+        insert((struct block){.start = start,
+                              .len = len,
+                              .kind = MAPPED,
+                              .device = physical->device,
+                              .physical = *physical,
+                              .reserved_start = reserved->start,
+                              .reserved_len = reserved->len,
+                              .reserved_id = reserved->id});
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+
+bool heap_unmap(uintptr_t start, size_t len) {
+    struct block block;
+    return heap_find(start, &block) && block.kind == MAPPED && block.len == len && heap_free(start);
+}
+
 /* The body of a function that does something to the block around `addr`, if there is one. */
 #define WITH_BLOCK(addr, action)            \
     pthread_mutex_lock(&lock);              \
@@ -138,8 +200,6 @@ void heap_reset(int device) {
     if (found) action;                      \
     pthread_mutex_unlock(&lock);            \
     return found
-
-bool heap_map(uintptr_t start, bool mapped) { WITH_BLOCK(start, found->kind = mapped ? MAPPED : RESERVED); }
 
 bool heap_find(uintptr_t addr, struct block *block) { WITH_BLOCK(addr, *block = *found); }
 
@@ -149,9 +209,14 @@ bool heap_set_on_free(uintptr_t addr, void (*on_free)(void *, void *), void *use
     WITH_BLOCK(addr, (found->callbacks++, found->on_free = on_free, found->user_data = user_data));
 }
 
+static bool note_export(uintptr_t addr, struct dma_buf dma_buf) { WITH_BLOCK(addr, found->dma_buf = dma_buf); }
+
 int heap_export(uintptr_t start) {
+    struct stat file;
     int fd = memfd_create("stand-in dma-buf", 0);
-    if (fd < 0 || write(fd, &start, sizeof start) != sizeof start) heap_misuse("out of descriptors");
+    if (fd < 0 || write(fd, &start, sizeof start) != sizeof start || fstat(fd, &file))
+        heap_misuse("out of descriptors");
+    note_export(start, (struct dma_buf){fd, file.st_ino});
     return fd;
 }
 
@@ -165,6 +230,10 @@ void standin_shut_down(void) {
 void standin_name_pools(void) { heap_names_pools = true; }
 
 void standin_lack_dma_buf(void) { heap_lacks_dma_buf = true; }
+
+void standin_keep_buffer_ids(void) { heap_keeps_buffer_ids = true; }
+
+void standin_fail_sync(int code) { heap_sync_fault = code; }
 
 uintptr_t standin_foreign_alloc(size_t len) { return heap_alloc(FOREIGN, 0, len); }
 

@@ -15,10 +15,30 @@ enum { DEVICES = 2, GRANULE = 2 << 20 };
 enum kind { DEVICE, PINNED, REGISTERED, MANAGED, POOLED, RESERVED, MAPPED, FOREIGN };
 enum state { IDLE, RUNNING, SHUT_DOWN };
 
+/* What cuMemCreate and hipMemCreate make. Its address is its handle. */
+struct physical {
+    uint64_t id;
+    size_t len;
+    int device;
+    bool is_rdma_capable;
+};
+
+struct dma_buf {
+    int fd;
+    uint64_t inode;
+};
+
 struct block {
     uintptr_t start;
     size_t len;
     uint64_t id;
+    /* A mapping's physical memory, and the reservation that it lies in. */
+    struct physical physical;
+    uintptr_t reserved_start;
+    size_t reserved_len;
+    uint64_t reserved_id;
+    /* The last dma-buf that was exported from it. */
+    struct dma_buf dma_buf;
     enum kind kind;
     int device;
     bool synced;
@@ -41,9 +61,18 @@ bool heap_register(uintptr_t start, size_t len);
 bool heap_free(uintptr_t start);
 /* Frees a device's memory and tells nobody. */
 void heap_reset(int device);
-/* Gives a whole reservation new pages, or takes them away. Its ID stays: the worst case. */
-bool heap_map(uintptr_t start, bool mapped);
+/* The bytes that are not in use. Freed memory is in use for as long as its dma-buf is open. */
+size_t heap_room(void);
 
+struct physical *heap_create(size_t len, int device, bool is_rdma_capable);
+/* A mapping takes a part of a reservation that has none, and can only be unmapped as a whole. */
+bool heap_map(uintptr_t start, size_t len, const struct physical *physical);
+bool heap_unmap(uintptr_t start, size_t len);
+
+/* A copy that is not synchronous stays under way until somebody waits for the stream. */
+extern _Atomic bool heap_is_copying;
+
+/* A mapping is found before its reservation. */
 bool heap_find(uintptr_t addr, struct block *block);
 bool heap_set_synced(uintptr_t addr);
 bool heap_set_on_free(uintptr_t addr, void (*on_free)(void *, void *), void *user_data);
@@ -51,13 +80,16 @@ bool heap_set_on_free(uintptr_t addr, void (*on_free)(void *, void *), void *use
 int heap_export(uintptr_t start);
 
 /* Set by the controls below. */
-extern bool heap_names_pools, heap_lacks_dma_buf;
+extern bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids;
+extern int heap_sync_fault;
 
 /* For the scenarios. No real driver has these. */
 void standin_fail(int code);
 void standin_shut_down(void);
 void standin_name_pools(void);
 void standin_lack_dma_buf(void);
+void standin_keep_buffer_ids(void);
+void standin_fail_sync(int code);
 uintptr_t standin_foreign_alloc(size_t len);
 uint64_t standin_calls(void);
 bool standin_is_started(void);

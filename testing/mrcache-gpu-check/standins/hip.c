@@ -1,5 +1,5 @@
-/* A stand-in for libamdhip64, of the version of the headers that it is checked against. It keeps
- * the quirks of the real runtime's source that matter to a monitor. */
+/* A stand-in for libamdhip64, of the major version of the headers that it is checked against. It
+ * keeps the quirks of the real runtime's source that matter to a monitor: of 5.2, or of 6.2. */
 #include "heap.h"
 
 #include <hip/hip_runtime_api.h>
@@ -33,7 +33,7 @@ hipError_t hipInit(unsigned flags) {
 
 hipError_t hipRuntimeGetVersion(int *version) {
     enter();
-    *version = HIP_VERSION;
+    *version = HIP_VERSION_MAJOR * 10000000 + 2 * 100000;
     return hipSuccess;
 }
 
@@ -89,7 +89,35 @@ hipError_t hipMallocAsync(void **start, size_t len, hipStream_t stream) {
 
 hipError_t hipFreeAsync(void *start, hipStream_t stream) { return stream ? valid(false) : hipFree(start); }
 
-hipError_t hipStreamSynchronize(hipStream_t stream) { return valid(!stream); }
+hipError_t hipStreamSynchronize(hipStream_t stream) {
+    heap_is_copying = false;
+    return valid(!stream);
+}
+
+hipError_t hipStreamQuery(hipStream_t stream) { return heap_is_copying ? hipErrorNotReady : valid(!stream); }
+
+hipError_t hipMemcpyDtoD(hipDeviceptr_t to, hipDeviceptr_t from, size_t len) {
+    enter();
+    struct block target, source;
+    if (!len || !heap_find((uintptr_t)to, &target) || !heap_find((uintptr_t)from, &source)) return valid(false);
+    heap_is_copying = !(target.synced && source.synced);
+    return hipSuccess;
+}
+
+hipError_t hipMemGetInfo(size_t *room, size_t *total) {
+    enter();
+    *room = *total = heap_room();
+    return hipSuccess;
+}
+
+#if HIP_VERSION_MAJOR > 5
+hipError_t hipPointerSetAttribute(const void *value, hipPointer_attribute attribute, hipDeviceptr_t addr) {
+    enter();
+    if (heap_sync_fault) return leave((hipError_t)heap_sync_fault);
+    return valid(attribute == HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS && *(const unsigned *)value == 1 &&
+                 heap_set_synced((uintptr_t)addr));
+}
+#endif
 
 hipError_t hipMemAddressReserve(void **start, size_t len, size_t alignment, void *hint, unsigned long long flags) {
     return alignment || hint || flags ? valid(false) : allocate(start, RESERVED, len);
@@ -97,7 +125,7 @@ hipError_t hipMemAddressReserve(void **start, size_t len, size_t alignment, void
 
 hipError_t hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t len, const hipMemAllocationProp *wanted,
                         unsigned long long flags) {
-    *handle = (hipMemGenericAllocationHandle_t)len;
+    *handle = (hipMemGenericAllocationHandle_t)heap_create(len, wanted->location.id, true);
     return valid(!flags && wanted->type == hipMemAllocationTypePinned &&
                  wanted->location.type == hipMemLocationTypeDevice);
 }
@@ -106,19 +134,25 @@ hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) { return valid(
 
 hipError_t hipMemMap(void *start, size_t len, size_t offset, hipMemGenericAllocationHandle_t handle,
                      unsigned long long flags) {
-    return valid(len == (size_t)handle && !offset && !flags && heap_map((uintptr_t)start, true));
+    return valid(!offset && !flags && heap_map((uintptr_t)start, len, (struct physical *)handle));
 }
 
 hipError_t hipMemSetAccess(void *start, size_t len, const hipMemAccessDesc *access, size_t count) {
     return valid(start && len && count == 1 && access->flags == hipMemAccessFlagsProtReadWrite);
 }
 
-hipError_t hipMemUnmap(void *start, size_t len) { return valid(len && heap_map((uintptr_t)start, false)); }
+hipError_t hipMemUnmap(void *start, size_t len) { return valid(heap_unmap((uintptr_t)start, len)); }
 
 /* Memory that is not HIP's own is described by the "arena", one object that spans every address.
  * HIP 5 gives it even for host memory where the GPU can fault pages in; here, on the second device. */
 static bool find(const void *addr, struct block *block) {
     bool found = heap_find((uintptr_t)addr, block) && block->kind != RESERVED;
+    /* Before 6.2 a mapping has no object of its own, and so no ID that would change with it. */
+    if (found && block->kind == MAPPED && HIP_VERSION_MAJOR == 5) {
+        block->id = block->reserved_id;
+        block->start = block->reserved_start;
+        block->len = block->reserved_len;
+    }
     if (found ? block->kind != FOREIGN : HIP_VERSION_MAJOR > 5 || current == 0) return found;
     *block = (struct block){.len = SIZE_MAX, .id = UINT32_MAX};
     return true;
@@ -135,6 +169,7 @@ static hipError_t describe(void *data, hipPointer_attribute attribute, const voi
     switch (attribute) {
     case HIP_POINTER_ATTRIBUTE_MEMORY_TYPE: *(uint32_t *)data = is_host ? hipMemoryTypeHost : hipMemoryTypeDevice; break;
     case HIP_POINTER_ATTRIBUTE_BUFFER_ID: *(uint32_t *)data = (uint32_t)block.id; break;
+    case HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS: *(bool *)data = block.synced; break;
     case HIP_POINTER_ATTRIBUTE_IS_MANAGED: *(bool *)data = block.kind == MANAGED; break;
     case HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)data = block.device; break;
     case HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(uintptr_t *)data = block.start; break;

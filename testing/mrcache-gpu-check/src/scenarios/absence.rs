@@ -23,7 +23,7 @@ pub fn starts_no_driver(vendor: Vendor) -> Result<()> {
     let error = rig.device_error(SOMEWHERE)?;
     rig.cache.reclaim()?;
     ensure!(!vendor.device_monitor().is_in_use(), "the driver was started");
-    if let Some(standin) = library.as_ref().and_then(StandIn::of) {
+    if let Some(standin) = library.and_then(StandIn::of) {
         ensure!(!(standin.is_started)(), "the driver was started");
         ensure!(error.contains("not initialised"), "the error is: {error}");
     }

@@ -64,16 +64,6 @@ pub fn managed(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-pub fn virtual_memory(rig: &Rig) -> Result<()> {
-    let addr = rig.gpu().reserve(LARGE).or_else(skip)?;
-    for _ in 0..2 {
-        rig.gpu().map(addr, LARGE).or_else(skip)?;
-        rig.expect_uncached(addr + SMALL, MIB, "virtual-memory mapping")?;
-        rig.gpu().unmap(addr, LARGE)?;
-    }
-    Ok(())
-}
-
 pub fn pool(rig: &Rig) -> Result<()> {
     let mut is_cached = false;
     for _ in 0..2 {
@@ -100,10 +90,4 @@ pub fn pool_named(rig: &Rig) -> Result<()> {
 /// HIP gives one ID to all memory of HSA's other clients.
 pub fn foreign_memory(rig: &Rig) -> Result<()> {
     rig.expect_uncached((rig.standin()?.foreign_alloc)(LARGE), LARGE, "did not allocate")
-}
-
-pub fn sync_memops(rig: &Rig) -> Result<()> {
-    let (addr, _) = rig.alloc_cached(LARGE)?;
-    ensure!(rig.gpu().has_sync_memops(addr)?, "a copy could still be under way when RDMA starts");
-    Ok(())
 }

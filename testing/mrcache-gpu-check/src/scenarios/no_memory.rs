@@ -27,7 +27,7 @@ impl Registrar for Idle {
 }
 
 fn standin(vendor: Vendor) -> Result<StandIn> {
-    let standin = vendor.load().as_ref().and_then(StandIn::of);
+    let standin = vendor.load().and_then(StandIn::of);
     standin.map_or_else(|| skip("needs a stand-in driver"), Ok)
 }
 

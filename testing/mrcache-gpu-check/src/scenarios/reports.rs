@@ -1,67 +1,58 @@
 //! Findings about a driver. They fail only if they cannot be made.
 
 use crate::gpu::Gpu;
-use crate::rig::{LARGE, Rig, SMALL, skip};
+use crate::rig::{GRANULE, LARGE, Rig, SMALL, skip};
 use crate::standin::StandIn;
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use monitor_core::Allocation;
 use std::hint::black_box;
 use std::time::Instant;
 
 pub fn driver(vendor: Vendor) -> Result<()> {
     let gpu = Gpu::open(vendor).or_else(|why| skip(format!("no GPU ({why})")))?;
     let what = StandIn::of(gpu.library()).map_or("the real", |_| "a STAND-IN for");
-    println!("{what} {}, devices: {}", gpu.library(), gpu.devices()?);
+    println!("{what} {}, version {}, devices: {}", gpu.library(), gpu.version()?, gpu.devices()?);
     ensure!(vendor.device_monitor().is_in_use(), "the monitor does not see the driver");
     Ok(vendor.monitor().start()?)
 }
 
+/// What a hit costs on each kind of memory: its time and, on a stand-in, its calls to the driver.
 pub fn hit_time(rig: &Rig) -> Result<()> {
-    const HITS: u32 = 20_000;
-    let (device, _) = rig.alloc_cached(LARGE)?;
-    let host = rig.expect_host_caching()?.range().start();
-    let misses = rig.cache.counters().misses;
-    let best_of_five = |addr| {
-        (0..5).try_fold(f64::MAX, |best, _| {
+    const HITS: u32 = 1000;
+    let report = |what: &str, addr, len| {
+        let calls = || rig.standin().map(|standin| (standin.calls)());
+        let (misses, before) = (rig.cache.counters().misses, calls());
+        let best_of_five = (0..5).try_fold(f64::MAX, |best, _| {
             let started = Instant::now();
-            (0..HITS).try_for_each(|_| rig.try_acquire(black_box(addr), SMALL).map(drop))?;
+            (0..HITS).try_for_each(|_| rig.try_acquire(black_box(addr), len).map(drop))?;
             anyhow::Ok(best.min(started.elapsed().as_nanos() as f64 / f64::from(HITS)))
-        })
+        })?;
+        ensure!(rig.cache.counters().misses == misses, "not all were hits");
+        let calls = before.and_then(|before| Ok((calls()? - before) / u64::from(5 * HITS)));
+        let calls = calls.map(|calls| format!(", driver calls: {calls}")).unwrap_or_default();
+        println!("{what}: {best_of_five:.0} ns{calls}");
+        Ok(())
     };
-    let (device, host) = (best_of_five(device)?, best_of_five(host)?);
-    ensure!(rig.cache.counters().misses == misses, "not all were hits");
-    println!("acquire and release: {device:.0} ns on the device, {host:.0} ns on the host");
-    Ok(())
-}
-
-fn describe(rig: &Rig, addr: usize) -> Result<Allocation> {
-    rig.vendor.device_monitor().classify(addr)?.context("the driver does not know the memory")
-}
-
-fn say_if_caught(rig: &Rig, old: &Allocation, what: &str) {
-    let is_missed = rig.vendor.device_monitor().is_current(old);
-    println!("the ID check {} {what}", if is_missed { "MISSES" } else { "catches" });
-}
-
-pub fn remapping(rig: &Rig) -> Result<()> {
-    let gpu = rig.gpu();
-    let addr = gpu.reserve(LARGE).or_else(skip)?;
-    gpu.map(addr, LARGE).or_else(skip)?;
-    let old = describe(rig, addr)?;
-    gpu.unmap(addr, LARGE)?;
-    gpu.map(addr, LARGE)?;
-    say_if_caught(rig, &old, "new memory mapped at the same address");
+    report("host memory", rig.expect_host_caching()?.range().start(), SMALL)?;
+    report("an allocation", rig.alloc_cached(LARGE)?.0, SMALL)?;
+    for (what, count) in [("1 mapping", 1), ("100 mappings", 100)] {
+        let addr = rig.gpu().map_many(count, GRANULE).or_else(skip)?;
+        if rig.acquire(addr, count * GRANULE)?.uncached().is_none() {
+            report(what, addr, count * GRANULE)?;
+        }
+    }
     Ok(())
 }
 
 pub fn pool_reuse(rig: &Rig) -> Result<()> {
     let addr = rig.gpu().alloc_pooled(LARGE).or_else(skip)?;
-    let old = describe(rig, addr)?;
+    let monitor = rig.vendor.device_monitor();
+    let old = monitor.classify(addr)?.context("the driver does not know the memory")?;
     rig.gpu().free_pooled(addr)?;
     if rig.gpu().alloc_pooled(LARGE)? != addr {
         return skip("the pool did not hand the address out again");
     }
-    say_if_caught(rig, &old, "an address that a trimmed pool hands out again");
+    let verdict = if monitor.is_current(&old) { "MISSES" } else { "catches" };
+    println!("the ID check {verdict} an address that a trimmed pool hands out again");
     Ok(())
 }

@@ -2,36 +2,24 @@
 //!
 //! CUDA and HIP mostly differ only in their names, so a call gives both.
 
+#[macro_use]
+mod call;
+mod mapping;
+mod work;
+
+pub use call::code_of;
+pub use mapping::Backing;
+
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use monitor_gpu::Library;
+use monitor_core::internal::Library;
 use std::ffi::c_int;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 /// An initialised driver.
 pub struct Gpu {
     pub vendor: Vendor,
     library: Library,
-}
-
-/// Calls a driver's function, and fails unless it returns 0. Each argument has the width that the
-/// header gives it; an address, a handle or a stream is a `usize`.
-macro_rules! call {
-    (@any $argument:expr) => { _ };
-    ($gpu:expr, $cuda:literal | $hip:literal, $($argument:expr),*) => {{
-        let name = $gpu.vendor.pick($cuda, $hip);
-        // SAFETY: the stand-ins, compiled against the headers, check these very calls.
-        let code = unsafe {
-            type_of!($gpu.library.function(name)?, $($argument),*)($($argument),*)
-        };
-        if code == 0 { Ok(()) } else { Err(anyhow::anyhow!("{name} failed with error {code}")) }
-    }};
-}
-
-macro_rules! type_of {
-    ($function:expr, $($argument:expr),*) => {{
-        let function: unsafe extern "C" fn($(call!(@any $argument)),*) -> c_int = $function;
-        function
-    }};
 }
 
 const NO_FLAGS: u32 = 0;
@@ -47,8 +35,8 @@ impl Gpu {
         Ok(gpu)
     }
 
-    pub fn library(&self) -> &Library {
-        &self.library
+    pub fn library(&self) -> Library {
+        self.library
     }
 
     pub fn devices(&self) -> Result<c_int> {
@@ -64,6 +52,27 @@ impl Gpu {
         let mut context = 0usize;
         call!(self, "cuDevicePrimaryCtxRetain" | "", &raw mut context, self.cuda_device(ordinal)?)?;
         call!(self, "cuCtxSetCurrent" | "", context)
+    }
+
+    /// The version of CUDA's driver or of HIP's runtime, as the vendor numbers it.
+    pub fn version(&self) -> Result<c_int> {
+        let mut version: c_int = 0;
+        call!(self, "cuDriverGetVersion" | "hipRuntimeGetVersion", &raw mut version)
+            .map(|()| version)
+    }
+
+    /// A `CUdevice_attribute` of the first device.
+    pub fn device_has(&self, which: u32) -> Result<bool> {
+        let mut value: c_int = 0;
+        call!(self, "cuDeviceGetAttribute" | "", &raw mut value, which, self.cuda_device(0)?)?;
+        Ok(value != 0)
+    }
+
+    /// The bytes of the device's memory that are free.
+    pub fn room(&self) -> Result<usize> {
+        let (mut room, mut total) = (0usize, 0usize);
+        call!(self, "cuMemGetInfo_v2" | "hipMemGetInfo", &raw mut room, &raw mut total)
+            .map(|()| room)
     }
 
     fn cuda_device(&self, ordinal: c_int) -> Result<c_int> {
@@ -131,60 +140,7 @@ impl Gpu {
         self.synchronize()
     }
 
-    fn synchronize(&self) -> Result<()> {
-        call!(self, "cuStreamSynchronize" | "hipStreamSynchronize", DEFAULT_STREAM)
-    }
-
-    pub fn reserve(&self, len: usize) -> Result<usize> {
-        let mut addr = 0usize;
-        let none = 0usize;
-        call!(
-            self,
-            "cuMemAddressReserve" | "hipMemAddressReserve",
-            &raw mut addr,
-            len,
-            none,
-            none,
-            none
-        )?;
-        Ok(addr)
-    }
-
-    /// Backs a reservation with new memory of the first device.
-    pub fn map(&self, addr: usize, len: usize) -> Result<()> {
-        const PINNED: u32 = 1;
-        const ON_DEVICE: u32 = 1;
-        const READ_WRITE: u32 = 3;
-        let mut version: c_int = c_int::MAX;
-        if self.vendor == Vendor::Hip {
-            call!(self, "" | "hipRuntimeGetVersion", &raw mut version)?;
-        }
-        // An allocation's properties, in the layout of early HIP 5 or in everyone else's.
-        #[repr(align(8))]
-        struct Properties(#[expect(dead_code, reason = "the driver reads it")] [u32; 8]);
-        let properties = Properties(match version {
-            ..50_300_000 => [0, ON_DEVICE, 0, 0, PINNED, 0, 0, 0],
-            _ => [PINNED, 0, ON_DEVICE, 0, 0, 0, 0, 0],
-        });
-        let (mut handle, none, access) = (0usize, 0usize, [ON_DEVICE, 0, READ_WRITE]);
-        call!(
-            self,
-            "cuMemCreate" | "hipMemCreate",
-            &raw mut handle,
-            len,
-            &raw const properties,
-            none
-        )?;
-        call!(self, "cuMemMap" | "hipMemMap", addr, len, none, handle, none)?;
-        call!(self, "cuMemSetAccess" | "hipMemSetAccess", addr, len, access.as_ptr(), 1usize)?;
-        call!(self, "cuMemRelease" | "hipMemRelease", handle)
-    }
-
-    pub fn unmap(&self, addr: usize, len: usize) -> Result<()> {
-        call!(self, "cuMemUnmap" | "hipMemUnmap", addr, len)
-    }
-
-    fn attribute(&self, addr: usize, which: u32) -> Result<u64> {
+    pub fn attribute(&self, addr: usize, which: u32) -> Result<u64> {
         let mut value = 0u64;
         call!(
             self,
@@ -194,6 +150,30 @@ impl Gpu {
             addr
         )?;
         Ok(value)
+    }
+
+    /// As [`Self::attribute`], through the function that the monitors use. It gives 0 for an
+    /// address that the driver does not know.
+    pub fn attribute_or_zero(&self, addr: usize, mut which: u32) -> Result<u64> {
+        let mut value = 0u64;
+        let mut slot = &raw mut value;
+        call!(
+            self,
+            "cuPointerGetAttributes" | "hipDrvPointerGetAttributes",
+            1u32,
+            &raw mut which,
+            &raw mut slot,
+            addr
+        )?;
+        Ok(value)
+    }
+
+    /// Exports whole pages of CUDA memory.
+    pub fn export(&self, addr: usize, len: usize) -> Result<OwnedFd> {
+        let (mut fd, dma_buf): (c_int, u32) = (-1, 1);
+        call!(self, "cuMemGetHandleForAddressRange" | "", &raw mut fd, addr, len, dma_buf, 0u64)?;
+        // SAFETY: the driver has opened the descriptor for us.
+        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
     /// The ground truth, asked through another function than the monitors use.
