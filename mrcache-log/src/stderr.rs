@@ -1,0 +1,74 @@
+//! The log that `MRCACHE_LOG` asks for. It takes no lock and allocates nothing, so it also works
+//! in a forked child and without memory.
+
+use std::ffi::{CStr, c_char};
+use std::fmt::Arguments;
+use std::io::{Cursor, Write};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+/// How much is printed. Each level includes those before it.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "they are `tracing`'s levels")]
+pub enum Level {
+    Off,
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+/// The words for each level. The first is its name.
+const WORDS: [&[&str]; 5] = [
+    &["off", "0", "no", "false", "none", ""],
+    &["error"],
+    &["warn", "warning"],
+    &["info"],
+    &["debug", "trace", "all", "on", "1", "yes", "true"],
+];
+
+const UNREAD: u8 = u8::MAX;
+static WANTED: AtomicU8 = AtomicU8::new(UNREAD);
+
+/// Whether events of this level are printed. The first call reads the variable.
+#[inline]
+pub fn wants(level: Level) -> bool {
+    let wanted = WANTED.load(Relaxed);
+    level as u8 <= wanted && (wanted != UNREAD || level as u8 <= read_variable())
+}
+
+#[cold]
+fn read_variable() -> u8 {
+    unsafe extern "C" {
+        fn secure_getenv(name: *const c_char) -> *const c_char;
+    }
+    // SAFETY: the result is null or a C string. Whoever changes the environment excludes its readers.
+    let value =
+        unsafe { secure_getenv(c"MRCACHE_LOG".as_ptr()).as_ref().map(|it| CStr::from_ptr(it)) };
+    let value = value.unwrap_or_default();
+    let is_padding = |c: char| c.is_whitespace() || matches!(c, '"' | '\'');
+    let word = value.to_str().unwrap_or("?").trim_matches(is_padding);
+    let level = WORDS.iter().position(|words| words.iter().any(|it| it.eq_ignore_ascii_case(word)));
+    let wanted = level.unwrap_or(Level::Debug as usize) as u8;
+    if WANTED.swap(wanted, Relaxed) == UNREAD && level.is_none() {
+        let levels = "off, error, warn, info and debug";
+        print(Level::Warn, format_args!("MRCACHE_LOG={value:?} is none of {levels}; using debug"));
+    }
+    wanted
+}
+
+/// Prints a line with one `write`, so that the lines of threads and ranks do not mix. A very long
+/// one is cut short.
+#[cold]
+#[inline(never)]
+pub fn print(level: Level, text: Arguments<'_>) {
+    let mut line = [b'\n'; 1024];
+    let mut cursor = Cursor::new(&mut line[..1023]);
+    let _ = write!(cursor, "mrcache[{}] {}: {text}", std::process::id(), WORDS[level as usize][0]);
+    let len = cursor.position() as usize + 1;
+    // SAFETY: the line has that many bytes, and `errno` is this thread's.
+    unsafe {
+        let errno = *libc::__errno_location();
+        libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), len);
+        *libc::__errno_location() = errno;
+    }
+}
