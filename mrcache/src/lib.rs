@@ -8,6 +8,10 @@ mod engine;
 
 mod index;
 
+// It is public for the crates that feed and replace peers, and is no stable interface.
+#[doc(hidden)]
+pub mod report;
+
 mod config;
 
 mod registrar;

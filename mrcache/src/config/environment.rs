@@ -8,6 +8,8 @@ use std::ffi::{CStr, c_char};
 use std::fmt::{self, Display};
 
 const PREFIX: &str = "MRCACHE_";
+/// These set no option of a cache, and are read where they are used.
+const OF_THE_PROCESS: [&str; 3] = ["LOG", "REPORT", "RUN_PID"];
 
 /// Visits the name, the key and the value of each that is not empty.
 pub(super) fn for_each_of_ours(
@@ -20,7 +22,7 @@ pub(super) fn for_each_of_ours(
         let variable = heap::string(lossy(variable)).map_err(Error::no_memory)?;
         let (name, value) = variable.split_once('=').unwrap_or((&variable, ""));
         let key = &name[PREFIX.len()..];
-        if trimmed(value).is_empty() {
+        if trimmed(value).is_empty() || OF_THE_PROCESS.contains(&key) {
             return Ok(());
         }
         visit(name, key, value)

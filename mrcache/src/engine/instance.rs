@@ -11,6 +11,7 @@ use crate::engine::store::{Store, Subscriber};
 use crate::index::entry::Entry;
 use crate::index::hold::{Block, Hold};
 use crate::limits::default_max_bytes;
+use crate::report::{Listing, Standing, Subject};
 use crate::watch::Monitors;
 use crate::watch::{Check, Verdict};
 use crate::{Access, AcquireOptions, Config, Error, Uncached, UncachedReason};
@@ -35,6 +36,7 @@ pub(crate) struct Instance {
     pub(crate) backend: NonNull<dyn Backend>,
     subscription: Option<Subscription>,
     background: Option<Background>,
+    listing: Option<Listing>,
 }
 
 impl Instance {
@@ -60,7 +62,16 @@ impl Instance {
 
         let mut instance = Box::write(
             room,
-            Self { exit, store, monitors, limits, backend, subscription: None, background: None },
+            Self {
+                exit,
+                store,
+                monitors,
+                limits,
+                backend,
+                subscription: None,
+                background: None,
+                listing: None,
+            },
         );
 
         let subscription = subscribe_inline(AddrRange::ALL, Subscriber(store));
@@ -70,6 +81,9 @@ impl Instance {
             let advice = "cannot start the background thread; `background=off` does without it";
             instance.background = Some(background.map_err(failed(advice))?);
         }
+        // SAFETY: the instance is boxed, and drops its listing first.
+        instance.listing = unsafe { Listing::new(&*instance) }.map_err(Error::no_memory)?;
+        tracing::info!(options = %config, "a cache has opened");
         Ok(instance)
     }
 
@@ -138,8 +152,20 @@ impl Instance {
     }
 }
 
+impl Subject for Instance {
+    fn standing(&self) -> Standing {
+        let Limits { entries: max_entries, bytes: max_bytes, .. } = self.limits;
+        Standing { counters: self.store.counters(), max_entries, max_bytes }
+    }
+
+    fn monitors(&self, visit: &mut dyn FnMut(&'static str)) {
+        self.monitors.names().for_each(visit);
+    }
+}
+
 impl Drop for Instance {
     fn drop(&mut self) {
+        self.listing = None;
         if let Some(background) = self.background.take() {
             background.stop();
         }

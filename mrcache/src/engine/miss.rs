@@ -283,5 +283,6 @@ fn serve_uncached(mut ledger: MutexGuard<'_, Ledger>, entry: &Entry, why: Uncach
     entry.go_uncached();
     ledger.counters.count_uncached(why.reason());
     drop(ledger);
+    crate::report::note_uncached(why);
     tracing::debug!(range = %entry.range(), %why, "served uncached");
 }

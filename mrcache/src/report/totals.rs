@@ -1,0 +1,80 @@
+//! What the caches of a process have done, added up.
+
+use super::advice::Advice;
+use crate::terms::{Counters, UncachedReason};
+use monitor_core::internal::heap;
+use std::time::Duration;
+
+/// One cache's counts, and the limits under which it made them.
+#[derive(Clone, Copy)]
+pub(crate) struct Standing {
+    pub(crate) counters: Counters,
+    pub(crate) max_entries: usize,
+    pub(crate) max_bytes: usize,
+}
+
+/// The sums of the counters that the report shows.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sums {
+    /// The caches that have had a request.
+    pub(super) caches: u64,
+    pub(super) hits: u64,
+    pub(super) misses: u64,
+    pub(super) evictions: u64,
+    pub(super) invalidations: u64,
+    pub(super) uncached: [u64; UncachedReason::ALL.len()],
+    /// The highest peak of any one cache. Peaks do not add up, as they come at different times.
+    pub(super) peak_pinned_bytes: u64,
+    pub(super) registering: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Totals {
+    sums: Sums,
+    monitors: Vec<&'static str>,
+    /// The advice that would have saved any one cache the most registrations.
+    advice: Option<Advice>,
+    /// Why memory was last found unwatchable.
+    unwatchable: Option<&'static str>,
+}
+
+impl Totals {
+    pub(super) fn add(&mut self, cache: Standing) {
+        let (sums, counters) = (&mut self.sums, cache.counters);
+        sums.caches += u64::from(counters.misses > 0);
+        sums.hits += counters.hits;
+        sums.misses += counters.misses;
+        sums.evictions += counters.evictions;
+        sums.invalidations += counters.invalidations;
+        for (sum, reason) in sums.uncached.iter_mut().zip(UncachedReason::ALL) {
+            *sum += counters.uncached(*reason);
+        }
+        sums.peak_pinned_bytes = sums.peak_pinned_bytes.max(counters.peak_pinned_bytes);
+        sums.registering += counters.registering;
+        let advice = Advice::best(&counters, cache.max_entries, cache.max_bytes, self.unwatchable);
+        self.advice = self.advice.into_iter().chain(advice).max_by_key(Advice::saving);
+    }
+
+    pub(super) fn add_monitor(&mut self, name: &'static str) {
+        if !self.monitors.contains(&name) {
+            // Without memory the report lacks the name.
+            let _ = heap::push(&mut self.monitors, name);
+        }
+    }
+
+    pub(super) fn note_unwatchable(&mut self, why: &'static str) {
+        self.unwatchable = Some(why);
+    }
+
+    pub(super) fn sums(&self) -> Sums {
+        self.sums
+    }
+
+    pub(super) fn monitors(&self) -> &[&'static str] {
+        &self.monitors
+    }
+
+    pub(super) fn advice(&self) -> Option<Advice> {
+        self.advice
+    }
+}
