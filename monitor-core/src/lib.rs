@@ -47,6 +47,7 @@ pub mod internal {
     pub use crate::monitor::registry::{Registered, registered_monitors};
     pub use crate::monitor::unmapping::before_munmap;
     pub use crate::os::changes::{discards, segment_at};
+    pub use crate::os::hmm::{may_use_hmm, note_hmm};
     pub use crate::os::kernel::{keeping_errno, kernel_version, nap, read_file};
     pub use crate::os::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
     pub use crate::subscribers::dispatch::is_inside_subscriber;

@@ -1,7 +1,7 @@
 //! What CUDA's answers mean to a cache.
 
 use crate::sys::{self, Attribute::*, Cuda};
-use monitor_core::internal::Library;
+use monitor_core::internal::{Library, note_hmm};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
 use monitor_gpu::{Driver, State, combine, refusal};
 use std::ffi::CStr;
@@ -28,6 +28,10 @@ unsafe impl Driver for Cuda {
             Err(sys::NO_DEVICE) => State::NoDevice,
             Err(code) => State::Failed(code),
         }
+    }
+
+    fn on_running(&self) {
+        note_hmm(self.uses_hmm());
     }
 
     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal> {

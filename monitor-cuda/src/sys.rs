@@ -19,6 +19,8 @@ pub(crate) const NOT_SUPPORTED: Code = 801;
 pub(crate) const MEMORYTYPE_HOST: u32 = 1;
 const CTX_MAP_HOST: c_uint = 0x08;
 const CTX_SYNC_MEMOPS: c_uint = 0x80;
+const DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: c_uint = 88;
+const DEVICE_ATTRIBUTE_USES_HOST_PAGE_TABLES: c_uint = 100;
 const DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_uint = 124;
 const HANDLE_TYPE_DMA_BUF_FD: c_uint = 1;
 
@@ -163,15 +165,31 @@ impl Cuda {
         self.attributes(addr, [Attribute::MempoolHandle]).is_ok_and(|[pool]| pool != 0)
     }
 
+    /// A flag of a device. It is off if the driver is too old to know it.
+    fn device_has(&self, ordinal: c_int, attribute: c_uint) -> bool {
+        let (mut device, mut value) = (0, 0);
+        // SAFETY: each call writes one integer, or none if it fails.
+        unsafe {
+            (self.device)(&mut device, ordinal);
+            (self.device_attribute)(&mut value, attribute, device);
+        }
+        value != 0
+    }
+
     /// Whether the driver and the device can export a dma-buf.
     pub(crate) fn has_dma_buf(&self, ordinal: u32) -> bool {
-        let (mut device, mut supported) = (0, 0);
-        // SAFETY: each call writes one integer. A driver too old for the attribute writes none.
-        unsafe {
-            (self.device)(&mut device, ordinal as c_int);
-            (self.device_attribute)(&mut supported, DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, device);
-        }
-        supported != 0
+        self.device_has(ordinal as c_int, DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
+    }
+
+    /// Whether some device reaches any host memory, and not through the host's own page tables.
+    pub(crate) fn uses_hmm(&self) -> bool {
+        let mut count = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { (self.device_count)(&mut count) };
+        (0..count).any(|ordinal| {
+            self.device_has(ordinal, DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)
+                && !self.device_has(ordinal, DEVICE_ATTRIBUTE_USES_HOST_PAGE_TABLES)
+        })
     }
 
     /// Exports whole pages. Needs a context.

@@ -93,6 +93,7 @@ impl<D: Driver> Binding<D> {
         }
         let state = driver.state();
         if state == State::Running && self.ran_in.load(Relaxed) == 0 {
+            driver.on_running();
             self.ran_in.store(generation(), Release);
         }
         Some(state)

@@ -44,6 +44,9 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// The driver's state. Cheap.
     fn state(&self) -> State;
 
+    /// Called when the driver is first seen running, perhaps by several threads.
+    fn on_running(&self) {}
+
     /// The allocation, or the one mapping, that contains `addr`. Called only on a running driver.
     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal>;
 

@@ -19,6 +19,9 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 const STOPPED: Unwatchable = Unwatchable::stopped(
     "the userfaultfd descriptor was closed by the program, or its use is now denied",
 );
+const HMM: Unwatchable = Unwatchable::new(
+    "userfaultfd would make CUDA kernels fault on this memory (HMM); if the program uses no GPU, set CUDA_VISIBLE_DEVICES=-1",
+);
 const NOT_STARTED: Unwatchable = Unwatchable::new("uffd has not been started in this process");
 const RACY_KERNEL: Unwatchable = Unwatchable::new(
     "before Linux 5.15 userfaultfd can miss the reuse of an address: run memhooks too, without `strict`",
@@ -148,6 +151,9 @@ impl Running {
         }
         if pages.is_empty() {
             return Ok(());
+        }
+        if monitor_core::internal::may_use_hmm() {
+            return Err(HMM);
         }
         self.crowding.admit()?;
         self.lull.give_way();

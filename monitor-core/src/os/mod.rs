@@ -2,6 +2,7 @@
 
 pub(crate) mod changes;
 pub(crate) mod heap;
+pub(crate) mod hmm;
 pub(crate) mod kernel;
 pub(crate) mod maps;
 pub(crate) mod shared;

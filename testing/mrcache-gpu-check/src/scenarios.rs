@@ -76,6 +76,7 @@ pub const SCENARIOS: &[Scenario] = &[
     both("monitor-by-name", Bare(absence::monitor_by_name)),
     both("classification", Quiet(kinds::classification)),
     both("pinned-host", Quiet(kinds::pinned_host)),
+    cuda("malloc-in-kernel", Bare(kinds::malloc_in_kernel)),
     both("managed", Quiet(kinds::managed)),
     both("mapped-memory", Quiet(mapped::one_mapping)),
     both("mapped-any-segment", Quiet(mapped::any_segment)),

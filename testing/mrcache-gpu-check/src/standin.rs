@@ -13,6 +13,8 @@ pub struct StandIn {
     pub lack_dma_buf: extern "C" fn(),
     /// Makes CUDA give a mapping the buffer ID of its reservation, as its header allows.
     pub keep_buffer_ids: extern "C" fn(),
+    /// Lets CUDA's kernels touch any host memory.
+    pub use_hmm: extern "C" fn(),
     /// Makes the calls that order copies fail with a code; 0 ends that.
     pub fail_sync: extern "C" fn(c_int),
     /// Allocates as another client of HSA would.
@@ -32,6 +34,7 @@ impl StandIn {
                 name_pools: library.optional(c"standin_name_pools")?,
                 lack_dma_buf: library.optional(c"standin_lack_dma_buf")?,
                 keep_buffer_ids: library.optional(c"standin_keep_buffer_ids")?,
+                use_hmm: library.optional(c"standin_use_hmm")?,
                 fail_sync: library.optional(c"standin_fail_sync")?,
                 foreign_alloc: library.optional(c"standin_foreign_alloc")?,
                 calls: library.optional(c"standin_calls")?,

@@ -68,8 +68,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = !heap_lacks_dma_buf; break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
-    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
-    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: *value = 1; break;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: *value = 1; break;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: *value = heap_uses_hmm; break;
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: *value = 0; break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
@@ -246,7 +246,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     ENTER_CONTEXT();
     struct block block;
     uintptr_t byte = *(uintptr_t *)arguments[0];
-    REQUIRE(heap_find(byte, &block) || !has_userfaultfd(byte), CUDA_ERROR_ILLEGAL_ADDRESS);
+    REQUIRE(heap_find(byte, &block) || (heap_uses_hmm && !has_userfaultfd(byte)), CUDA_ERROR_ILLEGAL_ADDRESS);
     bool is_one_thread = grid_x * grid_y * grid_z * block_x * block_y * block_z == 1;
     return valid(function && is_one_thread && !shared && !stream && !extra);
 }

@@ -29,7 +29,7 @@ static atomic_bool is_exiting;
 static _Atomic uint64_t calls;
 static _Thread_local bool is_in_callback;
 _Atomic bool heap_is_copying;
-bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids;
+bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids, heap_uses_hmm;
 int heap_sync_fault;
 
 void heap_misuse(const char *what) {
@@ -232,6 +232,8 @@ void standin_name_pools(void) { heap_names_pools = true; }
 void standin_lack_dma_buf(void) { heap_lacks_dma_buf = true; }
 
 void standin_keep_buffer_ids(void) { heap_keeps_buffer_ids = true; }
+
+void standin_use_hmm(void) { heap_uses_hmm = true; }
 
 void standin_fail_sync(int code) { heap_sync_fault = code; }
 

@@ -80,7 +80,7 @@ bool heap_set_on_free(uintptr_t addr, void (*on_free)(void *, void *), void *use
 int heap_export(uintptr_t start);
 
 /* Set by the controls below. */
-extern bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids;
+extern bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids, heap_uses_hmm;
 extern int heap_sync_fault;
 
 /* For the scenarios. No real driver has these. */
@@ -89,6 +89,7 @@ void standin_shut_down(void);
 void standin_name_pools(void);
 void standin_lack_dma_buf(void);
 void standin_keep_buffer_ids(void);
+void standin_use_hmm(void);
 void standin_fail_sync(int code);
 uintptr_t standin_foreign_alloc(size_t len);
 uint64_t standin_calls(void);

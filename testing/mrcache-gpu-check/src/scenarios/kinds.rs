@@ -1,8 +1,12 @@
 //! The kinds of memory that a driver hands out.
 
+use super::beliefs::kernels::needs_hmm;
+use crate::gpu::Gpu;
 use crate::rig::{ACCESS, LARGE, MIB, Rig, SMALL, same, skip};
+use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
 use mrcache::{AcquireOptions, ErrorKind, MemoryKind, classify};
+use std::time::Duration;
 
 fn expect(addr: usize, kind: MemoryKind, device: Option<u32>) -> Result<()> {
     let found = classify(addr)?;
@@ -90,4 +94,23 @@ pub fn pool_named(rig: &Rig) -> Result<()> {
 /// HIP gives one ID to all memory of HSA's other clients.
 pub fn foreign_memory(rig: &Rig) -> Result<()> {
     rig.expect_uncached((rig.standin()?.foreign_alloc)(LARGE), LARGE, "did not allocate")
+}
+
+/// Whichever monitors run, a kernel can still touch host memory that has been sent.
+pub fn malloc_in_kernel(vendor: Vendor) -> Result<()> {
+    let gpu = Gpu::open(vendor)?;
+    needs_hmm(&gpu)?;
+    monitor_uffd::MONITOR.start().or_else(skip)?;
+    let kernel = gpu.load_kernel()?;
+    for options in ["monitors=auto", "monitors=memhooks+uffd", "monitors=uffd", "strict=on"] {
+        let rig = Rig::without_driver(vendor, options)?;
+        let buffer = Vec::leak(vec![2u8; LARGE]).as_ptr() as usize;
+        let why = rig.try_acquire(buffer, LARGE)?.uncached();
+        let is_explained = why.is_some_and(|why| why.detail().contains("HMM"));
+        ensure!(is_explained || options != "monitors=uffd", "under {options}: {why:?}");
+        let touched =
+            gpu.launch(kernel, buffer + MIB, Duration::ZERO).and_then(|()| gpu.synchronize());
+        touched.with_context(|| format!("under {options}"))?;
+    }
+    Ok(())
 }

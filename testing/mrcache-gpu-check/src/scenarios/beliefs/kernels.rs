@@ -3,6 +3,7 @@
 use super::{needs, shown};
 use crate::gpu::Gpu;
 use crate::rig::{LARGE, MIB, Rig, skip};
+use crate::standin::StandIn;
 use anyhow::{Result, ensure};
 use monitor_core::{AddrRange, Role};
 use std::thread;
@@ -11,6 +12,12 @@ use std::time::{Duration, Instant};
 const READS_PAGEABLE_MEMORY: u32 = 88;
 const USES_HOST_PAGE_TABLES: u32 = 100;
 
+pub fn needs_hmm(gpu: &Gpu) -> Result<()> {
+    StandIn::of(gpu.library()).inspect(|standin| (standin.use_hmm)());
+    let is_pageable = gpu.device_has(READS_PAGEABLE_MEMORY)?;
+    needs(is_pageable && !gpu.device_has(USES_HOST_PAGE_TABLES)?, "HMM")
+}
+
 /// A kernel can touch `malloc` memory through HMM, unless userfaultfd watches its mapping.
 pub fn hmm_refuses(gpu: &Gpu) -> Result<()> {
     for file in ["/proc/driver/nvidia/version", "/sys/module/nvidia_uvm/parameters/uvm_disable_hmm"]
@@ -18,14 +25,14 @@ pub fn hmm_refuses(gpu: &Gpu) -> Result<()> {
         let text = std::fs::read_to_string(file).unwrap_or_else(|error| error.to_string());
         println!("{file}: {}", text.lines().next().unwrap_or_default());
     }
-    let is_pageable = shown("kernels can touch any memory", gpu.device_has(READS_PAGEABLE_MEMORY))?;
-    let has_ats = shown("through the host's page tables", gpu.device_has(USES_HOST_PAGE_TABLES))?;
-    needs(is_pageable && !has_ats, "HMM")?;
+    needs_hmm(gpu)?;
     let (kernel, buffer) = (gpu.load_kernel()?, Vec::leak(vec![2u8; 16 * MIB]).as_ptr() as usize);
     let touch = |what, byte| {
         shown(what, gpu.launch(kernel, byte, Duration::ZERO).and_then(|()| gpu.synchronize()))
     };
     touch("touching memory that is not watched", buffer + MIB)?;
+    // The monitor would refuse for the very reason that is on trial.
+    monitor_core::internal::note_hmm(false);
     monitor_uffd::MONITOR.start().or_else(skip)?;
     let watched = AddrRange::saturating(buffer + 8 * MIB, LARGE).to_pages();
     monitor_uffd::MONITOR.watch(watched, Role::Sole).or_else(skip)?;
