@@ -69,7 +69,9 @@ impl Endpoint {
         let [addr, len, rkey] = self.offer.get().map(u64::from_be);
         ensure!(len == buffer.len() as u64, "expected {} bytes, offered {len}", buffer.len());
 
-        let handle = cache.acquire(buffer, Access::LOCAL_WRITE)?;
+        // That is `LOCAL_WRITE`, except on iWARP.
+        let access = cache.registrar().domains()[0].read_target_access();
+        let handle = cache.acquire(buffer, access)?;
         let lkey = handle.key().lkey();
         let to = Local { addr: buffer.as_mut_ptr() as usize, len: buffer.len(), lkey };
         let from = Remote { addr, rkey: rkey as u32 };

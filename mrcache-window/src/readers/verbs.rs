@@ -4,7 +4,7 @@ use crate::memory::mapping::Mapping;
 use crate::memory::unforked::Unforked;
 use crate::{Error, ErrorKind, Remote, RemoteRead};
 use monitor_core::internal::heap;
-use mrcache::{Access, AcquireOptions, Cache, Handle};
+use mrcache::{AcquireOptions, Cache, Handle};
 use parking_lot::Mutex;
 use std::ffi::{c_int, c_void};
 use std::{fmt, io, ptr, thread};
@@ -56,7 +56,8 @@ impl VerbsRead {
     ) -> Result<Self, Error> {
         let (queue_pair, buffer) = (heap::boxed(queue_pair)?, Mapping::new(BUFFER_LEN)?);
         let (start, exact) = (buffer.range().start(), AcquireOptions::new().uncached());
-        let handle = cache.acquire_with(start, BUFFER_LEN, Access::LOCAL_WRITE, exact)?;
+        let access = cache.registrar().domains()[0].read_target_access();
+        let handle = cache.acquire_with(start, BUFFER_LEN, access, exact)?;
         Ok(Self(Unforked::new(Reader { queue_pair, handle, buffer, in_flight: Mutex::new(false) })))
     }
 }
