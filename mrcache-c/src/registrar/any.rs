@@ -76,6 +76,10 @@ impl Registrar for AnyRegistrar {
     fn retired(&self, key: &AnyKey, request: &Request) {
         self.0.retired(key, request);
     }
+
+    fn locks_device_memory(&self) -> bool {
+        self.0.locks_device_memory()
+    }
 }
 
 struct Wrapped<R: Registrar> {
@@ -102,5 +106,9 @@ impl<R: Registrar> Registrar for Wrapped<R> {
 
     fn retired(&self, key: &AnyKey, request: &Request) {
         self.registrar.retired(key.downcast().expect("`register` made the key"), request);
+    }
+
+    fn locks_device_memory(&self) -> bool {
+        self.registrar.locks_device_memory()
     }
 }

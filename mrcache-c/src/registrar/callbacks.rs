@@ -114,6 +114,8 @@ pub(crate) struct Callbacks {
     table: mrcache_registrar_t,
     /// Until the cache has opened, the context is the caller's to destroy.
     owns_context: AtomicBool,
+    /// Whether the last device memory had no dma-buf, and so could only be pinned by its address.
+    lacks_dmabuf: AtomicBool,
 }
 
 // SAFETY: the header requires callbacks that work on any thread, several at once.
@@ -129,7 +131,7 @@ impl Callbacks {
         let table = unsafe { read_struct(table, "registrar") }?;
         table.reg.ok_or_else(|| null("registrar->reg"))?;
         table.dereg.ok_or_else(|| null("registrar->dereg"))?;
-        Ok(Self { table, owns_context: false.into() })
+        Ok(Self { table, owns_context: false.into(), lacks_dmabuf: false.into() })
     }
 
     pub(crate) fn adopt_context(&self) {
@@ -151,6 +153,9 @@ impl Registrar for Callbacks {
         let reg = self.table.reg.expect("`new` has checked");
         let mut asked = mrcache_request_t::from(request);
         let dmabuf = (asked.device >= 0).then(|| request.export_dmabuf());
+        if let Some(exported) = &dmabuf {
+            self.lacks_dmabuf.store(exported.is_err(), Relaxed);
+        }
         match &dmabuf {
             Some(Ok(dmabuf)) => {
                 asked.flags |= MRCACHE_REQUEST_DMABUF;
@@ -169,6 +174,10 @@ impl Registrar for Callbacks {
         let dereg = self.table.dereg.expect("`new` has checked");
         // SAFETY: the promise made to `new`.
         check(unsafe { dereg(self.table.context, key.pointer()) })
+    }
+
+    fn locks_device_memory(&self) -> bool {
+        self.lacks_dmabuf.load(Relaxed)
     }
 
     fn retired(&self, key: &AnyKey, request: &Request) {
