@@ -53,6 +53,20 @@ pub extern "C" fn mrcache_report(addr: *const c_void, len: usize) {
     guard_void(|| monitor_core::manual::report(reach(addr, len)));
 }
 
+/// Gives a range that is being freed, or has just been, back to its driver: every cache retires its
+/// entries there, and deregisters those that no handle holds before this returns. A registration
+/// keeps freed GPU memory in use, so an allocator calls this from its free hook. An out-of-memory
+/// hook passes (NULL, 0), which asks the GPU drivers about each cached allocation.
+/// It goes on after a failure, and returns the first.
+///
+/// Ownership: handles stay valid.
+/// Threads: any. It calls the registrars, so inside `malloc` or a signal handler use
+/// `mrcache_report`.
+#[unsafe(no_mangle)]
+pub extern "C" fn mrcache_reclaim_freed(addr: *const c_void, len: usize) -> c_int {
+    guard(|| Ok(mrcache::reclaim_freed(reach(addr, len))?))
+}
+
 /// Calls `callback` soon after each event that overlaps the range; (NULL, SIZE_MAX) is everything.
 /// One change may give several events, and a call that fails may give one too. Subscribing starts
 /// no monitor: opening a cache does. On failure `*subscription` is null.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const USAGE: &str =
-    "usage: cargo xtask gpu [check [NAME...] | build | grid | link | c | example]
+    "usage: cargo xtask gpu [check [NAME...] | build | grid | link | c | example | nic]
 
   check    runs the scenarios on this machine's GPU
   build    only builds target/gpu/gpu-check, to copy to a machine with a GPU
@@ -19,9 +19,12 @@ pub const USAGE: &str =
   link     tests the `link` features
   c        tests device pointers through the C library
   example  runs the example on a stand-in, in the guest with Soft-RoCE
+  nic      tries the beliefs about NICs there
 
-With no argument, does the last four, which need no GPU.";
+With no argument, does the last five, which need no GPU.";
 
+/// The number of beliefs that are tried only in the guest.
+const NEED_NIC: usize = 3;
 const MAX_SIZE: u64 = 20_000_000;
 
 /// The result of the scenarios on one driver.
@@ -39,7 +42,8 @@ pub fn run(args: &[String]) -> Result<()> {
             conclude(&grid_on(&standins)?)?;
             conclude(&linked(&standins)?)?;
             programs::c_test(&standins)?;
-            programs::example(&standins)
+            programs::example(&standins)?;
+            programs::nic_beliefs(&standins)
         }
         ["check", ref names @ ..] => shell::run(Command::new(build()?).args(names)),
         ["build"] => build().map(|program| println!("{}", program.display())),
@@ -47,6 +51,7 @@ pub fn run(args: &[String]) -> Result<()> {
         ["link"] => conclude(&linked(&standins::build()?)?),
         ["c"] => programs::c_test(&standins::build()?),
         ["example"] => programs::example(&standins::build()?),
+        ["nic"] => programs::nic_beliefs(&standins::build()?),
         _ => bail!("{USAGE}"),
     }
 }
@@ -111,10 +116,10 @@ fn cases(standins: &StandIns) -> Result<Vec<Case>> {
     let both = std::env::join_paths([&standins.cuda, &standins.hip6])?;
     Ok(vec![
         // It maps no host memory.
-        case("CUDA stand-in", "cuda", Path::new(&both), None, 1),
+        case("CUDA stand-in", "cuda", Path::new(&both), None, NEED_NIC + 1),
         // ROCm 5.2 exports no dma-buf, orders no copies, and does not tell mappings apart.
-        case("HIP 5 stand-in", "hip", &standins.hip5, None, 12),
-        case("HIP 6 stand-in", "hip", &standins.hip6, None, 0),
+        case("HIP 5 stand-in", "hip", &standins.hip5, None, NEED_NIC + 12),
+        case("HIP 6 stand-in", "hip", &standins.hip6, None, NEED_NIC),
         case("CUDA, no library", "cuda", &nothing, Some("no CUDA library"), 0),
         case("CUDA, NVIDIA's stub", "cuda", &stub, Some("NVIDIA's stub library"), 0),
         case("HIP, no library", "hip", &nothing, Some("no HIP library"), 0),

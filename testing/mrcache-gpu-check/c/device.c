@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <mrcache.h>
 #include <stdatomic.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { LEN = 4 << 20 };
@@ -131,6 +132,49 @@ static void freed_memory_is_unpinned_without_a_call(void) {
     while (live) usleep(1000);
 }
 
+static void an_allocators_hooks_unpin_freed_memory_at_once(void) {
+    mrcache_t *cache = open_cache("max_bytes=inf,background=off");
+    void *first, *second;
+    USE(0);
+    ALLOC(&first);
+    ALLOC(&second);
+    key_of(cache, first, LEN);
+    key_of(cache, second, LEN);
+    OK(mrcache_reclaim_freed(first, LEN));
+    CHECK_EQ(live, 1);
+    FREE(first);
+    OK(mrcache_reclaim_freed(NULL, 0));
+    CHECK_EQ(live, 1);
+    FREE(second);
+    OK(mrcache_reclaim_freed(NULL, 0));
+    CHECK_EQ(live, 0);
+}
+
+#ifndef __HIP_PLATFORM_AMD__
+void standin_lack_dma_buf(void);
+#endif
+
+static void only_memory_without_a_dma_buf_counts_against_the_lock_limit(void) {
+    struct rlimit limit = {LEN / 2, LEN / 2};
+    CHECK_EQ(setrlimit(RLIMIT_MEMLOCK, &limit), 0);
+    /* The limit does not bind root. */
+    CHECK(geteuid() != 0 || seteuid(65534) == 0);
+    mrcache_t *cache = open_cache(NULL);
+    void *device;
+    USE(0);
+    ALLOC(&device);
+    key_of(cache, device, LEN);
+    CHECK_EQ(live, 1);
+#ifndef __HIP_PLATFORM_AMD__
+    standin_lack_dma_buf();
+    for (int round = 0; round < 2; round++) {
+        OK(mrcache_flush(cache));
+        key_of(cache, device, LEN);
+    }
+    CHECK_EQ(live, 0);
+#endif
+}
+
 static void refusals_say_why(void) {
     mrcache_t *cache = open_cache(NULL);
     mrcache_handle_t *handle;
@@ -147,4 +191,6 @@ CASES(CASE(each_kind_is_classified),
       CASE(the_registrar_is_told_the_kind_the_device_and_the_dma_buf),
       CASE(an_address_that_comes_back_gets_a_new_key),
       CASE(freed_memory_is_unpinned_without_a_call),
+      CASE(an_allocators_hooks_unpin_freed_memory_at_once),
+      CASE(only_memory_without_a_dma_buf_counts_against_the_lock_limit),
       CASE(refusals_say_why))

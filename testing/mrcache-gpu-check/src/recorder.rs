@@ -5,9 +5,9 @@ use crate::standin::StandIn;
 use mrcache::{Registrar, RegistrarError, Request};
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 pub struct Registration {
@@ -16,12 +16,16 @@ pub struct Registration {
     pub id: Option<u64>,
     /// Why there was no dma-buf.
     pub no_dma_buf: Option<String>,
+    /// The dma-buf, if the recorder holds on to them.
+    pub dma_buf: Option<OwnedFd>,
 }
 
 #[derive(Default)]
 pub struct Recorder {
     /// Set once the driver is initialised, which may be after the cache has opened.
     pub gpu: OnceLock<&'static Gpu>,
+    /// Has registrations keep their dma-bufs open, and so the memory in use, as a NIC's do.
+    pub holds_dma_bufs: AtomicBool,
     last_serial: AtomicU64,
     live: Mutex<BTreeSet<u64>>,
 }
@@ -43,13 +47,16 @@ impl Registrar for Recorder {
 
     fn register(&self, request: &Request) -> Result<Registration, RegistrarError> {
         let serial = self.last_serial.fetch_add(1, Relaxed);
-        let mut registration = Registration { serial, id: None, no_dma_buf: None };
+        let mut registration = Registration { serial, id: None, no_dma_buf: None, dma_buf: None };
         if !request.location().kind.is_host() {
             let gpu = self.gpu.get().expect("device memory has a driver");
             let id = gpu.buffer_id(request.range().start());
             registration.id =
                 Some(id.map_err(|why| RegistrarError::new(libc::EIO, why.to_string()))?);
-            registration.no_dma_buf = export(gpu, request).err();
+            match export(gpu, request) {
+                Ok(fd) => registration.dma_buf = self.holds_dma_bufs.load(Relaxed).then_some(fd),
+                Err(why) => registration.no_dma_buf = Some(why),
+            }
         }
         self.live().insert(serial);
         Ok(registration)
@@ -61,17 +68,18 @@ impl Registrar for Recorder {
     }
 }
 
-/// Exports a dma-buf and closes it. A wrong one is a panic, which fails the request.
-fn export(gpu: &Gpu, request: &Request) -> Result<(), String> {
+/// Exports a dma-buf. A wrong one is a panic, which fails the request.
+fn export(gpu: &Gpu, request: &Request) -> Result<OwnedFd, String> {
     let dma_buf = request.export_dmabuf().map_err(|why| why.to_string())?;
     // SAFETY: the descriptor is open.
     let flags = unsafe { libc::fcntl(dma_buf.fd.as_raw_fd(), libc::F_GETFD) };
     assert_eq!(flags, libc::FD_CLOEXEC, "the dma-buf would leak into other programs");
+    let file = File::from(dma_buf.fd);
     if StandIn::of(gpu.library()).is_some() {
         let mut start = [0; 8];
-        File::from(dma_buf.fd).read_exact_at(&mut start, 0).expect("it holds its start");
+        file.read_exact_at(&mut start, 0).expect("it holds its start");
         let first_byte = u64::from_ne_bytes(start) + dma_buf.offset;
         assert_eq!(first_byte, request.range().start() as u64, "the dma-buf's offset is wrong");
     }
-    Ok(())
+    Ok(file.into())
 }

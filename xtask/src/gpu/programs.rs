@@ -24,6 +24,18 @@ pub fn example(standins: &StandIns) -> Result<()> {
     Ok(())
 }
 
+/// The beliefs that need a NIC, on Soft-RoCE and by the same route as the example.
+pub fn nic_beliefs(standins: &StandIns) -> Result<()> {
+    let names = ["charges-peer-memory", "recovers-from-full-bar1", "names-lacking-rights"];
+    let mut command = Command::new(super::build()?);
+    command.arg("cuda").args(names.map(|name| format!("nic-{name}")));
+    command.env("LD_LIBRARY_PATH", &standins.cuda).env("STANDIN_PEER_MEMORY", "1");
+    let output = guest::read(&command)?;
+    print!("{output}");
+    ensure!(output.contains("3 passed, 0 failed"), "a belief about NICs was not tried");
+    Ok(())
+}
+
 pub fn c_test(standins: &StandIns) -> Result<()> {
     let (prefix, debug, libraries_only) = (out_dir("libmrcache")?, true, true);
     let prefix = Install { prefix, debug, libraries_only, ..Install::default() }.run()?;

@@ -3,7 +3,8 @@
 use crate::rig::{ACCESS, LARGE, MIB, Rig, SMALL, skip};
 use anyhow::{Result, ensure};
 use monitor_core::{AddrRange, Cause, Event, Subscription, manual, subscribe, wait_for_delivery};
-use mrcache::AcquireOptions;
+use mrcache::{AcquireOptions, reclaim_freed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
 
 /// Frees a cached allocation, and asks for part of the next one at its address.
@@ -137,5 +138,37 @@ pub fn forgets(rig: &Rig) -> Result<()> {
     wait_for_delivery()?;
     let remembered = COUNT - events.try_iter().count();
     ensure!(remembered < COUNT / 10, "{remembered} of {COUNT} freed allocations are remembered");
+    Ok(())
+}
+
+/// An allocator frees memory in order to allocate again at once, and calls the one hook.
+pub fn comes_back(rig: &Rig) -> Result<()> {
+    const LEN: usize = 256 * MIB;
+    let (gpu, other) = (rig.gpu(), Rig::new(rig.vendor, "background=off")?);
+    let (_, kept) = rig.alloc_cached(LARGE)?;
+    rig.cache.registrar().holds_dma_bufs.store(true, Relaxed);
+    for (is_mapped, knows_range) in [(false, true), (false, false), (true, true), (true, false)] {
+        if is_mapped && !gpu.numbers_mappings()? {
+            break;
+        }
+        let addr = if is_mapped { gpu.map_many(1, LEN)? } else { gpu.alloc(LEN)? };
+        let ours = rig.cached(addr, LEN)?;
+        let (serial, pins) = (ours.key().serial, ours.key().dma_buf.is_some());
+        drop(ours);
+        let (others, before) = (other.cached(addr, LEN)?.key().serial, gpu.room()?);
+        // PyTorch calls its hook before `cudaFree`, and after `cuMemUnmap`.
+        let range = AddrRange::saturating(addr, if knows_range { LEN } else { 0 });
+        let is_early = knows_range && !is_mapped;
+        is_early.then(|| reclaim_freed(range)).transpose()?;
+        if is_mapped {
+            gpu.unmap(addr, LEN)?
+        } else {
+            gpu.free(addr)?
+        };
+        (!is_early).then(|| reclaim_freed(range)).transpose()?;
+        ensure!(!rig.is_live(serial) && !other.is_live(others), "freed memory stays registered");
+        ensure!(!pins || gpu.room()? > before + LEN / 2, "the driver has not got it back");
+    }
+    ensure!(rig.is_live(kept), "a live allocation's entry was dropped");
     Ok(())
 }

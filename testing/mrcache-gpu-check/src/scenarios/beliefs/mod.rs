@@ -4,6 +4,7 @@
 pub mod copies;
 pub mod kernels;
 pub mod mappings;
+pub mod nic;
 
 use crate::rig::{Skip, skip};
 use anyhow::Result;
