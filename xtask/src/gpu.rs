@@ -3,6 +3,8 @@
 mod programs;
 mod standins;
 
+pub use standins::cuda as cuda_standin;
+
 use crate::shell::{self, cargo, target_dir};
 use anyhow::{Context, Result, bail, ensure};
 use standins::{StandIns, installed, link, out_dir};

@@ -4,6 +4,7 @@
 mod changes;
 mod contender;
 mod hits;
+mod mappings;
 mod scale;
 mod transfers;
 
@@ -39,6 +40,7 @@ fn main() -> Result<()> {
         "entries" => scale::entries_cost(&open(usize::MAX)?, size)?,
         "array" => scale::plain_array(size)?,
         "handles" => scale::handles(options, size)?,
+        "driver-calls" => mappings::driver_calls(options, size)?,
         "transfer" => transfers::transfer(options, size, name == "bare")?,
         _ => bail!("there is no workload `{workload}`"),
     };

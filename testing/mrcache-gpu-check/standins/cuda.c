@@ -374,3 +374,13 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr start, size_t l
     *(int *)handle = heap_export(start);
     return CUDA_SUCCESS;
 }
+
+/* For the benchmark: starts the driver, and fills a new reservation with mappings. */
+uintptr_t standin_map_many(size_t count, size_t len) {
+    heap_start();
+    primaries[0].retains++;
+    uintptr_t start = heap_alloc(RESERVED, 0, count * len);
+    for (size_t i = 0; i < count; i++)
+        if (!heap_map(start + i * len, len, heap_create(len, 0, true))) heap_misuse("no room for the mappings");
+    return start;
+}

@@ -16,12 +16,21 @@ pub enum Who {
     Rust,
     /// With the `cuda` and `hip` features compiled in.
     RustWithGpu,
+    /// The same, on the stand-in for the CUDA driver.
+    RustWithCuda,
+}
+
+impl Who {
+    fn has_gpu_features(self) -> bool {
+        matches!(self, Self::RustWithGpu | Self::RustWithCuda)
+    }
 }
 
 pub struct Contenders {
     dir: PathBuf,
     pub ucx_version: Option<String>,
     jemalloc: Option<PathBuf>,
+    cuda: Option<PathBuf>,
 }
 
 impl Contenders {
@@ -31,7 +40,9 @@ impl Contenders {
             Install { prefix: dir.join("prefix"), libraries_only: true, ..Install::default() }
                 .run()?;
         compile(&dir, "mrcache", &installed, &["-lmrcache"])?;
-        let with_gpu = wanted.into_iter().any(|who| who == Who::RustWithGpu);
+        let with_gpu = wanted.into_iter().any(Who::has_gpu_features);
+        let cuda = with_gpu.then(crate::gpu::cuda_standin);
+        let cuda = cuda.and_then(|built| built.inspect_err(|why| eprintln!("{why:#}")).ok());
         for (name, features) in
             [("worker-gpu", "gpu"), ("worker", "")].into_iter().skip(usize::from(!with_gpu))
         {
@@ -63,17 +74,18 @@ impl Contenders {
         }
         let jemalloc = shell::read(Command::new("cc").arg("-print-file-name=libjemalloc.so.2"))?;
         let jemalloc = Some(PathBuf::from(jemalloc.trim())).filter(|path| path.is_absolute());
-        Ok(Self { dir, ucx_version: found.map(|(_, version)| version), jemalloc })
+        Ok(Self { dir, ucx_version: found.map(|(_, version)| version), jemalloc, cuda })
     }
 
     /// The job's figures; none if it needs something that is not installed.
     pub fn run(&self, job: &Job) -> Result<Vec<f64>> {
         if job.who == Who::Ucx && self.ucx_version.is_none()
             || job.jemalloc && self.jemalloc.is_none()
+            || job.who == Who::RustWithCuda && self.cuda.is_none()
         {
             return Ok(Vec::new());
         }
-        let mut worker = Command::new(self.dir.join(if job.who == Who::RustWithGpu {
+        let mut worker = Command::new(self.dir.join(if job.who.has_gpu_features() {
             "worker-gpu"
         } else {
             "worker"
@@ -82,10 +94,12 @@ impl Contenders {
             Who::Bare => "bare".into(),
             Who::Ucx => self.dir.join("ucx.so"),
             Who::C => self.dir.join("mrcache.so"),
-            Who::Rust | Who::RustWithGpu => "rust".into(),
+            Who::Rust | Who::RustWithGpu | Who::RustWithCuda => "rust".into(),
         });
         worker.args([job.options, job.workload, &job.size.to_string()]);
         worker.envs(self.jemalloc.iter().filter(|_| job.jemalloc).map(|path| ("LD_PRELOAD", path)));
+        let cuda = self.cuda.iter().filter(|_| job.who == Who::RustWithCuda);
+        worker.envs(cuda.map(|folder| ("LD_LIBRARY_PATH", folder)));
         shell::read(&mut worker)?
             .lines()
             .map(|line| line.parse().context("the worker printed no figure"))

@@ -163,4 +163,16 @@ pub const SECTIONS: &[Section] = &[
         ratios: &[("with / without", 1, 0)],
         rows: &[row("host hit with GPU features", "hit", 1000)],
     },
+    Section {
+        title: "Calls to the driver in a hit on mapped GPU memory, counted by the stand-in CUDA",
+        columns: &[
+            Column("1 mapping", Who::RustWithCuda, "", 1),
+            Column("100 mappings", Who::RustWithCuda, "", 100),
+        ],
+        ratios: &[],
+        rows: &[
+            row("driver calls: the whole buffer", "driver-calls", 1),
+            row("driver calls: 4 KiB of it", "driver-calls", 1).figure(1),
+        ],
+    },
 ];

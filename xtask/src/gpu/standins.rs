@@ -40,16 +40,20 @@ pub fn cuda_headers() -> Result<PathBuf> {
     installed("cuda/targets/x86_64-linux/include")
 }
 
-pub fn build() -> Result<StandIns> {
+/// Builds the stand-in for CUDA, and returns its folder.
+pub fn cuda() -> Result<PathBuf> {
     let cuda = out_dir("cuda")?;
     let mut command = library(&cuda, "libcuda.so", 1, &["cuda.c", "heap.c"])?;
     shell::run(command.arg(OWN_SYMBOLS).arg("-isystem").arg(cuda_headers()?))?;
+    Ok(cuda)
+}
 
+pub fn build() -> Result<StandIns> {
     installed("/usr/include/hip/hip_runtime_api.h")?;
     let hip5 = hip(5, &[Path::new("/usr/include")], &[])?;
     let headers = [installed("hip6-headers")?, installed("hip6/include")?];
     let hip6 = hip(6, &[&headers[0], &headers[1]], &["-DHAS_DMA_BUF"])?;
-    Ok(StandIns { cuda, hip5, hip6 })
+    Ok(StandIns { cuda: cuda()?, hip5, hip6 })
 }
 
 fn hip(version: u32, headers: &[&Path], flags: &[&str]) -> Result<PathBuf> {
