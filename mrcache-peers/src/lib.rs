@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+#[deny(unsafe_code)]
+mod fed;
 mod libfabric;
 mod library;
 mod patchers;
@@ -9,9 +11,9 @@ pub use libfabric::feed_libfabric;
 pub use patchers::{Patcher, PatcherKind, patchers};
 pub use ucx::feed_ucx;
 
-use monitor_core::Refusal;
-use monitor_core::internal::heap;
-
-fn not_subscribed(error: std::io::Error) -> Refusal {
-    Refusal::new(heap::text(format_args!("cannot subscribe to events: {}", heap::shown(&error))))
+/// For the launcher, which never loads a peer itself. Not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::libfabric::feed_loaded_libfabric;
+    pub use crate::ucx::feed_loaded_ucx;
 }

@@ -3,14 +3,12 @@
 //! UCX asks nothing before a hit, so it must hear of a change before the call returns. That puts
 //! its handlers on the event path, against that path's rules: they lock, and map memory.
 
+use crate::fed::{Fed, not_subscribed};
 use crate::library::{function, load};
-use crate::not_subscribed;
-use monitor_core::internal::heap::text;
-use monitor_core::internal::{keep_library_loaded, keeping_errno};
+use monitor_core::internal::{Library, heap, keep_library_loaded, keeping_errno};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
+use mrcache::report;
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 const UCM_EVENT_VM_UNMAPPED: c_int = 1 << 17;
 
@@ -27,32 +25,48 @@ const USER_SPACE: AddrRange = AddrRange::saturating(0, 1 << 56);
 /// thread of any other monitor that is running. They take UCX's locks, so this is outside the
 /// promise that no monitor takes part in a lock cycle.
 pub fn feed_ucx() -> Result<(), Refusal> {
-    static FED: AtomicBool = AtomicBool::new(false);
     // libucm needs libucs without saying so. Loading may patch libc, so the hooks come after it.
-    let ucs = load(c"libucs.so.0")?;
-    monitor_memhooks::MONITOR.start().map_err(|why| {
-        Refusal::new(text(format_args!("UCX can only be fed by `memhooks`: {why}")))
+    feed_loaded_ucx(load(c"libucs.so.0")?)
+}
+
+/// As [`feed_ucx`], for the copy of UCX that `library` is part of. A process may have several.
+pub fn feed_loaded_ucx(library: Library) -> Result<(), Refusal> {
+    feed(library).inspect_err(|why| {
+        report::note_peer("UCX", heap::text(format_args!("not fed: {why}")), None);
+    })
+}
+
+fn feed(library: Library) -> Result<(), Refusal> {
+    /// The address of `ucm_vm_munmap` in each copy that is fed.
+    static FED: Fed<usize> = Fed::new();
+    let hooks = monitor_memhooks::MONITOR;
+    hooks.start().map_err(|why| {
+        Refusal::new(heap::text(format_args!("UCX can only be fed by `memhooks`: {why}")))
     })?;
-    if FED.load(Acquire) {
+    // SAFETY: the types are those of `ucm/api/ucm.h`.
+    let (set_external, vm_munmap): (unsafe extern "C" fn(c_int), VmMunmap) = unsafe {
+        (function(library, c"ucm_set_external_event")?, function(library, c"ucm_vm_munmap")?)
+    };
+    if FED.iter().any(|fed| *fed == vm_munmap as usize) {
         return Ok(());
     }
-    // SAFETY: the types are those of `ucm/api/ucm.h`.
-    let (set_external, vm_munmap) = unsafe {
-        let set_external: unsafe extern "C" fn(c_int) = function(ucs, c"ucm_set_external_event")?;
-        (set_external, function(ucs, c"ucm_vm_munmap")?)
-    };
     keep_library_loaded()?;
     // Threads that race here subscribe twice, which only repeats events.
+    let place = Fed::place(vm_munmap as usize)?;
     let subscription = subscribe_inline(USER_SPACE, Sink { vm_munmap }).map_err(not_subscribed)?;
     std::mem::forget(subscription);
     // SAFETY: no preconditions. UCX now trusts that someone reports unmaps, and someone does.
     unsafe { set_external(UCM_EVENT_VM_UNMAPPED) };
-    FED.store(true, Release);
+    FED.add(place);
+    report::note_monitor(hooks.name());
+    report::note_peer("UCX", "fed; it counts its own hits and misses", None);
     Ok(())
 }
 
+type VmMunmap = unsafe extern "C" fn(usize, usize);
+
 struct Sink {
-    vm_munmap: unsafe extern "C" fn(usize, usize),
+    vm_munmap: VmMunmap,
 }
 
 // SAFETY: UCX's handlers are written to run inside an allocator, and `errno` is kept. They do lock,

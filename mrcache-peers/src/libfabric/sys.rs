@@ -6,6 +6,12 @@ use std::ffi::{c_char, c_int, c_void};
 pub(super) const VERSION: u32 = 1 << 16 | 13;
 pub(super) const FI_CLASS_MEM_MONITOR: usize = 23;
 
+/// Whether the user has named a monitor for libfabric.
+pub(super) fn is_monitor_chosen() -> bool {
+    // SAFETY: the name is a C string. Whoever changes the environment excludes its readers.
+    !unsafe { libc::getenv(c"FI_MR_CACHE_MONITOR".as_ptr()) }.is_null()
+}
+
 pub(super) type Open = unsafe extern "C" fn(
     version: u32,
     name: *const c_char,
