@@ -6,11 +6,12 @@ use crate::sys::{self, Library, Opaque};
 use monitor_core::internal::{generation, heap, is_generation};
 use mrcache::Access;
 use std::ffi::{CStr, c_void};
+use std::sync::Arc;
 use std::{fmt, io, process, slice};
 
 /// A protection domain. Clones share it.
 #[derive(Clone)]
-pub struct Domain(heap::Shared<Inner>);
+pub struct Domain(Arc<Inner>);
 
 struct Inner {
     library: Library,
@@ -86,7 +87,7 @@ impl Domain {
 
     fn share(library: Library, pd: Opaque, context: Option<Opaque>) -> Result<Self, Error> {
         let inner = Inner { library, pd, context, generation: generation(), pid: process::id() };
-        heap::Shared::new(inner).map(Self).map_err(no_memory)
+        heap::arc(inner).map(Self).map_err(no_memory)
     }
 
     fn open_device(wanted: Option<&str>) -> Result<Self, Error> {
