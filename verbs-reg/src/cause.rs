@@ -1,13 +1,14 @@
 //! Finding out why a NIC refused a registration.
 //!
 //! The `errno` does not say. A NIC that has run out of registrations answers `ENOMEM` or `EAGAIN`
-//! (mlx5, EFA, irdma), `EIO` (bnxt_re) or `EINVAL` (rxe), and each of these has other meanings too.
-//! So we look at what the process has pinned, and ask the NIC for a page that is known to be good.
+//! (mlx5, EFA, irdma), `EIO` (bnxt_re), or `EINVAL` or `EBUSY` (rxe), and each of these has other
+//! meanings too. So we look at what the process has pinned, and ask the NIC for a page that is
+//! known to be good.
 
 use crate::pages::{ScratchPage, has_hole};
 use crate::routes::Refused;
 use crate::{Domain, Region, rights};
-use libc::{EAGAIN, EFAULT, EINVAL, EIO, ENOMEM, ENOSPC, EOPNOTSUPP};
+use libc::{EAGAIN, EBUSY, EFAULT, EINVAL, EIO, ENOMEM, ENOSPC, EOPNOTSUPP};
 use monitor_core::internal::read_file;
 use mrcache::{Access, AddrRange, Request, lock_limit};
 
@@ -39,10 +40,12 @@ impl Cause {
                 return Self::Lacks(lacking);
             }
         }
-        if answered(EINVAL) || answered(EIO) {
+        if answered(EINVAL) || answered(EIO) || answered(EBUSY) {
             match try_good_page(domain, Access::LOCAL_READ) {
                 Some(Err(errno)) if answered(errno) => return Self::Full,
-                Some(Ok(())) if matches!(address, EINVAL | EIO | EFAULT) => return Self::Doubtful,
+                Some(Ok(())) if matches!(address, EINVAL | EIO | EBUSY | EFAULT) => {
+                    return Self::Doubtful;
+                }
                 _ => {}
             }
         }

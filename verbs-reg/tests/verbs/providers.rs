@@ -2,13 +2,13 @@
 
 use crate::rig::cache_on;
 use crate::stand_in::{ALWAYS, StandIn, on_stand_in};
-use libc::{EAGAIN, EINVAL, EIO, ENOMEM};
+use libc::{EAGAIN, EBUSY, EINVAL, EIO, ENOMEM};
 use mrcache::{Access, Cache, ErrorKind, Handle};
 use testkit::{Pages, drop_privileges, page_size};
 use verbs_reg::Verbs;
 
 /// What mlx5, EFA and irdma, then bnxt_re, then rxe answer when they are full.
-const FULL: [i32; 4] = [ENOMEM, EAGAIN, EIO, EINVAL];
+const FULL: [i32; 5] = [ENOMEM, EAGAIN, EIO, EINVAL, EBUSY];
 
 fn open(nic: &StandIn) -> Cache<Verbs> {
     let [domain, _] = nic.domains();
