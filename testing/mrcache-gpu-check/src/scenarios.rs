@@ -90,6 +90,7 @@ pub const SCENARIOS: &[Scenario] = &[
     both("expandable-segments", Usual(mapped::expandable_segments)),
     cuda("mapped-host-memory", Quiet(mapped::on_host)),
     both("pool", Quiet(kinds::pool)),
+    cuda("advice", Quiet(kinds::advice)),
     hip("pool-named", Quiet(kinds::pool_named)),
     hip("foreign-memory", Quiet(kinds::foreign_memory)),
     both("copies-land", Quiet(copies::land)),

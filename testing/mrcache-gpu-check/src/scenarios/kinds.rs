@@ -1,11 +1,11 @@
 //! The kinds of memory that a driver hands out.
 
 use super::beliefs::kernels::needs_hmm;
-use crate::gpu::Gpu;
+use crate::gpu::{Backing, Gpu};
 use crate::rig::{ACCESS, LARGE, MIB, Rig, SMALL, same, skip};
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use mrcache::{AcquireOptions, ErrorKind, MemoryKind, classify};
+use mrcache::{AcquireOptions, AddrRange, ErrorKind, MemoryKind, classify};
 use std::time::Duration;
 
 fn expect(addr: usize, kind: MemoryKind, device: Option<u32>) -> Result<()> {
@@ -111,6 +111,30 @@ pub fn malloc_in_kernel(vendor: Vendor) -> Result<()> {
         let touched =
             gpu.launch(kernel, buffer + MIB, Duration::ZERO).and_then(|()| gpu.synchronize());
         touched.with_context(|| format!("under {options}"))?;
+    }
+    Ok(())
+}
+
+/// What the error says when a NIC cannot pin each kind of memory.
+pub fn advice(rig: &Rig) -> Result<()> {
+    const DEVICE_MAPS_FOR_RDMA: u32 = 110;
+    let (gpu, monitor) = (rig.gpu(), rig.vendor.device_monitor());
+    if !gpu.device_has(DEVICE_MAPS_FOR_RDMA)? {
+        return skip("needs GPUDirect RDMA");
+    }
+    let (fit, partly_fit) = (gpu.map_many(2, LARGE / 2)?, gpu.reserve(LARGE)?);
+    gpu.map(partly_fit, LARGE / 2)?;
+    gpu.map_new(partly_fit + LARGE / 2, LARGE / 2, Backing::Plain)?;
+    for (addr, words) in [
+        (gpu.alloc(LARGE)?, None),
+        (fit, None),
+        (partly_fit, Some("gpuDirectRDMACapable")),
+        (gpu.alloc_pooled(LARGE)?, Some("only through a dma-buf")),
+    ] {
+        let allocation = monitor.classify_range(AddrRange::saturating(addr, LARGE))?;
+        let said = monitor.obstacle(&allocation.context("the driver does not know its memory")?);
+        let fits = said.zip(words).map_or(said == words, |(said, words)| said.contains(words));
+        ensure!(fits, "the advice is {said:?}, not {words:?}");
     }
     Ok(())
 }
