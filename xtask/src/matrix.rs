@@ -11,11 +11,11 @@ use std::process::Command;
 use std::{env, fs};
 
 pub const USAGE: &str = "\
-usage: cargo xtask matrix [PART...] [FILTER NAME,...]... [--write]
+usage: cargo xtask matrix [PART...] [FILTER NAME,...]... [--kernel VERSION] [--write]
 
 Parts (all by default; with a filter, `host`):
   host       the scenarios on this machine: io_uring, and verbs if there is an RDMA device
-  guest      the scenarios in the emulated guest, on its older kernel: verbs, under glibc
+  guest      the scenarios in the emulated guest, on Linux 6.1 or --kernel: verbs, under glibc
   table      compare docs/coverage.md with the rules, or with --write rewrite its table
   features   build mrcache with each feature alone, with none and with all
   gpu        the GPU scenarios
@@ -32,10 +32,12 @@ const TABLE_MARK: &str = "<!-- `cargo xtask matrix --write` writes the rest of t
 
 pub fn run(args: &[String]) -> Result<()> {
     let (mut parts, mut filters, mut write) = (Vec::new(), Vec::new(), false);
+    let mut kernel = guest::Kernel::DEFAULT;
     let mut args = args.iter().map(String::as_str);
     while let Some(arg) = args.next() {
         match arg {
             "--write" => write = true,
+            "--kernel" => kernel = guest::Kernel::named(args.next().unwrap_or_default())?,
             "--scenario" | "--registrar" | "--allocator" | "--monitors" => {
                 filters.extend([arg, args.next().with_context(|| format!("{arg} needs a name"))?]);
             }
@@ -56,7 +58,7 @@ pub fn run(args: &[String]) -> Result<()> {
         eprintln!("{part}:");
         match part {
             "host" => grid.add_cells(part, &shell::read(&mut on_host(&program, &filters))?)?,
-            "guest" => match guest::read(&in_guest(&program, &filters)) {
+            "guest" => match guest::read_under(kernel, &in_guest(&program, &filters)) {
                 Ok(cells) => grid.add_cells(part, &cells)?,
                 Err(error) => grid.add_check("the scenarios in the guest", Err(error)),
             },
@@ -91,11 +93,11 @@ fn on_host(program: &Path, filters: &[&str]) -> Command {
 fn in_guest(program: &Path, filters: &[&str]) -> Command {
     let mut command = Command::new("sh");
     // At fixed addresses, the emulator need not translate each process's code anew.
-    let settings =
-        "echo 16 >/proc/sys/vm/nr_hugepages; echo 0 >/proc/sys/kernel/randomize_va_space";
+    let settings = "echo 16 >/proc/sys/vm/nr_hugepages; echo 0 >/proc/sys/kernel/randomize_va_space
+        case $(uname -r) in 5.10.*) echo 1 >/proc/sys/vm/unprivileged_userfaultfd; esac";
     command.args(["-ec", &format!(r#"{settings}; exec "$0" run "$@""#)]);
     with_ucx(&mut command).arg(program).args(filters);
-    let sets = "memhooks,uffd,memhooks+uffd,strict,manual";
+    let sets = "default,no-uffd,no-hooks,memhooks,uffd,memhooks+uffd,strict,manual";
     for default in [["--registrar", "verbs"], ["--allocator", "glibc"], ["--monitors", sets]] {
         if !filters.contains(&default[0]) {
             command.args(default);

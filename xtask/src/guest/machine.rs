@@ -2,6 +2,7 @@
 //! output, standard error and status.
 
 use super::job::Job;
+use super::kernel::Kernel;
 use super::packages;
 use crate::shell;
 use anyhow::{Context, Result, bail};
@@ -17,7 +18,7 @@ const LOCK: &str = "/tmp/mrcache-guest.lock";
 
 const QEMU_ARGS: &str = "\
     -accel tcg -cpu max -smp 2 -m 2048 -nic none -nodefaults -display none -no-reboot \
-    -L root/usr/share/qemu -L root/usr/share/seabios -kernel vmlinux -initrd initrd \
+    -kernel vmlinux -initrd initrd \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     -chardev file,id=err,path=/dev/stderr,append=on \
     -serial file:console -serial stdio -serial chardev:err -serial file:status";
@@ -26,18 +27,24 @@ const QEMU_ARGS: &str = "\
 const TIMED_OUT: i32 = 124;
 
 /// Runs the job, copies its standard output to `output`, and returns its status.
-pub fn boot(job: &Job, timeout_seconds: u32, output: &mut dyn Write) -> Result<u8> {
+pub fn boot(job: &Job, kernel: Kernel, timeout_seconds: u32, output: &mut dyn Write) -> Result<u8> {
     let lock = take_turn().with_context(|| format!("cannot lock {LOCK}"))?;
-    let dir = packages::unpacked()?;
+    let (root, dir) = (packages::emulator()?, kernel.unpacked()?);
+    fs::copy(root.join("bin/busybox"), dir.join("initramfs/busybox"))?;
     write_initrd(&dir, job)?;
     for port in ["console", "status"] {
         fs::write(dir.join(port), "")?;
     }
 
-    let libraries = ["root/usr/lib", "root/lib"].map(|lib| dir.join(lib).join("x86_64-linux-gnu"));
+    let libraries = ["usr/lib", "lib"].map(|lib| root.join(lib).join("x86_64-linux-gnu"));
     let mut qemu = Command::new("timeout")
         .args(["--foreground", "--kill-after=10", &timeout_seconds.to_string()])
-        .arg(dir.join("root/usr/bin/qemu-system-x86_64"))
+        .arg(root.join("usr/bin/qemu-system-x86_64"))
+        .args(
+            ["qemu", "seabios"]
+                .iter()
+                .flat_map(|it| ["-L".into(), root.join("usr/share").join(it)]),
+        )
         .args(QEMU_ARGS.split_whitespace())
         .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"])
         .env("QEMU_MODULE_DIR", libraries[0].join("qemu"))
