@@ -6,6 +6,7 @@
 // - `sys` asks the kernel and the dynamic loader, without passing through the hooks.
 // - `hook` runs in place of a hooked call, and publishes the events. It is the event path.
 // - `patch` finds the code that needs hooks, and puts them in.
+// - `survey` looks through all other code for system calls of its own, and has them patched.
 // - `monitor` decides when to patch, and checks that the hooks work.
 
 use monitor_core::Monitor;
@@ -23,6 +24,7 @@ cfg_select! {
         mod monitor;
         mod patch;
         mod refusal;
+        mod survey;
         mod sys;
     }
     _ => {

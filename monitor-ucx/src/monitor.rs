@@ -7,12 +7,18 @@ use crate::entries::Entries;
 use crate::sys::{Turn, Ucm};
 use crate::{changes, selftest};
 use monitor_core::internal::{Published, Turns, heap, keep_library_loaded};
-use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify, page_size};
+use monitor_core::{
+    AddrRange, BlindSpot, Event, Monitor, Refusal, Role, Unheard, Unwatchable, notify, page_size,
+};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 const STOPPED: Unwatchable =
     Unwatchable::stopped("UCX's hooks are not in use, or another patcher has turned them off");
+const BYPASSED: BlindSpot = BlindSpot::new(
+    Unheard::Anything,
+    "UCX's hooks hear neither libc's `syscall()`, the dynamic loader, nor a program's own calls",
+);
 
 pub(crate) struct Ucx;
 
@@ -37,6 +43,10 @@ impl Monitor for Ucx {
     fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
         let entries = PROVEN.get().ok_or(STOPPED)?;
         if entries.are_unchanged() { Ok(()) } else { prove().map_err(|_| STOPPED) }
+    }
+
+    fn blind_spot(&self) -> Option<BlindSpot> {
+        Some(BYPASSED)
     }
 
     /// UCX does not hook `mprotect`, so nothing announces a later patcher: each hit has to look.

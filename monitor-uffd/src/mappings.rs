@@ -1,8 +1,7 @@
 //! Which whole mappings hold a range, and whether their changes can be seen.
 
 use crate::descriptor::Descriptor;
-use crate::sys;
-use monitor_core::internal::{Mapping, for_each_mapping};
+use monitor_core::internal::{Mapping, for_each_mapping, query_mapping};
 use monitor_core::{AddrRange, Role, Unwatchable};
 use std::fs::File;
 use std::io;
@@ -25,7 +24,7 @@ pub(crate) struct Mappings {
 impl Mappings {
     pub(crate) fn open() -> io::Result<Self> {
         let file = Descriptor::new(File::open("/proc/thread-self/maps")?.into())?;
-        let answers = sys::query_mapping(file.raw(), 0, &mut []).is_ok();
+        let answers = query_mapping(file.raw(), 0, &mut []).is_ok();
         Ok(Self { queries: answers.then_some(file) })
     }
 
@@ -85,7 +84,7 @@ fn objection(mapping: &Mapping<'_>, role: Role) -> Option<Unwatchable> {
 
 fn query(maps: &Descriptor, pages: AddrRange, role: Role) -> io::Result<Extent> {
     let (mut walk, mut name) = (Walk::new(pages, role), [0; 64]);
-    while let Some(mapping) = sys::query_mapping(maps.raw(), walk.extent.end(), &mut name)? {
+    while let Some(mapping) = query_mapping(maps.raw(), walk.extent.end(), &mut name)? {
         if let ControlFlow::Break(extent) = walk.step(&mapping) {
             return Ok(extent);
         }

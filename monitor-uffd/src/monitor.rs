@@ -8,9 +8,12 @@ use crate::settle::{self, Lull};
 use crate::{sys, unwatch};
 use monitor_core::internal::{
     PerProcess, Published, arm_fork_detection, heap, keep_library_loaded, kernel_version,
+    mprotect_moves_pinned_pages,
 };
 use monitor_core::support::on_munmap;
-use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
+use monitor_core::{
+    AddrRange, BlindSpot, Event, Monitor, Refusal, Role, Unheard, Unwatchable, notify, page_size,
+};
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -25,6 +28,10 @@ const HMM: Unwatchable = Unwatchable::new(
 const NOT_STARTED: Unwatchable = Unwatchable::new("uffd has not been started in this process");
 const RACY_KERNEL: Unwatchable = Unwatchable::new(
     "before Linux 5.15 userfaultfd can miss the reuse of an address: run memhooks too, without `strict`",
+);
+const MPROTECT: BlindSpot = BlindSpot::new(
+    Unheard::Anything,
+    "before Linux 5.19 pages can change after `mprotect`, which userfaultfd does not report",
 );
 
 pub(crate) struct Uffd;
@@ -43,6 +50,7 @@ struct Running {
     lull: Lull,
     /// Before Linux 5.15 the kernel kept a flag, which the first of two changes to finish cleared.
     counts_changes: bool,
+    misses_mprotect: bool,
     stopped: AtomicBool,
 }
 
@@ -96,6 +104,14 @@ impl Monitor for Uffd {
         running().ok_or(NOT_STARTED)?.watch(range.to_pages(), role)
     }
 
+    fn blind_spot(&self) -> Option<BlindSpot> {
+        running()?.misses_mprotect.then_some(MPROTECT)
+    }
+
+    fn still_watches(&self, pages: AddrRange) -> bool {
+        running().is_some_and(|running| running.is_registered(pages.to_pages()))
+    }
+
     fn is_deferred(&self) -> bool {
         true
     }
@@ -140,6 +156,7 @@ impl Running {
             crowding: Crowding::default(),
             lull: Lull::new(),
             counts_changes: kernel_version() >= Some((5, 15)),
+            misses_mprotect: mprotect_moves_pinned_pages(),
             stopped: false.into(),
         })
     }
@@ -176,6 +193,24 @@ impl Running {
         unwatch::expect_at(pages.start());
         unwatch::expect_at(extent.start());
         Ok(())
+    }
+
+    /// `SHM_REMAP` and `remap_file_pages` send no event, but what they map is not registered.
+    /// The kernel answers for one mapping at a time, so a range that has several is halved.
+    fn is_registered(&self, pages: AddrRange) -> bool {
+        let ask = || sys::is_in_one_registered_mapping(self.userfaultfd.raw(), pages);
+        let mut retries = (0..3).map_while(|_| self.settle_with_kernel().then(ask));
+        match ask().or_else(|| retries.find_map(|answer| answer)) {
+            Some(false) if pages.len() > page_size() => {
+                let half = (pages.len() / 2).next_multiple_of(page_size());
+                self.is_registered(AddrRange::saturating(pages.start(), half))
+                    && self.is_registered(AddrRange::saturating(
+                        pages.start() + half,
+                        pages.len() - half,
+                    ))
+            }
+            answer => answer == Some(true),
+        }
     }
 
     fn settle_with_kernel(&self) -> bool {

@@ -1,7 +1,6 @@
-//! The kernel's interface: `linux/userfaultfd.h`, and `PROCMAP_QUERY` of `linux/fs.h`.
+//! The kernel's interface: `linux/userfaultfd.h`.
 //! The reader calls in here, so nothing allocates, locks or panics.
 
-use monitor_core::internal::Mapping;
 use monitor_core::{AddrRange, page_size};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::{io, ptr};
@@ -23,7 +22,7 @@ const UFFDIO_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x3F);
 const UFFDIO_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x00);
 const UFFDIO_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xAA, 0x01);
 const UFFDIO_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x06);
-const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<MapQuery>(b'f' as u32, 17);
+const UFFDIO_CONTINUE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x07);
 
 /// `struct uffd_msg`.
 #[repr(C)]
@@ -32,26 +31,6 @@ pub(crate) struct Message {
     pub(crate) event: u8,
     reserved: [u8; 7],
     pub(crate) arguments: [u64; 3],
-}
-
-/// `struct procmap_query`.
-#[repr(C)]
-#[derive(Default)]
-struct MapQuery {
-    size: u64,
-    query_flags: u64,
-    query_addr: u64,
-    start: u64,
-    end: u64,
-    flags: u64,
-    page_size: u64,
-    offset: u64,
-    inode: u64,
-    device: [u32; 2],
-    name_size: u32,
-    build_id_size: u32,
-    name_addr: u64,
-    build_id_addr: u64,
 }
 
 fn checked(result: libc::c_long) -> io::Result<usize> {
@@ -137,6 +116,23 @@ pub(crate) fn is_change_pending(fd: RawFd) -> io::Result<bool> {
     }
 }
 
+/// Whether `pages` lie within one mapping that is registered, or `None` while a change is pending.
+/// It needs Linux 5.13.
+///
+/// The request would map pages that a file has in memory already, as a fault would. The kernel
+/// first looks for the mapping, and then turns the request down for anonymous memory.
+pub(crate) fn is_in_one_registered_mapping(fd: RawFd, pages: AddrRange) -> Option<bool> {
+    const DO_NOT_WAKE: u64 = 1;
+    let mut argument = [pages.start() as u64, pages.len() as u64, DO_NOT_WAKE, 0];
+    // SAFETY: this is `struct uffdio_continue`.
+    match unsafe { ioctl(fd, UFFDIO_CONTINUE, &mut argument) }.map_err(|it| it.raw_os_error()) {
+        // The same error says that only the first pages have been mapped.
+        Err(Some(libc::EAGAIN)) => (argument[3].cast_signed() > 0).then_some(true),
+        Ok(()) | Err(Some(libc::EINVAL | libc::EEXIST | libc::EFAULT)) => Some(true),
+        Err(_) => Some(false),
+    }
+}
+
 /// Sleeps until there is a message. Without `block`, only tries the call.
 pub(crate) fn wait_for_message(fd: RawFd, block: bool) -> io::Result<()> {
     let mut wanted = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
@@ -173,41 +169,4 @@ pub(crate) fn keep_only(fd: RawFd) -> io::Result<()> {
     };
     close(fd + 1, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE)?;
     close(0, (fd - 1).cast_unsigned(), 0).map(drop)
-}
-
-/// The mapping that contains `addr`, given the process's `maps` file. It needs Linux 6.11.
-/// A name that does not fit in `name` is left out.
-pub(crate) fn query_mapping(
-    maps: RawFd,
-    addr: usize,
-    name: &mut [u8],
-) -> io::Result<Option<Mapping<'_>>> {
-    let mut query = MapQuery {
-        size: size_of::<MapQuery>() as u64,
-        query_addr: addr as u64,
-        name_size: name.len() as u32,
-        name_addr: if name.is_empty() { 0 } else { name.as_mut_ptr() as u64 },
-        ..MapQuery::default()
-    };
-    // SAFETY: this is `struct procmap_query`, and `name` is writable for its length.
-    if let Err(error) = unsafe { ioctl(maps, PROCMAP_QUERY, &mut query) } {
-        return match error.raw_os_error() {
-            Some(libc::ENOENT) => Ok(None),
-            Some(libc::ENAMETOOLONG) if !name.is_empty() => query_mapping(maps, addr, &mut []),
-            _ => Err(error),
-        };
-    }
-    if !(query.start..query.end).contains(&query.query_addr) {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    Ok(Some(Mapping {
-        range: AddrRange::saturating(query.start as usize, (query.end - query.start) as usize),
-        readable: query.flags & 1 != 0,
-        writable: query.flags & 2 != 0,
-        executable: query.flags & 4 != 0,
-        shared: query.flags & 8 != 0,
-        offset: query.offset,
-        inode: query.inode,
-        name: name.get(..query.name_size.saturating_sub(1) as usize).unwrap_or_default(),
-    }))
 }

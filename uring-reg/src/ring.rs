@@ -4,6 +4,7 @@ use crate::explain;
 use io_uring::{IoUring, squeue};
 use mrcache::RegistrarError;
 use mrcache::monitor::internal::nap;
+use mrcache::monitor::support::make_harmless_ring;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -17,7 +18,8 @@ pub(crate) struct OwnRing {
 
 impl OwnRing {
     pub(crate) fn new() -> Result<Self, RegistrarError> {
-        let ring = IoUring::builder().dontfork().build(1).map_err(explain::setup)?;
+        let ring = make_harmless_ring(|| IoUring::builder().dontfork().build(1))
+            .map_err(explain::setup)?;
         Ok(Self { ring, usable: Mutex::new(true) })
     }
 

@@ -12,6 +12,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 /// The bits that are zero in every generation.
 const HOLDS: u64 = (1 << 22) - 1;
+/// Those of them that count the calls of [`hold_hits`]. The others count the doubts.
+const DELIVERIES: u64 = (1 << 11) - 1;
+const ONE_DOUBT: u64 = DELIVERIES + 1;
+const DOUBTS: u64 = HOLDS & !DELIVERIES;
 
 /// Hits read the generation and events write the counts, so they get separate cache lines.
 #[repr(align(128))]
@@ -21,7 +25,7 @@ struct OwnLine<T>(T);
 #[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
 #[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
 struct WipedPage {
-    /// The generation, and in the bits of [`HOLDS`] how many calls of [`hold_hits`] are under way.
+    /// The generation, and in the bits of [`HOLDS`] the counts of what is holding hits.
     generation: OwnLine<AtomicU64>,
     readers: OwnLine<Readers>,
     /// The process that took the generation.
@@ -88,8 +92,8 @@ pub fn is_generation(generation: u64) -> bool {
     PAGE.generation.0.load(Relaxed) & !HOLDS == generation
 }
 
-/// As [`is_generation`], and `false` during [`hold_hits`]. What was published during an earlier
-/// one is then visible.
+/// As [`is_generation`], and `false` during [`hold_hits`] or a [`Doubt`]. What was published
+/// during an earlier one is then visible.
 #[inline]
 pub fn is_generation_at_rest(generation: u64) -> bool {
     PAGE.generation.0.load(Acquire) == generation
@@ -107,7 +111,7 @@ pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
     impl Drop for Held {
         fn drop(&mut self) {
             // The count is zero already in a child that was forked meanwhile.
-            let end = |word| (word & HOLDS != 0).then(|| word - 1);
+            let end = |word| (word & DELIVERIES != 0).then(|| word - 1);
             let _ = PAGE.generation.0.fetch_update(Release, Relaxed, end);
         }
     }
@@ -120,5 +124,59 @@ pub fn hold_hits<T>(deliver: impl FnOnce() -> T) -> T {
 /// its event is read, so without this its caller may look before the event is published.
 pub fn let_reader_finish() {
     let mut tries = 0..10_000;
-    wait_until(|| PAGE.generation.0.load(Acquire) & HOLDS == 0 || tries.next().is_none());
+    wait_until(|| PAGE.generation.0.load(Acquire) & DELIVERIES == 0 || tries.next().is_none());
+}
+
+/// A monitor's suspicion that it may have missed a call, which it cannot look into on the event
+/// path. While it is raised, each hit first calls [`resolve_doubt`](crate::Monitor::resolve_doubt).
+///
+/// It holds the generation in which it was raised, so a forked child starts without it.
+#[derive(Debug, Default)]
+pub struct Doubt(AtomicU64);
+
+impl Doubt {
+    /// A doubt that is not raised.
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    /// Raises it, unless it is raised already. It does not allocate, lock or wait.
+    pub fn raise(&self) {
+        // The count comes first, so that whoever finds the doubt raised finds hits held as well.
+        let ours = PAGE.generation.0.fetch_add(ONE_DOUBT, SeqCst) & !HOLDS;
+        // A process without a generation has no cache, and so no hit to hold.
+        if ours == 0 || self.0.swap(ours, SeqCst) == ours {
+            end_doubt();
+        }
+    }
+
+    /// Whether it is raised.
+    #[inline]
+    pub fn is_raised(&self) -> bool {
+        let raised_in = self.0.load(SeqCst);
+        raised_in != 0 && is_generation(raised_in)
+    }
+
+    /// Runs `look`, which publishes whatever may have been missed, and then lets hits go on.
+    /// If the doubt is raised again meanwhile, it stays raised.
+    pub fn resolve<T>(&self, look: impl FnOnce() -> T) -> T {
+        let raised_in = self.0.swap(0, SeqCst);
+        let result = look();
+        if raised_in != 0 && is_generation(raised_in) {
+            end_doubt();
+        }
+        result
+    }
+}
+
+fn end_doubt() {
+    // The count is zero already in a child that was forked meanwhile.
+    let end = |word| (word & DOUBTS != 0).then(|| word - ONE_DOUBT);
+    let _ = PAGE.generation.0.fetch_update(Release, Relaxed, end);
+}
+
+/// Whether any [`Doubt`] is raised, or is being resolved.
+#[inline]
+pub fn is_in_doubt() -> bool {
+    PAGE.generation.0.load(Acquire) & DOUBTS != 0
 }

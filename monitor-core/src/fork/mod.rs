@@ -10,8 +10,8 @@ mod turns;
 pub use exclusion::without_forks;
 pub use freed::Freed;
 pub use generation::{
-    arm_fork_detection, event_readers, generation, hold_hits, is_generation, is_generation_at_rest,
-    let_reader_finish,
+    Doubt, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
+    is_generation_at_rest, is_in_doubt, let_reader_finish,
 };
 pub use per_process::PerProcess;
 pub use published::{Published, outwait_forks};

@@ -1,6 +1,8 @@
 //! The trait that a monitor implements.
 
+use super::blind_spot::BlindSpot;
 use super::device::DeviceMonitor;
+use super::known::KnownMappings;
 use super::refusal::{Refusal, Unwatchable};
 use crate::AddrRange;
 
@@ -54,6 +56,34 @@ pub trait Monitor: Sync {
         false
     }
 
+    /// What the running monitor cannot hear in this process, apart from changes from a file's side.
+    /// Under `monitors=auto` a cache asks after each [`watch`](Self::watch), so it must be cheap.
+    ///
+    /// When a blind spot appears, the monitor publishes [`Event::ANYTHING`](crate::Event::ANYTHING).
+    /// For [`Unheard::Discards`](crate::Unheard::Discards) it need not, if every `watch` so far was
+    /// in [`Role::Backup`].
+    fn blind_spot(&self) -> Option<BlindSpot> {
+        None
+    }
+
+    /// Looks into a [`Doubt`](crate::support::Doubt) that this monitor has raised, or waits for the
+    /// thread that is doing so. It is called before a hit, with no lock held, whoever has raised
+    /// the doubt, and also on a monitor that was never started.
+    fn resolve_doubt(&self) {}
+
+    /// Whether the mappings that hold `pages` are still those on which [`watch`](Self::watch) was
+    /// called. It is for a monitor that can tell afterwards what it does not hear at the time.
+    /// Under `monitors=auto` and `strict` a cache asks on each hit, unless hooks hear every mapping.
+    fn still_watches(&self, _pages: AddrRange) -> bool {
+        true
+    }
+
+    /// The monitor's record of which memory is anonymous, which spares a miss a question to the
+    /// kernel. A cache believes it unless the monitor may have missed a mapping.
+    fn known_mappings(&self) -> Option<&dyn KnownMappings> {
+        None
+    }
+
     /// Offers a monitor of host memory to `monitors=auto` and to `strict`, which try the lowest
     /// rank first. `memhooks` has 100, `ucx` 200 and `uffd` 300. A monitor without a rank runs
     /// only when it is named.
@@ -71,7 +101,8 @@ pub trait Monitor: Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// Hooks on libc watch the range as well, and report its reuse in time.
+    /// Another monitor watches the range as well. For a deferred monitor that other one has hooks
+    /// on libc, and reports the range's reuse in time. For hooks it sees every call.
     Backup,
     /// No other monitor can be counted on.
     Sole,

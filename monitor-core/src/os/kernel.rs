@@ -18,6 +18,12 @@ pub fn kernel_version() -> Option<(u32, u32)> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
+/// Whether `mprotect` can move a process off its pinned pages. It leaves private pages
+/// write-protected, and before Linux 5.19 the next write copied a page that had a pin.
+pub fn mprotect_moves_pinned_pages() -> bool {
+    kernel_version() < Some((5, 19))
+}
+
 /// A file that is open for reading. libc's own `open`, `read` and `close` are cancellation points,
 /// which neither a hook nor a call into the library may add.
 pub(crate) struct RawFile(libc::c_long);
@@ -30,6 +36,10 @@ impl RawFile {
             -1 => Err(io::Error::last_os_error()),
             fd => Ok(Self(fd)),
         }
+    }
+
+    pub(crate) fn descriptor(&self) -> libc::c_int {
+        self.0 as libc::c_int
     }
 
     pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {

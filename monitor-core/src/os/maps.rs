@@ -16,6 +16,7 @@ pub struct Mapping<'a> {
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
+    pub device: u64,
     pub inode: u64,
     /// The path or the bracketed name. A long one is cut short.
     pub name: &'a [u8],
@@ -23,10 +24,13 @@ pub struct Mapping<'a> {
 
 /// Visits the mappings in rising order. If they change meanwhile, the list may mix old and new.
 pub fn for_each_mapping(visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>) -> io::Result<()> {
-    // `/proc/self` is empty once the main thread has exited; `thread-self` needs Linux 3.17.
-    let file =
-        RawFile::open(c"/proc/thread-self/maps").or_else(|_| RawFile::open(c"/proc/self/maps"))?;
+    let file = open_maps()?;
     parse_mappings(|buffer| file.read(buffer), visit)
+}
+
+pub(super) fn open_maps() -> io::Result<RawFile> {
+    // `/proc/self` is empty once the main thread has exited; `thread-self` needs Linux 3.17.
+    RawFile::open(c"/proc/thread-self/maps").or_else(|_| RawFile::open(c"/proc/self/maps"))
 }
 
 /// Parses what `read` yields. A malformed line is an error, so that no mapping is overlooked.
@@ -76,7 +80,11 @@ pub fn parse_line(line: &[u8]) -> Option<Mapping<'_>> {
         executable: execute == b'x',
         shared: share == b's',
         offset: number(fields.next()?, 16)?,
-        inode: number(fields.nth(1)?, 10)?,
+        device: {
+            let mut parts = fields.next()?.splitn(2, |&byte| byte == b':');
+            libc::makedev(number(parts.next()?, 16)? as u32, number(parts.next()?, 16)? as u32)
+        },
+        inode: number(fields.next()?, 10)?,
         name: fields.next().unwrap_or_default().trim_ascii_start(),
     })
 }

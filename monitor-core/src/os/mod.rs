@@ -1,8 +1,10 @@
 //! Thin layers over the kernel and the allocator, which never abort the process.
 
 pub(crate) mod changes;
+pub(crate) mod descriptors;
 pub(crate) mod heap;
 pub(crate) mod hmm;
 pub(crate) mod kernel;
 pub(crate) mod maps;
+pub(crate) mod query;
 pub(crate) mod shared;

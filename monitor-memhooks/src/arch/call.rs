@@ -12,8 +12,11 @@ pub(crate) enum Call {
     Shmat,
     Shmdt,
     RemapFilePages,
-    /// Changes no page, but every other patcher needs it.
+    /// Every other patcher needs it, and before Linux 5.19 it can lead to a change of pages.
     Mprotect,
+    PkeyMprotect,
+    /// It changes no page itself, but makes a ring through which advice can be given.
+    IoUringSetup,
     /// The multiplexer through which POWER's libc makes System V calls.
     #[cfg(target_arch = "powerpc64")]
     Ipc,
@@ -33,18 +36,37 @@ pub(crate) static IS_HOOKED: [bool; NUMBER_LIMIT] = {
     table
 };
 
-/// The libc crate lacks these two on POWER.
-#[cfg(target_arch = "powerpc64")]
-const SHMAT_AND_SHMDT: (libc::c_long, libc::c_long) = (397, 398);
-#[cfg(not(target_arch = "powerpc64"))]
-const SHMAT_AND_SHMDT: (libc::c_long, libc::c_long) = (libc::SYS_shmat, libc::SYS_shmdt);
+// The libc crate lacks these on POWER.
+cfg_select! {
+    target_arch = "powerpc64" => {
+        const SHMAT: libc::c_long = 397;
+        const SHMDT: libc::c_long = 398;
+        const PKEY_MPROTECT: libc::c_long = 386;
+    }
+    _ => {
+        use libc::{SYS_pkey_mprotect as PKEY_MPROTECT, SYS_shmat as SHMAT, SYS_shmdt as SHMDT};
+    }
+}
+
+/// What a call could do if nobody heard it. The milder comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Effect {
+    /// It could drop pages, but would leave the mappings as they are.
+    Discards,
+    Anything,
+}
 
 impl Call {
+    pub(crate) fn effect(self) -> Effect {
+        match self {
+            Self::Madvise | Self::ProcessMadvise | Self::IoUringSetup => Effect::Discards,
+            _ => Effect::Anything,
+        }
+    }
+
     /// Like the kernel, this ignores the upper half of the register.
     #[inline]
     pub(crate) const fn from_number(number: usize) -> Option<Self> {
-        const SHMAT: libc::c_long = SHMAT_AND_SHMDT.0;
-        const SHMDT: libc::c_long = SHMAT_AND_SHMDT.1;
         Some(match number as u32 as libc::c_long {
             libc::SYS_mmap => Self::Mmap,
             libc::SYS_munmap => Self::Munmap,
@@ -56,6 +78,8 @@ impl Call {
             SHMDT => Self::Shmdt,
             libc::SYS_remap_file_pages => Self::RemapFilePages,
             libc::SYS_mprotect => Self::Mprotect,
+            PKEY_MPROTECT => Self::PkeyMprotect,
+            libc::SYS_io_uring_setup => Self::IoUringSetup,
             #[cfg(target_arch = "powerpc64")]
             libc::SYS_ipc => Self::Ipc,
             _ => return None,

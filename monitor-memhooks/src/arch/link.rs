@@ -42,19 +42,23 @@ pub(crate) type Intercept = unsafe extern "C-unwind" fn(&Request, &Link) -> isiz
 pub(crate) struct Link {
     magic: [u8; 16],
     stub: usize,
+    /// What the stub calls: `intercept`, or a function that keeps more registers around that.
+    entry: Intercept,
     intercept: Intercept,
     is_hooked: &'static [bool; NUMBER_LIMIT],
-    /// The address in libc after the system call.
+    /// The address after the system call.
     resume: usize,
     next: Option<&'static Link>,
 }
 
 /// Changes whenever `Link`, `Request` or the set of hooked calls does.
-const MAGIC: [u8; 16] = *b"mrcache hook v1\0";
+const MAGIC: [u8; 16] = *b"mrcache hook v2\0";
 
 impl Link {
     /// The offsets of the fields, for the code that is written in assembly.
     pub(super) const STUB_AT: usize = offset_of!(Self, stub);
+    pub(super) const ENTRY_AT: usize = offset_of!(Self, entry);
+    #[cfg(target_arch = "x86_64")]
     pub(super) const INTERCEPT_AT: usize = offset_of!(Self, intercept);
     pub(super) const IS_HOOKED_AT: usize = offset_of!(Self, is_hooked);
     #[cfg(not(target_arch = "x86_64"))]
@@ -62,11 +66,12 @@ impl Link {
 
     pub(crate) fn new(
         stub: usize,
+        entry: Intercept,
         intercept: Intercept,
         resume: usize,
         next: Option<&'static Link>,
     ) -> Self {
-        Self { magic: MAGIC, stub, intercept, is_hooked: &IS_HOOKED, resume, next }
+        Self { magic: MAGIC, stub, entry, intercept, is_hooked: &IS_HOOKED, resume, next }
     }
 
     /// The link at `addr`, if there is one.

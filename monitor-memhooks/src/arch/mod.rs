@@ -1,6 +1,7 @@
 //! All that depends on the processor. Each module provides the names that are imported below.
 
 pub(crate) mod call;
+pub(crate) mod findings;
 pub(crate) mod link;
 
 use call::Call;
@@ -19,14 +20,21 @@ mod words;
 pub(crate) use native::DIVERSION_LEN;
 /// How many bytes of a wrapper's entry another patcher's jump is sure to start in.
 pub(crate) use native::ENTRY_LEN;
+/// What the stub calls at a site in such code, if it must keep more registers there than in libc.
+pub(crate) use native::careful_entry;
 /// Makes a system call, and returns its result or the negated error. It is not itself a site.
 pub(crate) use native::enter_kernel;
 /// The sites in some code, in rising order. A pure function of the bytes.
 pub(crate) use native::find_sites;
+/// The only addresses that the jump at a site can lead to, given its original bytes and their
+/// address, if the instruction there is too short to make room for all of the jump.
+pub(crate) use native::forced_targets;
 /// Makes what was stored to a range visible to the fetching of instructions.
 pub(crate) use native::make_fetchable;
 /// Saves the registers that a system call keeps, and calls the link's `intercept`.
 pub(crate) use native::stub;
+/// The system calls that start in a part of some code other than libc's, given its functions.
+pub(crate) use native::survey;
 /// The code that a site jumps to, given its original bytes, their address, and the code's own.
 pub(crate) use native::trampoline;
 /// The length of a debugger's breakpoint, and whether some bytes of that length are one.
@@ -43,7 +51,7 @@ pub(crate) struct Site {
     pub(crate) at: usize,
     /// Just past the system call.
     pub(crate) end: usize,
-    /// `None` in `syscall()`, where the caller chooses.
+    /// This is `None` in `syscall()`, where the caller chooses, and in code other than libc's.
     pub(crate) call: Option<Call>,
 }
 
@@ -92,15 +100,7 @@ impl Trampoline {
     }
 }
 
-/// The offsets at which `needle` occurs. libc's search is fast in a debug build too.
+/// The offsets at which `needle` occurs.
 fn occurrences<'a>(code: &'a [u8], needle: &'a [u8]) -> impl Iterator<Item = usize> + 'a {
-    let find = move |from: usize| {
-        let rest = code.get(from..)?;
-        // SAFETY: both are slices of the given lengths.
-        let found = unsafe {
-            libc::memmem(rest.as_ptr().cast(), rest.len(), needle.as_ptr().cast(), needle.len())
-        };
-        (!found.is_null()).then(|| found as usize - code.as_ptr() as usize)
-    };
-    std::iter::successors(find(0), move |last| find(last + 1))
+    memchr::memmem::find_iter(code, needle)
 }

@@ -1,9 +1,13 @@
 //! What aarch64 and ppc64le share: every instruction is one aligned little-endian word, so the
 //! system call itself gives way to the jump.
 
+use super::findings::{Findings, Numbers};
+use super::link::Intercept;
 use super::{SearchError, Site, Trampoline, occurrences};
 use crate::arch::call::Call;
+use monitor_core::AddrRange;
 use monitor_core::internal::heap::{self, NoMemory};
+use std::ops::Range;
 
 pub(super) const WORD: usize = 4;
 /// How far from a system call its number may be loaded.
@@ -33,6 +37,21 @@ pub(super) struct Isa {
     pub(super) decode: fn(u32) -> Meaning,
     /// The site in the `syscall()` that starts at an offset, if that is what starts there.
     pub(super) filter_site: fn(&[u8], usize) -> Option<Site>,
+    /// Whether an instruction of no other meaning may write to the register for the number.
+    pub(super) may_change_number: fn(u32) -> bool,
+}
+
+/// This follows the call in `enter_kernel`, in every copy of this library. Surveys pass over that.
+const OWN_MARK: u32 = u32::from_le_bytes(*b"mrch");
+
+/// The stub keeps every register already.
+pub(crate) fn careful_entry() -> Option<Intercept> {
+    None
+}
+
+/// Every instruction has room for a jump.
+pub(crate) fn forced_targets(_: &[u8], _: usize) -> Option<AddrRange> {
+    None
 }
 
 pub(super) fn word_at(code: &[u8], offset: usize) -> Option<u32> {
@@ -81,6 +100,47 @@ impl Isa {
             Some([_, second]) => Err(SearchError::UnknownCode { offset: second.at }),
             None => Ok(sites),
         }
+    }
+
+    /// Nothing is patched outside libc on these processors, so this only tells which calls matter.
+    /// A call is harmless if the instructions that run straight into it load a number that is not
+    /// hooked, and no path from the load of a hooked one joins them.
+    pub(super) fn survey(&self, code: &[u8], within: Range<usize>) -> Result<Findings, NoMemory> {
+        let mut findings = Findings::default();
+        let searched = &code[within.start..code.len().min(within.end + WORD - 1)];
+        for encoding in self.system_calls {
+            let needle = encoding.to_le_bytes();
+            for call in occurrences(searched, &needle).map(|at| within.start + at) {
+                let is_ours = (1..=4).any(|n| word_at(code, call + n * WORD) == Some(OWN_MARK));
+                if call % WORD == 0 && !is_ours {
+                    findings.add(call, self.numbers(code, call)?, [])?;
+                }
+            }
+        }
+        Ok(findings)
+    }
+
+    fn numbers(&self, code: &[u8], call: usize) -> Result<Numbers, NoMemory> {
+        let around = (call.saturating_sub(NEIGHBOURHOOD)..call + NEIGHBOURHOOD).step_by(WORD);
+        let words = around.filter_map(|offset| Some((offset, word_at(code, offset)?)));
+        let mut numbers = Numbers::UNKNOWN;
+        for (_, word) in words.clone().take_while(|&(offset, _)| offset < call) {
+            numbers = match (self.decode)(word) {
+                Meaning::Number(number) => Numbers::default().with(number),
+                Meaning::Other if !(self.may_change_number)(word) => numbers,
+                Meaning::Branch { is_conditional: true, .. } => numbers,
+                Meaning::SystemCall if cfg!(target_arch = "aarch64") => numbers,
+                _ => Numbers::UNKNOWN,
+            };
+        }
+        for (offset, word) in words {
+            if let Meaning::Number(number) = (self.decode)(word)
+                && self.calls_reached(code, offset)?.contains(&call)
+            {
+                numbers = numbers.with(number);
+            }
+        }
+        Ok(numbers)
     }
 
     /// Each offset, once, that lies in the neighbourhood of a system call.

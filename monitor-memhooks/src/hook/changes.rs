@@ -8,22 +8,27 @@
 //! A discard frees no address, so it gets only the second notice. Allocators discard often.
 
 use super::pending::Pending;
-use super::tripwire;
+use super::{known, news, tripwire};
 use crate::arch;
 use crate::arch::call::Call;
 use crate::sys::kernel::{self, Outcome};
-use monitor_core::internal::{before_munmap, discards, read_file, segment_at};
-use monitor_core::{AddrRange, Cause, Event, notify, page_size};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use monitor_core::internal::{
+    before_munmap, discards, is_making_harmless_ring, mprotect_moves_pinned_pages, read_file,
+    segment_at,
+};
+use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Makes the call. It must be used exactly once.
 type Proceed<'a> = &'a mut dyn FnMut() -> Outcome;
 
 static DEFAULT_HUGE_PAGE: AtomicUsize = AtomicUsize::new(arch::LARGEST_HUGE_PAGE);
+static MPROTECT_MOVES_PAGES: AtomicBool = AtomicBool::new(true);
 
 /// Looks up what the event path cannot. Not itself on that path.
-pub(crate) fn learn_page_sizes() {
+pub(crate) fn learn_about_the_kernel() {
     page_size();
+    MPROTECT_MOVES_PAGES.store(mprotect_moves_pinned_pages(), Relaxed);
     let mut buffer = [0; 8192];
     let text = read_file(c"/proc/meminfo", &mut buffer).unwrap_or_default();
     let field = text.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
@@ -49,6 +54,7 @@ pub(super) fn observe(call: Pending<'_>) -> isize {
     } else if number == libc::SYS_mmap && flags as i32 & KIND == libc::MAP_ANONYMOUS {
         let raw = call.proceed();
         let Ok(addr) = kernel::outcome(raw) else { return raw };
+        known::mapped(pages(addr, len), backing(third, flags));
         (raw, addr, Cause::Mapped)
     } else {
         return observe_any(call);
@@ -62,6 +68,7 @@ fn before_unmapping(addr: usize, len: usize) {
     let range = pages(addr, len);
     report(range, Cause::Unmapped);
     if addr & (page_size() - 1) == 0 && len != 0 {
+        known::unmapping(range);
         before_munmap(range);
     }
 }
@@ -91,11 +98,12 @@ fn observe_other(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
         Call::Brk => brk(a, proceed),
         Call::Shmat => shmat(a, b, c, proceed),
         Call::Shmdt => shmdt(a, proceed),
-        Call::RemapFilePages => _ = replacing(pages(a, b), proceed),
-        Call::Mprotect => {
-            tripwire::on_protection_change(pages(a, b));
-            _ = proceed();
-            tripwire::on_protection_change(pages(a, b));
+        Call::RemapFilePages => _ = replacing(pages(a, b), Backing::Other, proceed),
+        Call::Mprotect | Call::PkeyMprotect => mprotect(pages(a, b), c, proceed),
+        Call::IoUringSetup => {
+            if proceed().is_ok() && !is_making_harmless_ring() {
+                news::on_ring_made();
+            }
         }
         #[cfg(target_arch = "powerpc64")]
         Call::Ipc => ipc(args, proceed),
@@ -105,6 +113,32 @@ fn observe_other(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
 #[inline(always)]
 fn pages(addr: usize, len: usize) -> AddrRange {
     AddrRange::saturating(addr, len).to_pages()
+}
+
+/// What an `mmap` with these arguments makes.
+#[inline(always)]
+fn backing(protection: usize, flags: usize) -> Backing {
+    const KIND: i32 = libc::MAP_TYPE | libc::MAP_ANONYMOUS;
+    if flags as i32 & KIND != libc::MAP_PRIVATE | libc::MAP_ANONYMOUS {
+        Backing::Other
+    } else if is_accessible(protection) {
+        Backing::Anonymous
+    } else {
+        Backing::Reserved
+    }
+}
+
+#[inline(always)]
+fn is_accessible(protection: usize) -> bool {
+    protection as i32 & (libc::PROT_READ | libc::PROT_WRITE) != 0
+}
+
+/// The record comes first, so that the misses which the notice causes find it up to date.
+fn report_mapped(range: AddrRange, backing: Backing) {
+    if !range.is_empty() {
+        known::mapped(range, backing);
+        report(range, Cause::Mapped);
+    }
 }
 
 fn between(start: usize, end: usize) -> AddrRange {
@@ -132,10 +166,13 @@ fn around(range: AddrRange, cause: Cause, proceed: Proceed<'_>) -> Outcome {
 }
 
 /// For a call that maps over `range`. If it fails it may still have unmapped what was there.
-fn replacing(range: AddrRange, proceed: Proceed<'_>) -> Outcome {
+fn replacing(range: AddrRange, backing: Backing, proceed: Proceed<'_>) -> Outcome {
     report(range, Cause::Unmapped);
     let outcome = proceed();
-    report(range, if outcome.is_ok() { Cause::Mapped } else { Cause::Unmapped });
+    match outcome {
+        Ok(_) => report_mapped(range, backing),
+        Err(_) => report(range, Cause::Unmapped),
+    }
     outcome
 }
 
@@ -156,13 +193,36 @@ fn mmap(&[addr, len, protection, flags, fd, _]: &[usize; 6], proceed: Proceed<'_
         })
     };
     let len = huge_page.map_or(len, |size| round_up(len, size));
+    let backing = backing(protection, flags);
     let outcome = if is_fixed {
-        replacing(pages(addr, len), proceed)
+        replacing(pages(addr, len), backing, proceed)
     } else {
-        proceed().inspect(|&addr| report(pages(addr, len), Cause::Mapped))
+        proceed().inspect(|&addr| report_mapped(pages(addr, len), backing))
     };
-    if is_file && protection as i32 & libc::PROT_EXEC != 0 && outcome.is_ok() {
+    if is_file
+        && protection as i32 & libc::PROT_EXEC != 0
+        && let Ok(addr) = outcome
+    {
         tripwire::on_code_mapped(fd as u32);
+        // What is shared can be written at any time, as generated code is, so reading it is no use.
+        if !has(libc::MAP_SHARED) {
+            news::on_code_mapped(addr);
+        }
+    }
+}
+
+#[inline(never)]
+fn mprotect(range: AddrRange, protection: usize, proceed: Proceed<'_>) {
+    tripwire::on_protection_change(range);
+    if proceed().is_ok() {
+        known::protected(range, is_accessible(protection));
+    } else {
+        // The call may have failed half way.
+        known::mapped(range, Backing::Other);
+    }
+    tripwire::on_protection_change(range);
+    if MPROTECT_MOVES_PAGES.load(Relaxed) {
+        report(range, Cause::Discarded);
     }
 }
 
@@ -175,12 +235,18 @@ fn mremap(&[old, old_len, new_len, flags, target, _]: &[usize; 6], proceed: Proc
     let source = pages(old.saturating_add(kept), old_len.saturating_sub(kept));
     let target = pages(target, if flags as i32 & libc::MREMAP_FIXED != 0 { new_len } else { 0 });
 
+    // A length of zero copies a shared mapping.
+    let is_anonymous = old_len != 0 && known::Known.is_anonymous(pages(old, old_len));
+    let backing = if is_anonymous { Backing::Anonymous } else { Backing::Other };
+
+    known::unmapping(source);
     report(target, Cause::Unmapped);
     match around(source, Cause::Unmapped, proceed) {
-        Ok(new) if may_move => report(pages(new, new_len), Cause::Mapped),
-        Ok(new) => {
-            report(between(new.saturating_add(old_len), new.saturating_add(new_len)), Cause::Mapped)
-        }
+        Ok(new) if may_move => report_mapped(pages(new, new_len), backing),
+        Ok(new) => report_mapped(
+            between(new.saturating_add(old_len), new.saturating_add(new_len)),
+            backing,
+        ),
         Err(_) => report(target, Cause::Unmapped),
     }
 }
@@ -194,8 +260,10 @@ fn brk(wanted: usize, proceed: Proceed<'_>) {
     // The page that the break lies in stays.
     let page_end = |addr| round_up(addr, page_size());
     let old = kernel::program_break().map_or(usize::MAX, page_end);
-    if let Ok(new) = around(between(page_end(wanted), old), Cause::Unmapped, proceed) {
-        report(between(old, page_end(new)), Cause::Mapped);
+    let dropped = between(page_end(wanted), old);
+    known::unmapping(dropped);
+    if let Ok(new) = around(dropped, Cause::Unmapped, proceed) {
+        report_mapped(between(old, page_end(new)), Backing::Anonymous);
     }
 }
 
@@ -206,10 +274,10 @@ fn shmat(id: usize, addr: usize, flags: usize, proceed: Proceed<'_>) {
     // `SHM_RND` rounds down to a page. Without the size the call all but surely fails.
     let addr = addr & !(page_size() - 1);
     let target = pages(addr, if replaces { size.unwrap_or(1) } else { 0 });
-    if let Ok(addr) = replacing(target, proceed) {
+    if let Ok(addr) = replacing(target, Backing::Other, proceed) {
         // A segment of huge pages is mapped beyond its stated size.
         let range = size.filter(|_| !replaces).map(|size| pages(addr, size));
-        report(range.unwrap_or_else(|| segment_at(addr)), Cause::Mapped);
+        report_mapped(range.unwrap_or_else(|| segment_at(addr)), Backing::Other);
     }
 }
 

@@ -4,19 +4,22 @@
 //! unwind or jump out of it. The call has then not returned, and gets no notice after it.
 
 mod changes;
+pub(crate) mod known;
+pub(crate) mod news;
 mod pending;
 pub(crate) mod tripwire;
 
-pub(crate) use changes::learn_page_sizes;
+pub(crate) use changes::learn_about_the_kernel;
 
 use crate::arch;
 use crate::arch::link::{Link, Request};
 use pending::Pending;
 
 /// The link that leads a site to this copy's hook, and from there to the `next` copy's. The
-/// program goes on at the address `resume`.
-pub(crate) fn link(resume: usize, next: Option<&'static Link>) -> Link {
-    Link::new(arch::stub as *const () as usize, intercept, resume, next)
+/// program goes on at the address `resume`. A site that `is_foreign` lies in code other than libc's.
+pub(crate) fn link(resume: usize, next: Option<&'static Link>, is_foreign: bool) -> Link {
+    let entry = is_foreign.then(arch::careful_entry).flatten().unwrap_or(intercept);
+    Link::new(arch::stub as *const () as usize, entry, intercept, resume, next)
 }
 
 /// # Safety

@@ -29,7 +29,8 @@ impl Guard {
             let last = text.range().end() - WORD;
             text.sites().iter().map(move |(site, _)| last.min(text.range().start() + site.at))
         });
-        let entries = wrappers.entries().flat_map(|at| (at..at + arch::ENTRY_LEN).step_by(WORD));
+        let entries =
+            wrappers.entries().into_iter().flat_map(|at| (at..at + arch::ENTRY_LEN).step_by(WORD));
         let mut addresses = heap::collect(patches.chain(entries))?;
         addresses.sort_unstable();
         addresses.dedup();

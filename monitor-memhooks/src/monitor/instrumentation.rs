@@ -2,9 +2,8 @@
 
 use crate::refusal::because;
 use crate::sys::maps::with_mappings;
-use crate::sys::wrappers::symbol;
 use monitor_core::Refusal;
-use monitor_core::internal::Mapping;
+use monitor_core::internal::{Library, Mapping};
 use std::ffi::CStr;
 
 const SANITIZERS: [(&CStr, &str); 5] = [
@@ -19,7 +18,7 @@ pub(crate) fn refuse_if_present() -> Result<(), Refusal> {
     let is_valgrinds = |mapping: &Mapping<'_>| {
         mapping.name.split(|&byte| byte == b'/').any(|name| name.starts_with(b"vgpreload_"))
     };
-    let sanitizer = SANITIZERS.iter().find(|(name, _)| symbol(libc::RTLD_DEFAULT, name).is_some());
+    let sanitizer = SANITIZERS.iter().find(|(name, _)| Library::GLOBAL.address(name).is_some());
     let tool = match sanitizer {
         Some(&(_, tool)) => tool,
         None if with_mappings(|mappings| Ok(mappings.iter().any(is_valgrinds)))? => "Valgrind",

@@ -6,33 +6,34 @@ mod guard;
 mod instrumentation;
 mod selftest;
 
-use crate::hook::{self, tripwire};
+use crate::hook::{self, known, news, tripwire};
 use crate::patch;
 use crate::patch::text::{self, Text};
-use crate::sys::loader::with_code_at_rest;
+use crate::survey::{self, Budget};
+use crate::sys::loader::{uncancellable, with_code_at_rest};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 use guard::Guard;
-use monitor_core::internal::{Mapping, heap, keep_library_loaded, nap, without_forks};
-use monitor_core::{AddrRange, Event, Monitor, Refusal, Role, Unwatchable, notify};
-use std::ffi::c_int;
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use monitor_core::internal::{Mapping, Published, heap, keep_library_loaded, nap};
+use monitor_core::{
+    AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
+};
 use std::time::Duration;
 
 const STOPPED: &str = "the hooks on libc are not installed, or could not be renewed after a change";
 
 pub(crate) struct Memhooks;
 
-/// The guard of hooks that passed the self-test, or null while the monitor is stopped. None is
+/// The guard of hooks that passed the self-test, or nothing while the monitor is stopped. None is
 /// ever freed: there is one for each change to libc's code.
-static GUARD: AtomicPtr<Guard> = AtomicPtr::new(null_mut());
+static GUARD: Published<Guard> = Published::empty();
+static RESIDENT: Published<Resident> = Published::empty();
 
-#[inline]
-fn current() -> Option<&'static Guard> {
-    // SAFETY: null, or a box that is never freed.
-    unsafe { GUARD.load(Acquire).as_ref() }
+/// The code that stays loaded. Its files are read only once, as they may be replaced later.
+struct Resident {
+    texts: Vec<Text>,
+    /// Whether the texts hold more than libc and the loader, and so have to be surveyed as well.
+    is_static: bool,
 }
 
 impl Monitor for Memhooks {
@@ -49,17 +50,48 @@ impl Monitor for Memhooks {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        match current() {
-            Some(guard) if guard.holds() => Ok(()),
-            broken => renew(broken),
+        match GUARD.get() {
+            Some(guard) if guard.holds() => {}
+            broken => renew(broken)?,
+        }
+        catch_up(Budget::START);
+        Ok(())
+    }
+
+    fn watch(&self, _: AddrRange, role: Role) -> Result<(), Unwatchable> {
+        if role != Role::Backup {
+            survey::note_reliance();
+        }
+        match GUARD.get() {
+            Some(guard) if guard.holds() || mend(guard) => {
+                catch_up(Budget::REQUEST);
+                Ok(())
+            }
+            _ => Err(Unwatchable::stopped(STOPPED)),
         }
     }
 
-    fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        match current() {
-            Some(guard) if guard.holds() || mend(guard) => Ok(()),
-            _ => Err(Unwatchable::stopped(STOPPED)),
-        }
+    fn resolve_doubt(&self) {
+        catch_up(Budget::REQUEST);
+    }
+
+    fn blind_spot(&self) -> Option<BlindSpot> {
+        survey::blind_spot()
+    }
+
+    fn known_mappings(&self) -> Option<&dyn KnownMappings> {
+        Some(&known::Known)
+    }
+}
+
+/// Surveys what has come into the process, if anything has.
+#[inline]
+fn catch_up(budget: Budget) {
+    if (!news::is_surveyed() || news::holds_up_hits())
+        && let Some(resident) = RESIDENT.get()
+    {
+        let hooked = if resident.is_static { &[] } else { &resident.texts[..] };
+        uncancellable(|| survey::step(hooked, budget));
     }
 }
 
@@ -74,9 +106,10 @@ fn mend(broken: &'static Guard) -> bool {
 #[cold]
 fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
     let outcome = uncancellable(install).and_then(|guard| Ok(heap::boxed(guard)?));
+    known::forget();
     // Calls may have gone unheard until now, even if the code is as it was by now. This is out
     // before any miss gets past the new guard, or is told that the monitor has stopped.
-    if broken.is_some() || current().is_some_and(|guard| !guard.holds()) {
+    if broken.is_some() || GUARD.get().is_some_and(|guard| !guard.holds()) {
         notify(Event::ANYTHING);
         match &outcome {
             Ok(_) => tracing::info!("libc's code has changed; the hooks still work"),
@@ -84,47 +117,33 @@ fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
         }
     }
     match outcome {
-        Ok(guard) => GUARD.store(heap::publish(guard), Release),
+        Ok(guard) => _ = GUARD.replace(Some(guard)),
         Err(reason) => {
             // If another thread has succeeded meanwhile, the monitor runs on under its guard.
-            let broken = broken.map_or(null_mut(), |guard| std::ptr::from_ref(guard).cast_mut());
-            _ = GUARD.compare_exchange(broken, null_mut(), AcqRel, Acquire);
+            broken.into_iter().for_each(|broken| GUARD.withdraw(broken));
             return Err(reason);
         }
     }
     Ok(())
 }
 
-/// Cancelling a thread unwinds it, which Rust does not allow for, and which would leave forks
-/// held off.
-fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-    }
-    let mut old = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old);
-    let result = body();
-    pthread_setcancelstate(old, &mut 0);
-    result
-}
-
 fn install() -> Result<Guard, Refusal> {
     instrumentation::refuse_if_present()?;
     keep_library_loaded()?;
-    let wrappers = without_forks(Wrappers::find)?;
-    hook::learn_page_sizes();
+    let wrappers = Wrappers::find()?;
+    hook::learn_about_the_kernel();
     let resident = resident(&wrappers)?;
     resident.iter().for_each(|text| tripwire::cover(text.range()));
     let trips = wait_for_other_patchers(resident)?;
 
+    let entries = wrappers.entries();
     // SAFETY: these stay loaded, and we have the lock.
-    with_code_at_rest(|mappings| unsafe { patch::apply(resident, &wrappers, mappings) })?;
+    with_code_at_rest(|mappings| Ok(unsafe { patch::apply(resident, &entries, mappings) }?))?;
     // Now that the loader is hooked, a library that this list misses trips the wire.
     with_code_at_rest(|mappings| {
         let others = text::others(mappings, resident)?;
         // SAFETY: these were listed under the lock, which we still have.
-        unsafe { patch::apply(&others, &wrappers, mappings) }
+        Ok(unsafe { patch::apply(&others, &entries, mappings) }?)
     })?;
 
     // The self-test vouches only for the bytes that were there before it began.
@@ -133,20 +152,18 @@ fn install() -> Result<Guard, Refusal> {
     Ok(guard)
 }
 
-/// The code that stays loaded. Its files are read only once, as they may be replaced later.
 fn resident(wrappers: &Wrappers) -> Result<&'static [Text], Refusal> {
-    static TEXTS: AtomicPtr<Vec<Text>> = AtomicPtr::new(null_mut());
-    if TEXTS.load(Acquire).is_null() {
-        with_code_at_rest(|mappings| {
-            if TEXTS.load(Acquire).is_null() {
-                let texts = heap::boxed(text::resident(mappings, wrappers.anchors())?)?;
-                TEXTS.store(heap::publish(texts), Release);
-            }
-            Ok(())
-        })?;
+    if let Some(resident) = RESIDENT.get() {
+        return Ok(&resident.texts);
     }
-    // SAFETY: it is set by now, to a box that is never freed.
-    Ok(unsafe { &*TEXTS.load(Acquire) })
+    with_code_at_rest(|mappings| match RESIDENT.get() {
+        Some(resident) => Ok(&resident.texts[..]),
+        None => {
+            let texts = text::resident(mappings, wrappers.anchors())?;
+            let resident = heap::boxed(Resident { texts, is_static: wrappers.is_static() })?;
+            Ok(&RESIDENT.get_or_set(resident).texts[..])
+        }
+    })
 }
 
 /// Another patcher changes one wrapper after another, and the first change sends every thread

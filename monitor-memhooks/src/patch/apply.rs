@@ -3,70 +3,89 @@
 //! Live code is never written to. A patched copy of each page takes the original's place through
 //! `mremap`, which the kernel makes atomic for every thread. So no processor can fetch half of a
 //! jump, even one that straddles a cache line or a page, and no page is made writable and
-//! executable. A jump replaces one whole instruction, so a thread may be anywhere at that moment.
+//! executable. A jump changes only one instruction, so a thread may be anywhere at that moment.
 
-use super::text::{Text, is_shortage};
+use super::text::{Original, Text, is_shortage};
+use crate::arch;
 use crate::arch::link::Link;
-use crate::arch::{self, Site};
 use crate::hook;
 use crate::refusal::{because, named};
 use crate::sys::file::File;
 use crate::sys::hardening::hardening_of;
 use crate::sys::kernel;
 use crate::sys::scratch::{Code, Scratch};
-use crate::sys::wrappers::Wrappers;
+use monitor_core::internal::heap::NoMemory;
 use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal, page_size};
-use std::fmt::Display;
 use std::io;
 
 /// Room for a link and its trampoline.
 const SLOT: usize = size_of::<Link>() + arch::LONGEST_TRAMPOLINE;
 const _: () = assert!(SLOT.is_multiple_of(align_of::<Link>()));
 
-/// A site that is not hooked yet, and the other copy of this library that has it, if any.
+/// A call that is not hooked yet, and the other copy of this library that has it, if any.
 struct Pending<'a> {
-    site: Site,
-    original: &'a [u8],
+    choices: &'a [Original],
     next: Option<&'static Link>,
 }
 
+/// Why nothing was patched.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// The process has run out of memory or descriptors, which may pass.
+    Shortage(Refusal),
+    Lasting(Refusal),
+}
+
+impl From<NoMemory> for Failure {
+    fn from(error: NoMemory) -> Self {
+        Self::Shortage(error.into())
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from((Failure::Shortage(why) | Failure::Lasting(why)): Failure) -> Self {
+        why
+    }
+}
+
 /// Pages to replace.
-struct Swap {
+struct Swap<'a> {
+    text: &'a Text,
     addr: usize,
     patched: Code,
     unpatched: Code,
 }
 
-/// Hooks whichever sites are not hooked yet.
+/// Hooks whichever sites are not hooked yet. Another patcher may have diverted the `entries`.
 ///
 /// # Safety
 ///
 /// The caller has the loader's lock, and the texts are among the `mappings` read under it.
 pub(crate) unsafe fn apply(
     texts: &[Text],
-    wrappers: &Wrappers,
+    entries: &[usize],
     mappings: &[Mapping<'_>],
-) -> Result<(), Refusal> {
+) -> Result<(), Failure> {
     let (mut trampolines, mut swaps) = (Vec::new(), Vec::new());
     for text in texts {
-        let pending = pending_sites(text, wrappers)?;
+        let pending = pending_sites(text, entries)?;
         if !pending.is_empty() {
-            let code = prepare(text, &pending, mappings, &mut swaps)
-                .map_err(|error| denied(named(text.path()), &error))?;
-            heap::push(&mut trampolines, code)?;
+            build_trampolines(text, &pending, mappings, &mut trampolines)
+                .and_then(|jumps| prepare(text, &jumps, mappings, &mut swaps))
+                .map_err(|error| denied(text, &error))?;
         }
     }
     let mut done = Vec::new();
-    done.try_reserve_exact(swaps.len()).map_err(heap::NoMemory::from)?;
-    for Swap { addr, patched, unpatched } in swaps {
+    done.try_reserve_exact(swaps.len()).map_err(NoMemory::from)?;
+    for Swap { text, addr, patched, unpatched } in swaps {
         // SAFETY: the pages differ only in whole instructions, and a jump does what it replaces.
         if let Err(error) = unsafe { patched.replace(addr) } {
             for (addr, unpatched) in done {
                 // SAFETY: likewise. Should this fail too, the hooks that stay are harmless.
                 _ = unsafe { Code::replace(unpatched, addr) };
             }
-            return Err(denied("libc", &error));
+            return Err(denied(text, &error));
         }
         // Once a jump has been live, a thread may be in its trampoline at any later time.
         trampolines.drain(..).for_each(std::mem::forget);
@@ -75,42 +94,53 @@ pub(crate) unsafe fn apply(
     Ok(())
 }
 
-fn denied(what: impl Display, error: &io::Error) -> Refusal {
+fn denied(text: &Text, error: &io::Error) -> Failure {
     let hint = match error.kind() {
         io::ErrorKind::PermissionDenied => "; a security policy forbids changing code",
         io::ErrorKind::AddrNotAvailable => "; no address within a jump's reach is free",
         _ => "",
     };
-    because(format_args!("cannot patch {what}: {}{hint}", heap::shown(error)))
+    let what = if text.is_foreign() { "the system calls" } else { "libc" };
+    let (path, shown) = (named(text.path()), heap::shown(error));
+    let why = because(format_args!("cannot patch {what} in {path}: {shown}{hint}"));
+    if is_shortage(error) { Failure::Shortage(why) } else { Failure::Lasting(why) }
 }
 
-fn pending_sites<'a>(text: &'a Text, wrappers: &Wrappers) -> Result<Vec<Pending<'a>>, Refusal> {
+fn pending_sites<'a>(text: &'a Text, entries: &[usize]) -> Result<Vec<Pending<'a>>, Failure> {
     let mut pending = Vec::new();
-    for &(site, ref original) in text.sites() {
+    for choices in text.sites().chunk_by(|a, b| a.0.end == b.0.end) {
+        // The last choice starts first, and so holds the others.
+        let Some((site, original)) = choices.last() else { continue };
         let addr = text.range().start() + site.at;
         let original = &original[..site.end - site.at];
         let mut loaded = [0; arch::LONGEST_TRAMPOLINE];
         let loaded = &mut loaded[..original.len()];
         read_loaded(addr, loaded);
-        let is_at_entry = |entry| addr.wrapping_sub(entry) < arch::DIVERSION_LEN;
-        let next = match link_behind(loaded, addr) {
-            None if loaded == original => None,
-            Some(link) if link.reaches_us() => continue,
-            Some(link) => Some(link),
+        let linked = choices.iter().find_map(|choice| {
+            let skip = choice.0.at - site.at;
+            Some((choice, link_behind(&loaded[skip..], addr + skip)?))
+        });
+        let is_at_entry = |entry: &usize| addr.wrapping_sub(*entry) < arch::DIVERSION_LEN;
+        let site = match linked {
+            None if loaded == original => Pending { choices, next: None },
+            Some((_, link)) if link.reaches_us() => continue,
+            Some((taken, link)) => {
+                Pending { choices: std::slice::from_ref(taken), next: Some(link) }
+            }
             // A wrapper that is diverted at its entry is for the self-test to judge. A breakpoint
             // diverts nothing, and the self-test would overlook one on `brk`.
-            None if wrappers.entries().any(is_at_entry) && !has_breakpoint(loaded, original) => {
+            None if entries.iter().any(is_at_entry) && !has_breakpoint(loaded, original) => {
                 continue;
             }
             None => {
-                return Err(because(format_args!(
+                return Err(Failure::Lasting(because(format_args!(
                     "a debugger or another patcher has changed {} at offset {:#x}",
                     named(text.path()),
                     text.offset() + site.at as u64,
-                )));
+                ))));
             }
         };
-        heap::push(&mut pending, Pending { site, original, next })?;
+        heap::push(&mut pending, site)?;
     }
     Ok(pending)
 }
@@ -126,36 +156,67 @@ fn link_behind(instruction: &[u8], addr: usize) -> Option<&'static Link> {
     let trampoline = arch::jump_target(instruction, addr)?;
     let link = trampoline.checked_sub(size_of::<Link>())?;
     (kernel::is_readable(link) && kernel::is_readable(trampoline)).then_some(())?;
-    // SAFETY: it is mapped, and stays so while libc jumps to it.
+    // SAFETY: it is mapped, and stays so while the site jumps to it.
     unsafe { Link::at(link) }
 }
 
-/// Builds the trampolines, which it returns, and the pages that jump to them.
-fn prepare(
+/// Where a jump goes, and its bytes.
+type Jump = (usize, [u8; arch::JUMP_LEN]);
+
+/// Builds a trampoline for each call, and returns the jumps that lead to them.
+fn build_trampolines(
     text: &Text,
     pending: &[Pending<'_>],
     mappings: &[Mapping<'_>],
-    swaps: &mut Vec<Swap>,
-) -> io::Result<Code> {
+    trampolines: &mut Vec<Code>,
+) -> io::Result<Vec<Jump>> {
     let base = text.range().start();
     let len = (pending.len() * SLOT).next_multiple_of(page_size());
     let mut slots = Scratch::near(text.range(), len, mappings)?;
     let mut jumps = Vec::new();
-    for (index, &Pending { site, original, next }) in pending.iter().enumerate() {
-        let link = slots.range().start() + index * SLOT;
-        let entry = link + size_of::<Link>();
-        // SAFETY: an aligned place in our own writable mapping.
-        unsafe { (link as *mut Link).write(hook::link(base + site.end, next)) };
-        let trampoline = arch::trampoline(original, base + site.at, entry);
-        slots.write(index * SLOT + size_of::<Link>(), trampoline.bytes());
-        heap::push(&mut jumps, (base + site.at, arch::jump(base + site.at, entry)))?;
+    for (index, &Pending { choices, next }) in pending.iter().enumerate() {
+        let build = |(site, original): &Original, memory: &mut Scratch, offset: usize| {
+            let link = memory.range().start() + offset;
+            let entry = link + size_of::<Link>();
+            // SAFETY: an aligned place in our own writable mapping.
+            unsafe {
+                (link as *mut Link).write(hook::link(base + site.end, next, text.is_foreign()))
+            };
+            let code = arch::trampoline(&original[..site.end - site.at], base + site.at, entry);
+            memory.write(offset + size_of::<Link>(), code.bytes());
+            (base + site.at, arch::jump(base + site.at, entry))
+        };
+        let mut jump = None;
+        for choice @ (site, original) in choices {
+            if let Some(window) = arch::forced_targets(original, base + site.at) {
+                let Some(mut page) = Scratch::within(window, base + site.at, mappings)? else {
+                    continue;
+                };
+                jump = Some(build(choice, &mut page, 0));
+                heap::push(trampolines, page.into_code(0)?)?;
+            } else {
+                jump = Some(build(choice, &mut slots, index * SLOT));
+            }
+            break;
+        }
+        heap::push(&mut jumps, jump.ok_or(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))?)?;
     }
+    heap::push(trampolines, slots.into_code(0)?)?;
+    Ok(jumps)
+}
 
+/// Makes the copies of the pages that have the `jumps` in them.
+fn prepare<'a>(
+    text: &'a Text,
+    jumps: &[Jump],
+    mappings: &[Mapping<'_>],
+    swaps: &mut Vec<Swap<'a>>,
+) -> io::Result<()> {
     let file = match File::open(text.path()) {
         Err(error) if is_shortage(&error) => return Err(error),
         other => other.ok(),
     };
-    let hardening = hardening_of(base)?;
+    let hardening = hardening_of(text.range().start())?;
     let pages_of = |addr: usize| AddrRange::saturating(addr, arch::JUMP_LEN).to_pages();
     for run in jumps.chunk_by(|a, b| pages_of(a.0).overlaps(pages_of(b.0))) {
         let pages = run.iter().fold(pages_of(run[0].0), |all, jump| all.hull(pages_of(jump.0)));
@@ -166,9 +227,9 @@ fn prepare(
         let is_open = |mapping: &Mapping<'_>| mapping.writable && mapping.range.overlaps(pages);
         let extra = hardening | if mappings.iter().any(is_open) { libc::PROT_WRITE } else { 0 };
         let (patched, unpatched) = (patched.into_code(extra)?, unpatched.into_code(extra)?);
-        heap::push(swaps, Swap { addr: pages.start(), patched, unpatched })?;
+        heap::push(swaps, Swap { text, addr: pages.start(), patched, unpatched })?;
     }
-    slots.into_code(0)
+    Ok(())
 }
 
 /// Where it can, the copy is a mapping of the same file, so that profilers and other copies of

@@ -3,4 +3,4 @@
 mod apply;
 pub(crate) mod text;
 
-pub(crate) use apply::apply;
+pub(crate) use apply::{Failure, apply};

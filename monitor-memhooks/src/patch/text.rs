@@ -8,6 +8,7 @@ use crate::refusal::{because, failed, named};
 use crate::sys::file::File;
 use crate::sys::maps::segments;
 use crate::sys::scratch::Scratch;
+use monitor_core::internal::heap::NoMemory;
 use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal};
 use std::io;
@@ -18,9 +19,14 @@ pub(crate) struct Text {
     path: Vec<u8>,
     /// Where the segment starts in the file.
     offset: u64,
-    /// Each site, with its original bytes and then zeroes.
-    sites: Vec<(Site, [u8; arch::LONGEST_TRAMPOLINE])>,
+    /// Sites with one end are choices, of which one is enough.
+    sites: Vec<Original>,
+    /// Whether it is code other than libc's, the loader's and their like.
+    is_foreign: bool,
 }
+
+/// A site, with its original bytes and then zeroes.
+pub(crate) type Original = (Site, [u8; arch::LONGEST_TRAMPOLINE]);
 
 /// The segments that contain the `anchors`, which are in objects that stay loaded.
 pub(crate) fn resident(
@@ -93,7 +99,7 @@ impl Text {
         self.offset
     }
 
-    pub(crate) fn sites(&self) -> &[(Site, [u8; arch::LONGEST_TRAMPOLINE])] {
+    pub(crate) fn sites(&self) -> &[Original] {
         &self.sites
     }
 
@@ -107,12 +113,26 @@ impl Text {
                 segment.offset + offset as u64,
             )),
         })?;
-        let sites = heap::collect(found.into_iter().map(|site| {
+        Ok(Self { is_foreign: false, ..Self::foreign(segment, 0, code, &found)? })
+    }
+
+    /// Sites in `code` other than libc's, which lies `start` bytes into the `segment`.
+    pub(crate) fn foreign(
+        segment: &Mapping<'_>,
+        start: usize,
+        code: &[u8],
+        sites: &[Site],
+    ) -> Result<Self, NoMemory> {
+        let sites = heap::collect(sites.iter().map(|site| {
             let mut original = [0; _];
             original[..site.end - site.at].copy_from_slice(&code[site.at..site.end]);
-            (site, original)
+            (Site { at: start + site.at, end: start + site.end, ..*site }, original)
         }))?;
         let path = heap::collect(segment.name.iter().copied())?;
-        Ok(Self { range: segment.range, path, offset: segment.offset, sites })
+        Ok(Self { range: segment.range, path, offset: segment.offset, sites, is_foreign: true })
+    }
+
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.is_foreign
     }
 }

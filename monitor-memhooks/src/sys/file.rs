@@ -2,6 +2,7 @@
 
 use super::kernel::try_call;
 use monitor_core::internal::heap::NoMemory;
+use monitor_core::internal::status_of;
 use std::io;
 
 /// A file that is open for reading.
@@ -21,6 +22,10 @@ impl File {
 
     pub(crate) fn descriptor(&self) -> usize {
         self.0
+    }
+
+    pub(crate) fn status(&self) -> io::Result<libc::stat> {
+        status_of(self.0 as i32)
     }
 
     /// Fills `buffer` from `offset` on, or as much of it as the file has. Returns how much.

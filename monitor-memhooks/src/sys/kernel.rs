@@ -91,15 +91,36 @@ pub(crate) fn page_size_at(addr: usize) -> usize {
 /// Copies the caller's words from `addr`, or returns `false` if they cannot be read.
 pub(crate) fn read_words(addr: usize, into: &mut [usize]) -> bool {
     let len = size_of_val(into);
-    let (local, remote) = ([into.as_mut_ptr() as usize, len], [addr, len]);
+    // SAFETY: any bytes make words.
+    read_memory(addr, unsafe { std::slice::from_raw_parts_mut(into.as_mut_ptr().cast(), len) })
+        == Ok(len)
+}
+
+/// Copies this process's bytes from `addr`, as far as they can be read. Returns how many.
+pub(crate) fn read_memory(addr: usize, into: &mut [u8]) -> Outcome {
+    let (local, remote) = ([into.as_mut_ptr() as usize, into.len()], [addr, into.len()]);
     // SAFETY: each pair has the layout of an `iovec`, and the local one is ours to write.
-    let copied = unsafe {
-        call(libc::SYS_gettid, []).and_then(|thread| {
-            let (local, remote) = (local.as_ptr() as usize, remote.as_ptr() as usize);
-            call(libc::SYS_process_vm_readv, [thread, local, 1, remote, 1])
-        })
+    unsafe {
+        let thread = call(libc::SYS_gettid, [])?;
+        let (local, remote) = (local.as_ptr() as usize, remote.as_ptr() as usize);
+        call(libc::SYS_process_vm_readv, [thread, local, 1, remote, 1])
+    }
+}
+
+/// The address at which the program began.
+pub(crate) fn entry_point() -> usize {
+    // SAFETY: no preconditions. The kernel always supplies this value.
+    unsafe { libc::getauxval(libc::AT_ENTRY) as usize }
+}
+
+/// How far the main thread's stack may grow, unless there is no limit.
+pub(crate) fn stack_limit() -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the structure is writable, and no limit is set.
+    _ = unsafe {
+        call(libc::SYS_prlimit64, [0, libc::RLIMIT_STACK as usize, 0, &raw mut limit as usize])
     };
-    copied == Ok(len)
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
 
 /// Whether the word at `addr` can be read. The kernel fetches a signal mask before it looks at

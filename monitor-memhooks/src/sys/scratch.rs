@@ -23,6 +23,53 @@ impl Scratch {
         Self::map(0, len, 0, file.descriptor(), offset)
     }
 
+    /// The first `len` bytes of a file, which may only be read.
+    pub(crate) fn view(file: &File, len: usize) -> io::Result<View> {
+        let (protection, flags) = (libc::PROT_READ as usize, libc::MAP_PRIVATE as usize);
+        // SAFETY: without `MAP_FIXED` nothing is replaced.
+        let addr =
+            unsafe { try_call(libc::SYS_mmap, [0, len, protection, flags, file.descriptor()]) }?;
+        Ok(View(Self(AddrRange::saturating(addr, len))))
+    }
+
+    pub(crate) fn into_view(self) -> View {
+        View(self)
+    }
+
+    /// Maps one page inside `window`, and within a jump's reach of `site`. The result is `None` if
+    /// there is no room.
+    pub(crate) fn within(
+        window: AddrRange,
+        site: usize,
+        mappings: &[Mapping<'_>],
+    ) -> io::Result<Option<Self>> {
+        /// The window may hold pages that were mapped after the list was read, our own among them.
+        const TRIES: usize = 64;
+        let heap_end = kernel::program_break().unwrap_or(0);
+        let mut start = 1 << 20;
+        for above in mappings {
+            let mut end = above.range.start().max(start);
+            if above.name == b"[stack]" {
+                // Without a limit, the stack is left half of the gap below it.
+                let limit = kernel::stack_limit().unwrap_or((end - start) / 2);
+                end = end.saturating_sub(limit.saturating_add(1 << 20));
+            }
+            let first = start.max(window.start()).next_multiple_of(page_size());
+            let last = end.min(window.end()).saturating_sub(page_size());
+            let is_for_heap = (start - 1..end).contains(&heap_end);
+            let is_near = |addr: &usize| addr.abs_diff(site) < arch::JUMP_REACH - page_size();
+            let places = (first..=last).step_by(page_size()).filter(is_near);
+            for addr in places.take(if is_for_heap { 0 } else { TRIES }) {
+                let scratch = Self::map(addr, page_size(), libc::MAP_ANONYMOUS, usize::MAX, 0)?;
+                if scratch.0.start() == addr {
+                    return Ok(Some(scratch));
+                }
+            }
+            start = start.max(above.range.end());
+        }
+        Ok(None)
+    }
+
     /// Maps `len` bytes within a jump's reach of all of `code`.
     pub(crate) fn near(code: AddrRange, len: usize, mappings: &[Mapping<'_>]) -> io::Result<Self> {
         let distance = |addr: usize| code.hull(AddrRange::saturating(addr, len)).len();
@@ -88,6 +135,16 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing points into it.
         _ = unsafe { try_call(libc::SYS_munmap, [self.0.start(), self.0.len()]) };
+    }
+}
+
+/// A mapping that is only read, and is unmapped when dropped.
+pub(crate) struct View(Scratch);
+
+impl View {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping is ours, and readable.
+        unsafe { std::slice::from_raw_parts(self.0.0.start() as *const u8, self.0.0.len()) }
     }
 }
 

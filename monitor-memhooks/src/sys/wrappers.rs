@@ -1,7 +1,8 @@
 //! The addresses of libc's memory functions: those that other patchers divert.
 
 use monitor_core::Refusal;
-use std::ffi::{CStr, c_void};
+use monitor_core::internal::Library;
+use std::ffi::CStr;
 
 /// One address for each function.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,31 +30,32 @@ pub(crate) struct Wrappers {
 impl Wrappers {
     /// Takes the dynamic loader's lock.
     pub(crate) fn find() -> Result<Self, Refusal> {
-        let loader = symbol(libc::RTLD_DEFAULT, c"_dl_allocate_tls");
-        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-        // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run. libc is never closed.
-        let libc = loader.map(|_| unsafe { libc::dlopen(c"libc.so.6".as_ptr(), flags) });
-        if libc.is_some_and(|handle| handle.is_null()) {
-            return Err(Refusal::new("the dynamic loader cannot open libc.so.6"));
-        }
+        let loader = symbol(Library::GLOBAL, c"_dl_allocate_tls");
+        let cannot = Refusal::new("the dynamic loader cannot open libc.so.6, or has no memory to");
+        let libc = loader.map(|_| Library::loaded(c"libc.so.6").ok_or(cannot)).transpose()?;
         Ok(Self { in_libc: Functions::of(libc), linked: Functions::of(None), loader })
     }
 
     /// The first byte of each of libc's functions.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn entries(&self) -> [usize; 9] {
         let Functions { mmap, munmap, mremap, madvise, shmat, shmdt, brk, sbrk, syscall } =
             self.in_libc;
-        [mmap, munmap, mremap, madvise, shmat, shmdt, brk, sbrk, syscall].into_iter()
+        [mmap, munmap, mremap, madvise, shmat, shmdt, brk, sbrk, syscall]
     }
 
     /// An address in each object that must be hooked and stays loaded: libc and the loader.
     pub(crate) fn anchors(&self) -> impl Iterator<Item = usize> {
-        self.entries().chain(self.loader)
+        self.entries().into_iter().chain(self.loader)
+    }
+
+    /// Whether libc is part of the program's own code.
+    pub(crate) fn is_static(&self) -> bool {
+        self.loader.is_none()
     }
 }
 
 impl Functions {
-    fn of(library: Option<*mut c_void>) -> Self {
+    fn of(library: Option<Library>) -> Self {
         let pick = |name, linked: *const ()| {
             library.and_then(|library| symbol(library, name)).unwrap_or(linked as usize)
         };
@@ -71,12 +73,6 @@ impl Functions {
     }
 }
 
-/// `dlsym`, leaving no message behind for the program's next `dlerror`.
-pub(crate) fn symbol(library: *mut c_void, name: &CStr) -> Option<usize> {
-    // SAFETY: the handle is open or a pseudo-handle, and the name is a C string.
-    unsafe {
-        let addr = libc::dlsym(library, name.as_ptr());
-        libc::dlerror();
-        (!addr.is_null()).then_some(addr as usize)
-    }
+fn symbol(library: Library, name: &CStr) -> Option<usize> {
+    library.address(name).map(|addr| addr.as_ptr() as usize)
 }

@@ -4,7 +4,8 @@
 
 mod sites;
 
-pub(crate) use sites::find_sites;
+pub(crate) use super::words::{careful_entry, forced_targets};
+pub(crate) use sites::{find_sites, survey};
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};
@@ -112,7 +113,7 @@ pub(crate) unsafe extern "C" fn stub() {
         ".endr",
         "mov x0, sp",
         "mov x1, x16",
-        "ldr x9, [x16, #{intercept}]",
+        "ldr x9, [x16, #{entry}]",
         "blr x9",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
         "ldr q\\n, [sp, #176 + 16 * \\n]",
@@ -132,7 +133,7 @@ pub(crate) unsafe extern "C" fn stub() {
         "ret",
         ".cfi_endproc",
         resume = const Link::RESUME_AT,
-        intercept = const Link::INTERCEPT_AT,
+        entry = const Link::ENTRY_AT,
     )
 }
 
@@ -147,6 +148,7 @@ pub(crate) unsafe extern "C-unwind" fn enter_kernel(request: &Request) -> isize 
         "ldp x0, x1, [x0]",
         "svc #0",
         "ret",
+        ".ascii \"mrch\"", // This is `OWN_MARK`.
         ".cfi_endproc",
     )
 }

@@ -6,7 +6,8 @@
 
 mod sites;
 
-pub(crate) use sites::find_sites;
+pub(crate) use super::words::{careful_entry, forced_targets};
+pub(crate) use sites::{find_sites, survey};
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};
@@ -135,7 +136,7 @@ pub(crate) unsafe extern "C" fn stub() {
         ".endr",
         "addi 3, 1, 32",
         "mr 4, 11",
-        "ld 12, {intercept}(11)",
+        "ld 12, {entry}(11)",
         "mtctr 12",
         "bctrl",
         "ld 2, 24(1)",
@@ -159,7 +160,7 @@ pub(crate) unsafe extern "C" fn stub() {
         "blr",
         ".cfi_endproc",
         resume = const Link::RESUME_AT,
-        intercept = const Link::INTERCEPT_AT,
+        entry = const Link::ENTRY_AT,
     )
 }
 
@@ -176,6 +177,7 @@ pub(crate) unsafe extern "C-unwind" fn enter_kernel(request: &Request) -> isize 
         "bnslr",
         "neg 3, 3",
         "blr",
+        ".ascii \"mrch\"", // This is `OWN_MARK`.
         ".cfi_endproc",
     )
 }

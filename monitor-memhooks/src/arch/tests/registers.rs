@@ -25,7 +25,7 @@ pub(super) fn hook_this_program() {
     let wrappers = Wrappers::find().unwrap();
     let patched = with_code_at_rest(|mappings| {
         let ours = text::resident(mappings, [native::probe as *const () as usize])?;
-        unsafe { patch::apply(&ours, &wrappers, mappings) }
+        Ok(unsafe { patch::apply(&ours, &wrappers.entries(), mappings) }?)
     });
     patched.unwrap();
 }

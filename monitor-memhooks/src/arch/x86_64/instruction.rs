@@ -1,7 +1,10 @@
 //! As much of an instruction's meaning as the search needs. The decoder does not allocate.
 
 use yaxpeax_arch::LengthedInstruction;
+use yaxpeax_x86::long_mode::behavior::AccessVisitor;
 use yaxpeax_x86::long_mode::{self, InstDecoder, Opcode, Operand, RegSpec, register_class};
+
+const LONGEST_INSTRUCTION: usize = 15;
 
 /// Where control goes after an instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,16 +79,87 @@ impl Instruction {
         Some((self.offset + self.len).wrapping_add_signed(distance as isize))
     }
 
+    /// The offset that a direct branch leads to. A call is no branch, because it comes back.
+    pub(super) fn branch_target(&self) -> Option<usize> {
+        self.target().filter(|_| self.opcode() != Opcode::CALL)
+    }
+
+    /// Whether it may be the jump of a `switch`. One through a pointer at a fixed place is the end
+    /// of a function that calls another.
+    pub(super) fn is_table_jump(&self) -> bool {
+        self.opcode() == Opcode::JMP && self.target().is_none() && !self.is_relative()
+    }
+
+    /// Whether the next instruction is never run straight after this one.
+    pub(super) fn ends_block(&self) -> bool {
+        use Opcode::*;
+        self.flow() == Flow::Away && !matches!(self.opcode(), CALL | SYSCALL | XABORT)
+    }
+
+    /// Whether assemblers fill the gaps between blocks with it.
+    pub(super) fn is_padding(&self) -> bool {
+        let swaps_itself = self.opcode() == Opcode::XCHG && self.operand(0) == self.operand(1);
+        swaps_itself || matches!(self.opcode(), Opcode::NOP | Opcode::INT)
+    }
+
+    /// Whether no ordinary program has it. About a third of what data decodes to is such.
+    pub(super) fn is_nonsense(&self) -> bool {
+        use Opcode::*;
+        let is_odd = |index| match self.operand(index) {
+            Operand::Register { reg } => reg.class() == register_class::S,
+            Operand::AbsoluteU64 { .. } => true,
+            _ => false,
+        };
+        match self.opcode() {
+            Invalid | IN | OUT | INS | OUTS | CLI | STI | CMC | STD | XLAT | ENTER | LODS => true,
+            RETF | CALLF | JMPF | IRET | IRETD | IRETQ | LOOPZ | LOOPNZ | SLDT | STR => true,
+            INT => self.constant(0) != Some(3),
+            RETURN => self.constant(0).is_some(),
+            // Zeroes and other small numbers decode to arithmetic on the byte that `rax` points to.
+            ADD | OR | ADC | SBB => {
+                let is_at_rax = |it| it == Operand::MemDeref { base: RegSpec::rax() };
+                let operands = [self.operand(0), self.operand(1)];
+                self.len == 2
+                    && operands.contains(&Operand::Register { reg: RegSpec::al() })
+                    && operands.into_iter().any(is_at_rax)
+            }
+            _ => is_odd(0) || is_odd(1),
+        }
+    }
+
+    /// Whether it may write to any part of a 64-bit `register`, named or not.
+    pub(super) fn may_change(&self, register: RegSpec) -> bool {
+        struct Watch(RegSpec, bool);
+        impl AccessVisitor for Watch {
+            fn register_write(&mut self, written: RegSpec) {
+                self.1 |= whole(written) == Some(self.0);
+            }
+            fn register_read(&mut self, _: RegSpec) {}
+            fn memory_read(&mut self, _: Option<u64>, _: u32) {}
+            fn memory_write(&mut self, _: Option<u64>, _: u32) {}
+        }
+        let mut watch = Watch(register, false);
+        // What the decoder cannot describe, such as `rep movs`, writes no numbered register unnamed.
+        match self.decoded.behavior().visit_accesses(&mut watch) {
+            Ok(()) => watch.1,
+            Err(_) => register.num() < 8 || self.writes(register),
+        }
+    }
+
     /// Whether it does the same at any other address.
     pub(crate) fn is_movable(&self) -> bool {
-        let is_relative = |index| match self.operand(index) {
+        self.flow() == Flow::Next && self.opcode() != Opcode::ENDBR64 && !self.is_relative()
+    }
+
+    /// Whether an operand's address is relative to the instruction's own.
+    fn is_relative(&self) -> bool {
+        (0..4).any(|index| match self.operand(index) {
             Operand::MemDeref { base }
             | Operand::Disp { base, .. }
             | Operand::MemDerefMasked { base, .. }
             | Operand::DispMasked { base, .. } => base == RegSpec::rip() || base == RegSpec::eip(),
             _ => false,
-        };
-        self.flow() == Flow::Next && self.opcode() != Opcode::ENDBR64 && !(0..4).any(is_relative)
+        })
     }
 
     /// Whether it names any part of a 64-bit `register` as an operand that it writes to.
@@ -95,6 +169,35 @@ impl Instruction {
                 && self.decoded.behavior().operand_access(index).is_some_and(|it| it.is_write())
         })
     }
+}
+
+/// The instructions that start in `start..end`.
+pub(super) fn decode_all(
+    code: &[u8],
+    start: usize,
+    end: usize,
+) -> impl Iterator<Item = Instruction> {
+    let at = move |offset| (offset < end.min(code.len())).then(|| Instruction::at(code, offset));
+    std::iter::successors(at(start), move |last| at(last.offset + last.len))
+}
+
+/// The start of an instruction, soon after `from`. One of any 15 offsets in a row is such a
+/// start, so where the decodings from all of them meet is one too.
+pub(super) fn boundary(code: &[u8], from: usize, limit: usize) -> usize {
+    if from == 0 {
+        return 0;
+    }
+    // Bit n is set if a decoding has reached `offset + n`.
+    let (mut offset, mut reached) = (from, (1_u32 << LONGEST_INSTRUCTION) - 1);
+    while reached != 1 && offset < limit {
+        if reached & 1 != 0 {
+            reached |= 1 << Instruction::at(code, offset).len;
+        }
+        reached >>= 1;
+        offset += 1;
+    }
+    // Two decodings can run side by side through a stretch of zeroes, where either will do.
+    if reached == 1 { offset } else { from }
 }
 
 fn decode(code: &[u8]) -> Option<(long_mode::Instruction, usize)> {

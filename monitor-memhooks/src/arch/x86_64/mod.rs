@@ -4,10 +4,15 @@
 //! in one and the link in the other. The stub therefore returns straight to libc, and unwinders
 //! see it as called from there.
 
+mod flow;
+mod foreign;
 pub(super) mod instruction;
 mod sites;
+mod vectors;
 
+pub(crate) use foreign::survey;
 pub(crate) use sites::find_sites;
+pub(crate) use vectors::careful_entry;
 
 use super::Trampoline;
 use crate::arch::call::NUMBER_LIMIT;
@@ -26,6 +31,23 @@ pub(crate) const LARGEST_HUGE_PAGE: usize = 1 << 30;
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const JMP: u8 = 0xe9;
+/// The most that a trampoline repeats.
+const LONGEST_RUN: usize = 64;
+/// A jump can replace an instruction this short. See [`forced_targets`].
+const SHORTEST_REPLACED: usize = 3;
+/// How [`enter_kernel`] makes its call, in every copy of this library. Surveys pass over it.
+const OWN_CALL: &[u8] = b"\x0f\x05\x0f\x1f\x80mrch";
+
+/// A jump that is longer than the instruction which it replaces overlaps the next one. A thread may
+/// be about to run that, so its bytes must stay as they are. They then form the top of the jump's
+/// distance, which leaves a window of 64 KiB or 16 MiB for the trampoline.
+pub(crate) fn forced_targets(original: &[u8], addr: usize) -> Option<AddrRange> {
+    let free = instruction::Instruction::at(original, 0).len - 1;
+    let mut lowest = *original.get(1..)?.first_chunk::<4>().filter(|_| free < 4)?;
+    lowest[..free].fill(0);
+    let start = (addr + JUMP_LEN).checked_add_signed(i32::from_le_bytes(lowest) as isize);
+    Some(start.map_or(AddrRange::saturating(0, 0), |it| AddrRange::saturating(it, 1 << (8 * free))))
+}
 
 pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
     let [a, b, c, d] = distance(from + JUMP_LEN, to);
@@ -68,9 +90,9 @@ pub(crate) fn make_fetchable(_: AddrRange) {}
 
 /// Keeps the status flags, the red zone, the general registers and `xmm0` to `xmm15`.
 ///
-/// Wider vector state is left to chance, which saves an `xsave`. No calling convention keeps it
-/// across a call, so only a site's own function could have it live; those are system-call
-/// wrappers and start-up code, which use none.
+/// It leaves wider vector state alone, which saves an `xsave`. No calling convention keeps that
+/// across a call, so only a site's own function could have it live. In libc those are system-call
+/// wrappers and start-up code, which use none. Sites elsewhere get [`careful_entry`].
 ///
 /// A call that is not hooked goes back to libc's own `syscall` instruction with the stack as it
 /// was, so `clone`, `vfork` and blocking calls behave as if nothing were patched.
@@ -117,7 +139,7 @@ pub(crate) unsafe extern "C" fn stub() {
         ".endr",
         "mov rdi, rsp",
         "mov rsi, r11",
-        "call [r11 + {intercept}]",
+        "call [r11 + {entry}]",
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
         "movaps xmm\\n, [rsp + 64 + 16 * \\n]",
         ".endr",
@@ -147,7 +169,7 @@ pub(crate) unsafe extern "C" fn stub() {
         ".cfi_endproc",
         limit = const NUMBER_LIMIT,
         is_hooked = const Link::IS_HOOKED_AT,
-        intercept = const Link::INTERCEPT_AT,
+        entry = const Link::ENTRY_AT,
     )
 }
 
@@ -160,6 +182,8 @@ pub(crate) unsafe fn enter_kernel(request: &Request) -> isize {
         asm!(
             "mov rax, [rax]",
             "syscall",
+            ".byte 0x0f, 0x1f, 0x80", // A long `nop`, whose operand completes `OWN_CALL`.
+            ".ascii \"mrch\"",
             inout("rax") std::ptr::from_ref(request) as usize + Request::NUMBER_AT => result,
             in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
             lateout("rcx") _, lateout("r11") _,

@@ -1,10 +1,10 @@
-//! Finding the sites in x86-64 code.
+//! Finding the sites in the x86-64 code of libc and its like.
 //!
 //! Only the neighbourhood of each `0f 05` is decoded, which keeps start-up short and needs no
 //! symbols or unwind tables.
 
-use super::instruction::{Flow, Instruction, whole};
-use super::{JUMP_LEN, SYSCALL};
+use super::instruction::{Flow, Instruction, boundary, decode_all, whole};
+use super::{JUMP_LEN, LONGEST_RUN, SYSCALL};
 use crate::arch::call::Call;
 use crate::arch::{SearchError, Site, occurrences};
 use monitor_core::internal::heap;
@@ -14,9 +14,6 @@ use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
 const LOOK_BACK: usize = 256;
 /// How far around a call to look for branches to it.
 const NEIGHBOURHOOD: usize = 512;
-/// The most that a trampoline repeats.
-const LONGEST_RUN: usize = 64;
-const LONGEST_INSTRUCTION: usize = 15;
 
 pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
     let (mut sites, mut lead) = (Vec::new(), Vec::new());
@@ -26,7 +23,7 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
         }
         let start = boundary(code, offset.saturating_sub(NEIGHBOURHOOD), offset);
         lead.clear();
-        heap::extend(&mut lead, decode(code, start, offset + 1))?;
+        heap::extend(&mut lead, decode_all(code, start, offset + 1))?;
         let Some((last, lead)) = lead.split_last() else { continue };
         if last.opcode() != Opcode::SYSCALL || last.offset != offset {
             continue;
@@ -43,7 +40,7 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
             continue;
         }
         let end = offset + SYSCALL.len();
-        let rest = decode(code, end, end + NEIGHBOURHOOD);
+        let rest = decode_all(code, end, end + NEIGHBOURHOOD);
         let at = patch_point(lead, rest, offset).ok_or(SearchError::UnknownCode { offset })?;
         heap::push(&mut sites, Site { at, end, call })?;
     }
@@ -64,31 +61,6 @@ fn may_load_hooked_number(mut bytes: &[u8]) -> bool {
         }
     }
     false
-}
-
-/// The instructions that start in `start..end`.
-fn decode(code: &[u8], start: usize, end: usize) -> impl Iterator<Item = Instruction> {
-    let at = move |offset| (offset < end.min(code.len())).then(|| Instruction::at(code, offset));
-    std::iter::successors(at(start), move |last| at(last.offset + last.len))
-}
-
-/// The start of an instruction, soon after `from`. One of any 15 offsets in a row is such a
-/// start, so where the decodings from all of them meet is one too.
-fn boundary(code: &[u8], from: usize, limit: usize) -> usize {
-    if from == 0 {
-        return 0;
-    }
-    // Bit n is set if a decoding has reached `offset + n`.
-    let (mut offset, mut reached) = (from, (1_u32 << LONGEST_INSTRUCTION) - 1);
-    while reached != 1 && offset < limit {
-        if reached & 1 != 0 {
-            reached |= 1 << Instruction::at(code, offset).len;
-        }
-        reached >>= 1;
-        offset += 1;
-    }
-    // Two decodings can run side by side through a stretch of zeroes, where either will do.
-    if reached == 1 { offset } else { from }
 }
 
 enum Number {

@@ -1,0 +1,205 @@
+//! The paths through a stretch of x86-64 code, and the numbers that they bring to a system call.
+
+use super::instruction::{Flow, Instruction, decode_all, whole};
+use crate::arch::findings::Numbers;
+use monitor_core::internal::heap::{self, NoMemory};
+use std::ops::Range;
+use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
+
+/// How control gets to an instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Arrival {
+    /// Nothing leads to it: it is padding between blocks.
+    Never,
+    /// A caller enters here.
+    Entry,
+    /// Direct branches and the flow of instructions lead here from an entry.
+    Direct,
+    /// No direct path leads here. It is a case of a jump table, a landing pad, or data.
+    SideEntry,
+    /// Direct paths lead here only from a side entry.
+    BehindSideEntry,
+}
+
+pub(super) struct Paths {
+    /// They are in rising order of their offsets.
+    instructions: Vec<Instruction>,
+    arrivals: Vec<Arrival>,
+    /// For each direct branch, the position of its target and then its own, sorted.
+    branches: Vec<(usize, usize)>,
+    indirect_jumps: Vec<usize>,
+    has_landing_pads: bool,
+    is_orderly: bool,
+}
+
+impl Paths {
+    /// Decodes the `parts`, which are in rising order. Each is entered at its start, unless another
+    /// part branches there.
+    pub(super) fn new(
+        code: &[u8],
+        parts: &[Range<usize>],
+        has_landing_pads: bool,
+    ) -> Result<Self, NoMemory> {
+        let instructions =
+            heap::collect(parts.iter().flat_map(|part| decode_all(code, part.start, part.end)))?;
+        let mut paths = Self {
+            arrivals: heap::filled(Arrival::Never, instructions.len())?,
+            is_orderly: !instructions.iter().any(Instruction::is_nonsense),
+            instructions,
+            branches: Vec::new(),
+            indirect_jumps: Vec::new(),
+            has_landing_pads,
+        };
+        for (from, instruction) in paths.instructions.iter().enumerate() {
+            match instruction.branch_target() {
+                Some(target) if parts.iter().any(|part| part.contains(&target)) => {
+                    match paths.position(target) {
+                        Some(to) => heap::push(&mut paths.branches, (to, from))?,
+                        None => paths.is_orderly = false,
+                    }
+                }
+                None if instruction.is_table_jump() => heap::push(&mut paths.indirect_jumps, from)?,
+                _ => {}
+            }
+        }
+        paths.branches.sort_unstable();
+        for part in parts {
+            let Some(first) = paths.position(part.start) else { continue };
+            if paths.branches_to(first).all(|from| part.contains(&paths.at(from).offset)) {
+                paths.spread(first, Arrival::Entry, Arrival::Direct)?;
+            }
+        }
+        for position in 0..paths.instructions.len() {
+            if paths.arrivals[position] == Arrival::Never && !paths.at(position).is_padding() {
+                paths.spread(position, Arrival::SideEntry, Arrival::BehindSideEntry)?;
+            }
+        }
+        Ok(paths)
+    }
+
+    /// Marks `first`, and all that it leads to and that has no mark yet.
+    fn spread(&mut self, first: usize, mark: Arrival, rest: Arrival) -> Result<(), NoMemory> {
+        self.arrivals[first] = mark;
+        let mut open = heap::collect([first])?;
+        while let Some(from) = open.pop() {
+            let target = self.at(from).branch_target().and_then(|target| self.position(target));
+            for to in target.into_iter().chain(self.runs_on(from).then_some(from + 1)) {
+                if self.arrivals[to] == Arrival::Never {
+                    self.arrivals[to] = rest;
+                    heap::push(&mut open, to)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn at(&self, position: usize) -> &Instruction {
+        &self.instructions[position]
+    }
+
+    /// The position of the instruction that starts at `offset`.
+    pub(super) fn position(&self, offset: usize) -> Option<usize> {
+        self.instructions.binary_search_by_key(&offset, |it| it.offset).ok()
+    }
+
+    pub(super) fn instructions(&self) -> &[Instruction] {
+        &self.instructions
+    }
+
+    /// Whether it all looks like a compiler's work: no instruction is nonsense, and no branch leads
+    /// into the middle of one.
+    pub(super) fn is_orderly(&self) -> bool {
+        self.is_orderly
+    }
+
+    /// Whether something can run the instruction. If not, it may be data in the midst of code.
+    pub(super) fn can_be_reached(&self, position: usize) -> bool {
+        matches!(self.arrivals[position], Arrival::Entry | Arrival::Direct)
+            || self.has_landing_pads
+            || !self.indirect_jumps.is_empty()
+    }
+
+    /// Whether the only way to the instruction is from the one before it.
+    pub(super) fn only_follows(&self, position: usize) -> bool {
+        matches!(self.arrivals[position], Arrival::Direct | Arrival::BehindSideEntry)
+            && self.branches_to(position).next().is_none()
+    }
+
+    fn runs_on(&self, from: usize) -> bool {
+        let (this, next) = (self.at(from), self.instructions.get(from + 1));
+        !this.ends_block() && next.is_some_and(|next| next.offset == this.offset + this.len)
+    }
+
+    fn branches_to(&self, to: usize) -> impl Iterator<Item = usize> {
+        let first = self.branches.partition_point(|branch| branch.0 < to);
+        self.branches[first..].iter().take_while(move |branch| branch.0 == to).map(|it| it.1)
+    }
+
+    /// What `rax` can hold at the system call at `position`. This follows the value backwards along
+    /// every path, through copies between registers, to the constants that it comes from.
+    pub(super) fn numbers(&self, position: usize) -> Result<Numbers, NoMemory> {
+        // Each instruction has a bit for each register that has been followed to its start.
+        let mut seen = heap::filled(0_u16, self.instructions.len())?;
+        let mut open = heap::collect([(position, RegSpec::rax())])?;
+        let mut numbers = Numbers::default();
+        while let Some((to, holder)) = open.pop() {
+            let bit = 1 << holder.num();
+            if seen[to] & bit != 0 {
+                continue;
+            }
+            seen[to] |= bit;
+            let tables = match self.arrivals[to] {
+                Arrival::Never => continue,
+                Arrival::Direct | Arrival::BehindSideEntry => &[][..],
+                Arrival::SideEntry if !self.has_landing_pads && !self.indirect_jumps.is_empty() => {
+                    &self.indirect_jumps
+                }
+                Arrival::Entry | Arrival::SideEntry => return Ok(Numbers::UNKNOWN),
+            };
+            let before = to.checked_sub(1).filter(|&from| self.runs_on(from));
+            for from in self.branches_to(to).chain(before).chain(tables.iter().copied()) {
+                match source(self.at(from), holder) {
+                    Source::Constant(number) => numbers = numbers.with(number),
+                    Source::Register(other) => heap::push(&mut open, (from, other))?,
+                    Source::Either(other) => {
+                        heap::extend(&mut open, [(from, other), (from, holder)])?;
+                    }
+                    Source::Unknown => return Ok(Numbers::UNKNOWN),
+                }
+            }
+        }
+        Ok(numbers)
+    }
+}
+
+/// Where a register's value after an instruction comes from.
+enum Source {
+    Constant(usize),
+    Register(RegSpec),
+    /// It is that register's, or the one that it had before.
+    Either(RegSpec),
+    Unknown,
+}
+
+fn source(instruction: &Instruction, holder: RegSpec) -> Source {
+    if instruction.flow() == Flow::Away && !instruction.ends_block() {
+        // Calls return their results in these. A compiler reads another register afterwards only
+        // if it knows that the call keeps it.
+        let is_result = holder == RegSpec::rax()
+            || holder == RegSpec::rdx() && instruction.opcode() != Opcode::SYSCALL;
+        return if is_result { Source::Unknown } else { Source::Register(holder) };
+    }
+    if !instruction.may_change(holder) {
+        return Source::Register(holder);
+    }
+    let (to, from) = (instruction.operand(0), instruction.operand(1));
+    let other = if let Operand::Register { reg } = from { whole(reg) } else { None };
+    match (instruction.opcode(), other, instruction.constant(1)) {
+        _ if to.width() < Some(4) => Source::Unknown,
+        (Opcode::MOV, Some(other), _) => Source::Register(other),
+        (Opcode::MOV, _, Some(number)) => Source::Constant(number as usize),
+        (Opcode::XOR, ..) if to == from => Source::Constant(0),
+        (opcode, Some(other), _) if opcode.is_cmovcc() => Source::Either(other),
+        _ => Source::Unknown,
+    }
+}
