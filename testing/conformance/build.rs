@@ -1,13 +1,19 @@
-//! Builds the library that a scenario loads and unloads.
+//! Builds the libraries that scenarios load.
 
 use std::{env, path::Path, process::Command};
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/ways/plugin.c");
-    let library = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join("plugin.so");
+    build("src/ways/plugin.c", "plugin.so", &[]);
+    build("src/unpatchable.c", "unpatchable.so", &["-O2", "-fno-asynchronous-unwind-tables"]);
+}
+
+fn build(source: &str, name: &str, flags: &[&str]) {
+    println!("cargo::rerun-if-changed={source}");
+    let library = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join(name);
     let status = Command::new(env::var_os("CC").unwrap_or("cc".into()))
-        .args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "src/ways/plugin.c", "-o"])
+        .args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", source, "-o"])
         .arg(library)
+        .args(flags)
         .status();
     assert!(status.expect("a C compiler is installed").success());
 }

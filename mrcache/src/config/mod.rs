@@ -17,14 +17,16 @@ enum Key {
     MaxBytes,
     Strict,
     Background,
+    TrustFiles,
 }
 
-const KEYS: [(Key, &str); 5] = [
+const KEYS: [(Key, &str); 6] = [
     (Key::Monitors, "monitors"),
     (Key::MaxEntries, "max_entries"),
     (Key::MaxBytes, "max_bytes"),
     (Key::Strict, "strict"),
     (Key::Background, "background"),
+    (Key::TrustFiles, "trust_files"),
 ];
 
 /// Where an option's value came from.
@@ -73,6 +75,7 @@ impl Setting<'_> {
             }
             Key::Strict => quantity::show_switch(f, config.strict),
             Key::Background => quantity::show_switch(f, config.background),
+            Key::TrustFiles => quantity::show_switch(f, config.trust_files),
         })
     }
 
@@ -91,6 +94,7 @@ impl Setting<'_> {
 /// | `max_bytes` | `512M`, `4GiB`, `1.5g`, a byte count, or `inf` | see [`with_max_bytes`](Self::with_max_bytes) |
 /// | `strict` | `on` or `off` | `off` |
 /// | `background` | `on` or `off` | `on` |
+/// | `trust_files` | `on` or `off` | `off` |
 ///
 /// ```
 /// let config = mrcache::Config::from_env()?.with_options("max_bytes = 4 GB, strict = on")?;
@@ -104,6 +108,7 @@ pub struct Config {
     max_bytes: Option<usize>,
     strict: bool,
     background: bool,
+    trust_files: bool,
     sources: [Source; KEYS.len()],
 }
 
@@ -116,6 +121,7 @@ impl Default for Config {
             max_bytes: None,
             strict: false,
             background: true,
+            trust_files: false,
             sources: [Source::Default; KEYS.len()],
         }
     }
@@ -159,8 +165,8 @@ impl Config {
 
     /// Chooses the monitors: names joined by `+`, `auto`, or `none`, which caches nothing.
     ///
-    /// `auto` takes the first of `memhooks`, `ucx` and `uffd` that starts, and each GPU monitor
-    /// once its driver is in use. A named monitor that cannot start is an error.
+    /// `auto` runs what this process needs, and serves uncached what that cannot cover. Named
+    /// monitors are trusted to hear every change, and one that cannot start is an error.
     pub fn with_monitors(mut self, monitors: &str) -> Result<Self, Error> {
         self.set("monitors", monitors, Source::Code, "")?;
         Ok(self)
@@ -191,6 +197,12 @@ impl Config {
         Self { background, ..self }.set_by_code(Key::Background)
     }
 
+    /// Vouches that no mapped file or shared memory is truncated, punched, or discarded through
+    /// another mapping, by any process. Such memory is then cached with no check on a hit.
+    pub fn with_trust_files(self, trust_files: bool) -> Self {
+        Self { trust_files, ..self }.set_by_code(Key::TrustFiles)
+    }
+
     /// Whether `strict` is on.
     pub fn is_strict(&self) -> bool {
         self.strict
@@ -207,6 +219,10 @@ impl Config {
     /// `None` if the cache shares the default bound.
     pub(crate) fn max_bytes(&self) -> Option<usize> {
         self.max_bytes
+    }
+
+    pub(crate) fn trusts_files(&self) -> bool {
+        self.trust_files
     }
 
     pub(crate) fn has_background(&self) -> bool {
@@ -262,6 +278,9 @@ impl Config {
             }
             Key::Strict => {
                 self.strict = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
+            }
+            Key::TrustFiles => {
+                self.trust_files = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
             }
             Key::Background => {
                 self.background = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?

@@ -48,7 +48,8 @@ impl Instance {
             .map_err(failed("cannot prepare for forks"))?;
         let exit = ExitHook::get().map_err(failed("cannot create a pthread key"))?;
         barrier::choose();
-        let monitors = Monitors::start(config.monitors(), config.is_strict())?;
+        let monitors =
+            Monitors::start(config.monitors(), config.is_strict(), config.trusts_files())?;
         let limits = Limits {
             entries: config.max_entries(),
             bytes: config.max_bytes().unwrap_or_else(default_max_bytes),

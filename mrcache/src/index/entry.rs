@@ -26,7 +26,7 @@ const PHASE: u64 = 0b111 << 4;
 /// A hit must ask a monitor, or pass a real fence. The quick paths do neither.
 const CARE: u64 = 1 << 7;
 const CHECK_SHIFT: u32 = 8;
-const ONE_HOLDER: u64 = 1 << 10;
+const ONE_HOLDER: u64 = 1 << 11;
 const ONE_LIFE: u64 = 1 << 37;
 /// A count that reaches this stays there, and the entry is leaked.
 const HOLDERS: u64 = ONE_LIFE - ONE_HOLDER;
@@ -105,10 +105,11 @@ impl State {
 
     #[inline]
     pub(crate) fn check(self) -> Check {
-        match self.0 >> CHECK_SHIFT & 0b11 {
+        match self.0 >> CHECK_SHIFT & 0b111 {
             0 => Check::Nothing,
             1 => Check::Backup,
             2 => Check::Sole,
+            3 => Check::File,
             _ => Check::Device,
         }
     }

@@ -5,13 +5,16 @@ use crate::terms::Uncached;
 /// What a hit must do before it may trust a live entry. Only entries with equal checks merge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Check {
-    /// Nothing, because every event is published before the call that caused it returns.
+    /// Nothing, because every event is published before the call that caused it returns. Only
+    /// while something is holding hits must such a hit be confirmed, as a monitor may be in doubt.
     #[default]
     Nothing,
     /// Wait if a monitor that backs up the hooks is publishing events at this moment.
     Backup,
     /// Wait until the deferred monitors have published every event.
     Sole,
+    /// Ask the kernel whether the mapped file has changed, and then do as for other memory.
+    File,
     /// Ask the driver whether the allocation is still there.
     Device,
 }

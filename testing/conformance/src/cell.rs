@@ -97,7 +97,8 @@ impl Cell {
             load_ucx()?;
         }
         enter_process(self.allocator, WATCHDOG)?;
-        let mut trial = Trial::new(self.backend, self.set, self.scenario.route, self.expected());
+        self.set.restrict();
+        let mut trial = Trial::new(self.backend, self.set, self.scenario, self.expected());
         match trial.open() {
             Err(Setback::Skip(why))
                 if trial.expected == Outcome::Refused && why.contains("did not hear") =>

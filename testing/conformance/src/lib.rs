@@ -8,6 +8,7 @@ mod cell;
 mod child;
 mod coverage;
 mod judge;
+mod library;
 mod monitor_set;
 mod outcome;
 mod route;

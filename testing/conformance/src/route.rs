@@ -1,8 +1,14 @@
 //! The routes by which a memory call reaches the kernel.
 
+use crate::library::load;
 use io_uring::{IoUring, opcode};
 use libc::c_long;
 use std::io;
+use std::sync::OnceLock;
+
+type MakeCall = unsafe extern "C" fn(c_long, &[usize; 6]) -> isize;
+
+static UNPATCHABLE: OnceLock<MakeCall> = OnceLock::new();
 
 /// How a call is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,8 +19,13 @@ pub(crate) enum Route {
     Syscall,
     /// The program's own instruction.
     Inline,
+    /// An instruction that cannot be patched, in a library that is loaded after the cache has opened.
+    Unpatchable,
     /// `IORING_OP_MADVISE`.
     Uring,
+    /// An instruction that the hooks neither hear nor know of. Scenarios set the scene with it, so
+    /// that only the call which they are about can give notice.
+    Unheard,
 }
 
 impl Route {
@@ -23,12 +34,28 @@ impl Route {
             Self::Libc => "libc",
             Self::Syscall => "syscall",
             Self::Inline => "inline",
+            Self::Unpatchable => "unpatchable",
             Self::Uring => "io_uring",
+            Self::Unheard => "unheard",
         }
     }
 
-    pub(crate) fn is_through_libc(self) -> bool {
-        matches!(self, Self::Libc | Self::Syscall)
+    pub(crate) fn is_heard_by_hooks(self) -> bool {
+        matches!(self, Self::Libc | Self::Syscall | Self::Inline)
+    }
+
+    /// Brings into the process what this route needs. Doing that later would retire every entry,
+    /// and so let a scenario pass whatever became of its call.
+    pub(crate) fn prepare(self) -> io::Result<()> {
+        if self == Self::Uring {
+            std::mem::forget(IoUring::new(1)?);
+        } else if self == Self::Unpatchable && UNPATCHABLE.get().is_none() {
+            let (_, function) =
+                load(include_bytes!(concat!(env!("OUT_DIR"), "/unpatchable.so")), c"make_call")?;
+            // SAFETY: the function has this type.
+            _ = UNPATCHABLE.set(unsafe { std::mem::transmute::<usize, MakeCall>(function) });
+        }
+        Ok(())
     }
 
     /// Makes system call `number`.
@@ -46,6 +73,8 @@ impl Route {
                 Self::Libc => from_libc(wrapper(number, args)),
                 Self::Syscall => from_libc(libc::syscall(number, a, b, c, d, e, f) as isize),
                 Self::Inline => inline(number, args),
+                Self::Unpatchable => UNPATCHABLE.get().expect("it is prepared")(number, &args),
+                Self::Unheard => unheard(number, args),
                 Self::Uring => {
                     assert_eq!(number, libc::SYS_madvise);
                     advise_through_a_ring(a, b, c)?
@@ -92,34 +121,44 @@ unsafe fn wrapper(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
     }
 }
 
-/// # Safety
-/// That of the call.
-#[allow(unused_variables, reason = "on other processors")]
-unsafe fn inline(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
-    let result;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller's promise, and the kernel's calling convention.
-    unsafe {
-        std::arch::asm!(
-            "syscall", inlateout("rax") number as isize => result,
-            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
-            lateout("rcx") _, lateout("r11") _, options(nostack),
-        );
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: as above.
-    unsafe {
-        std::arch::asm!(
-            "svc 0", in("x8") number, inlateout("x0") a => result,
-            in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f, options(nostack),
-        );
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    {
-        result = -libc::ENOSYS as isize;
-    }
-    result
+/// Defines a function that makes a system call with its own instruction, and the code to follow that on
+/// x86-64 and on aarch64.
+macro_rules! with_own_instruction {
+    ($name:ident, $after_syscall:literal, $after_svc:literal) => {
+        /// # Safety
+        /// That of the call.
+        #[allow(unused_variables, reason = "on other processors")]
+        unsafe fn $name(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
+            let result;
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the caller's promise, and the kernel's calling convention.
+            unsafe {
+                std::arch::asm!(
+                    "syscall", $after_syscall, inlateout("rax") number as isize => result,
+                    in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+                    lateout("rcx") _, lateout("r11") _, options(nostack),
+                );
+            }
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: as above.
+            unsafe {
+                std::arch::asm!(
+                    "svc 0", $after_svc, in("x8") number, inlateout("x0") a => result,
+                    in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f, options(nostack),
+                );
+            }
+            #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+            {
+                result = -libc::ENOSYS as isize;
+            }
+            result
+        }
+    };
 }
+
+with_own_instruction!(inline, "", "");
+// The hooks mark their own way into the kernel like this, and their search passes over it.
+with_own_instruction!(unheard, ".byte 0x0f, 0x1f, 0x80; .ascii \"mrch\"", "b .+8; .ascii \"mrch\"");
 
 /// # Safety
 /// That of `madvise`.

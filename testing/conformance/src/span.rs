@@ -3,12 +3,13 @@
 //! Nothing of Rust's lives in a span, and a slice of one lasts only for a check. That is why the
 //! calls here are not marked unsafe: the worst that a wrong scenario can do is to crash.
 
+use crate::library::new_memory_file;
 use crate::route::Route;
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, c_int, c_long};
 use mrcache::AddrRange;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use testkit::page_size;
 
@@ -39,12 +40,14 @@ impl Span {
 
     /// A buffer of private, anonymous memory.
     pub(crate) fn anonymous() -> io::Result<Self> {
-        Self::vacant_buffer().fill(Route::Inline)
+        Self::vacant_buffer().fill(Route::Unheard)
     }
 
-    /// A buffer that maps the start of `file`, with `MAP_SHARED` or `MAP_PRIVATE`.
+    /// A buffer that maps the start of `file`, with `MAP_SHARED` or `MAP_PRIVATE`. The file stays
+    /// open, so that a cache can check it.
     pub(crate) fn of_file(file: &File, sharing: c_int) -> io::Result<Self> {
-        Self::vacant_buffer().map(Route::Inline, sharing | MAP_FIXED_NOREPLACE, Some(file))
+        std::mem::forget(file.try_clone()?);
+        Self::vacant_buffer().map(Route::Unheard, sharing | MAP_FIXED_NOREPLACE, Some(file))
     }
 
     /// `count` pages from page `first`.
@@ -81,7 +84,7 @@ impl Span {
         Ok(Self { addr, ..self })
     }
 
-    /// Maps anonymous memory into a hole. Made inline, that tells no monitor anything.
+    /// Maps anonymous memory into a hole. Made unheard, that tells no monitor anything.
     pub(crate) fn fill(self, route: Route) -> io::Result<Self> {
         self.map(route, ANONYMOUS | MAP_FIXED_NOREPLACE, None)
     }
@@ -103,11 +106,7 @@ impl Span {
 
 /// A file in memory, twice as long as a buffer.
 pub(crate) fn memory_file() -> io::Result<File> {
-    // SAFETY: the name is a C string, and the descriptor is new.
-    let file = unsafe {
-        let fd = libc::memfd_create(c"scenario".as_ptr(), libc::MFD_CLOEXEC);
-        File::from_raw_fd(checked(fd)?)
-    };
+    let file = new_memory_file()?;
     file.set_len((2 * PAGES * page_size()) as u64)?;
     Ok(file)
 }

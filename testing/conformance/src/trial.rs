@@ -3,6 +3,7 @@
 use crate::monitor_set::MonitorSet;
 use crate::outcome::{Attempt, Outcome, Setback, require};
 use crate::route::Route;
+use crate::scenario::Scenario;
 use crate::span::Span;
 use crate::subject::{Backend, Pin, Subject};
 use std::io;
@@ -14,6 +15,7 @@ pub(crate) struct Trial {
     /// A race is given longer to show a gap that is known to be there.
     pub(crate) expected: Outcome,
     pub(crate) set: &'static MonitorSet,
+    is_on_a_file: bool,
     backend: &'static Backend,
     subject: Option<Box<dyn Subject>>,
 }
@@ -31,17 +33,18 @@ impl Trial {
     pub(crate) fn new(
         backend: &'static Backend,
         set: &'static MonitorSet,
-        route: Route,
+        scenario: Scenario,
         expected: Outcome,
     ) -> Self {
-        Self { route, expected, set, backend, subject: None }
+        let (route, is_on_a_file) = (scenario.route, scenario.way.is_on_a_file());
+        Self { route, expected, set, is_on_a_file, backend, subject: None }
     }
 
     /// Opens the cache, after closing any that is open.
     pub(crate) fn open(&mut self) -> Attempt<()> {
         self.close();
         self.subject = Some((self.backend.open)(self.set.options)?);
-        Ok(())
+        Ok(self.route.prepare()?)
     }
 
     pub(crate) fn close(&mut self) {
@@ -57,6 +60,10 @@ impl Trial {
         let subject = self.subject();
         subject.flush()?;
         let witness = subject.witness(span)?;
+        // An older kernel's stamp on a file proves nothing until the clock has ticked.
+        if self.is_on_a_file && self.set.is_default() {
+            std::thread::sleep(std::time::Duration::from_millis(25));
+        }
         let hits = subject.counters().hits;
         let is_cached = || subject.counters().hits > hits;
         for _ in (0..4).take_while(|_| !is_cached()) {

@@ -17,6 +17,7 @@ pub(crate) enum Memory {
     Shmem,
     /// A private mapping of a file on disk.
     DiskFile,
+    SharedAnonymous,
     SystemV,
 }
 
@@ -24,26 +25,30 @@ impl Memory {
     fn has_userfaultfd(self, linux: Linux) -> bool {
         match self {
             Self::Anonymous => true,
-            Self::Hugetlb | Self::Shmem => linux >= (5, 19),
+            Self::Hugetlb | Self::Shmem | Self::SharedAnonymous => linux >= (5, 19),
             Self::DiskFile => linux >= (6, 7),
             Self::SystemV => false,
         }
     }
 }
 
-/// Who can know of a change. The hooks can only if its route leads through libc.
+/// Who can know of a change. The hooks can only if its route leads through patched code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sign {
     /// There is a call, and the kernel reports it.
     Reported,
     /// The kernel's report is still on its way, so only a hit that asks for it is safe.
     ReportedLate,
+    /// The kernel keeps quiet about the call, but a hit can find another mapping in its place.
+    Replaced,
     /// There is a call, but the kernel keeps quiet.
     CallOnly,
     /// No call names the memory.
     Invisible,
     /// No monitor is needed.
     NotNeeded,
+    /// From this kernel on no monitor is needed. Before it, there is only the call.
+    NotNeededSince(Linux),
 }
 
 /// One way for pages to change.
@@ -68,7 +73,7 @@ impl Way {
         what: &'static str,
         act: fn(&mut Trial) -> Attempt,
     ) -> Self {
-        let routes = &[Route::Libc, Route::Syscall, Route::Inline];
+        let routes = &[Route::Libc, Route::Syscall, Route::Inline, Route::Unpatchable];
         let (memory, sign) = (Memory::Anonymous, Sign::Reported);
         Self { name, what, routes, memory, sign, is_ucxs: true, since: (0, 0), act }
     }
@@ -97,22 +102,41 @@ impl Way {
         Self { since: (major, minor), ..self }
     }
 
+    pub(crate) fn is_on_a_file(&self) -> bool {
+        matches!(self.memory, Memory::Shmem | Memory::DiskFile)
+    }
+
     /// What the promise comes to on a given kernel. `Stale` is a known gap.
     pub(crate) fn expected(&self, route: Route, set: &MonitorSet, linux: Linux) -> Outcome {
-        let watched = set.has_userfaultfd() && self.memory.has_userfaultfd(linux);
+        let hooked = set.has_hooks() && route.is_heard_by_hooks()
+            || set.needs_ucx() && route == Route::Libc && self.is_ucxs;
+        // Whether userfaultfd cannot count on hooks to report the reuse of an address.
+        let is_sole =
+            !set.has_hooks() || set.is_strict() || set.is_default() && route == Route::Unpatchable;
+        let oldest = match is_sole {
+            false => (0, 0),
+            true if set.is_default() => (5, 19),
+            true => (5, 15),
+        };
+        let watched = set.has_userfaultfd()
+            && self.memory.has_userfaultfd(linux)
+            && linux >= oldest
+            && !(set.is_default() && hooked);
         let is_cached = if set.is_strict() {
             watched && matches!(self.memory, Memory::Anonymous | Memory::Hugetlb)
+        } else if set.is_default() {
+            (hooked || watched) && !matches!(self.memory, Memory::SharedAnonymous | Memory::SystemV)
         } else {
             set.has_hooks() || watched || set.needs_ucx() || set.name == "manual"
         };
-        let hooked = set.has_hooks() && route.is_through_libc()
-            || set.needs_ucx() && route == Route::Libc && self.is_ucxs;
         let is_noticed = match self.sign {
             Sign::Reported => hooked || watched,
-            Sign::ReportedLate => hooked || watched && (!set.has_hooks() || set.is_strict()),
+            Sign::ReportedLate => hooked || watched && is_sole,
+            Sign::Replaced => hooked || watched && (set.is_default() || set.is_strict()),
             Sign::CallOnly => hooked,
-            Sign::Invisible => false,
+            Sign::Invisible => set.is_default(),
             Sign::NotNeeded => true,
+            Sign::NotNeededSince(since) => hooked || linux >= since,
         };
         match (is_cached, is_noticed) {
             _ if linux < self.since => Outcome::NotApplicable,

@@ -12,7 +12,8 @@ use std::fs::File;
 const MADV_GUARD_INSTALL: i32 = 102;
 const MADV_GUARD_REMOVE: i32 = 103;
 
-const ADVICE: &[Route] = &[Route::Libc, Route::Syscall, Route::Inline, Route::Uring];
+const ADVICE: &[Route] =
+    &[Route::Libc, Route::Syscall, Route::Inline, Route::Unpatchable, Route::Uring];
 
 pub(super) const WAYS: &[Way] = &[
     Way::new("dontneed", "`MADV_DONTNEED`", |trial| {
@@ -39,14 +40,14 @@ pub(super) const WAYS: &[Way] = &[
     .by(ADVICE),
     Way::new("dontneed-locked", "`MADV_DONTNEED_LOCKED`", |trial| {
         let span = Span::anonymous()?;
-        span.call(Route::Inline, libc::SYS_mlock, &[])?;
+        span.call(Route::Unheard, libc::SYS_mlock, &[])?;
         trial.judge(span, || span.advise(trial.route, libc::MADV_DONTNEED_LOCKED))
     })
     .by(ADVICE)
     .since(5, 18),
     Way::new("dontneed-thp", "`MADV_DONTNEED` of part of a transparent huge page", |trial| {
-        let page = Span::vacant(HUGE_PAGE).fill(Route::Inline)?;
-        page.advise(Route::Inline, libc::MADV_HUGEPAGE)?;
+        let page = Span::vacant(HUGE_PAGE).fill(Route::Unheard)?;
+        page.advise(Route::Unheard, libc::MADV_HUGEPAGE)?;
         trial.judge(page.pages(8, 2), || page.pages(9, 1).advise(trial.route, MADV_DONTNEED))
     })
     .by(ADVICE),
@@ -73,7 +74,7 @@ pub(super) const WAYS: &[Way] = &[
         let span = Span::anonymous()?;
         trial.judge(span, || {
             span.advise(trial.route, MADV_GUARD_INSTALL)?;
-            span.advise(Route::Inline, MADV_GUARD_REMOVE)
+            span.advise(Route::Unheard, MADV_GUARD_REMOVE)
         })
     })
     .by(ADVICE)

@@ -1,15 +1,13 @@
 //! Pages that the allocator, libc or the dynamic loader gives back on its own.
 
 use crate::allocator::trim;
-use crate::outcome::{Attempt, Setback, require};
+use crate::library::load;
+use crate::outcome::{Attempt, Setback};
 use crate::route::Route;
-use crate::span::{PAGES, Span, memory_file};
+use crate::span::{PAGES, Span};
 use crate::trial::Trial;
 use crate::way::Way;
-use std::ffi::CString;
 use std::hint::black_box;
-use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::thread;
 use testkit::page_size;
 
@@ -72,7 +70,7 @@ fn reuse(trial: &Trial, size: usize, count: usize, free: impl FnOnce(Vec<Vec<u8>
     }
     // An allocator that never takes an address twice has left it to others.
     let pages = span.range().to_pages();
-    Span { addr: pages.start(), len: pages.len() }.fill(Route::Inline)?;
+    Span { addr: pages.start(), len: pages.len() }.fill(Route::Unheard)?;
     primed.verdict()
 }
 
@@ -98,19 +96,13 @@ fn reused_stack(trial: &mut Trial) -> Attempt {
 }
 
 fn unloaded_library(trial: &mut Trial) -> Attempt {
-    let mut file = memory_file()?;
-    file.write_all(include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so")))?;
-    let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).expect("it has no NUL");
-    // SAFETY: the library has no code.
-    let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
-    require(!library.is_null(), "the library loads")?;
-    // SAFETY: the handle is open.
-    let buffer = unsafe { libc::dlsym(library, c"buffer".as_ptr()) } as usize;
+    let (library, buffer) =
+        load(include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so")), c"buffer")?;
     // The buffer's first page may be the file's.
     let span = Span { addr: buffer.next_multiple_of(page_size()), len: 0 }.pages(0, PAGES - 1);
     trial.judge(span, || {
         // SAFETY: nothing of the library is in use.
         unsafe { libc::dlclose(library) };
-        span.fill(Route::Inline)
+        span.fill(Route::Unheard)
     })
 }

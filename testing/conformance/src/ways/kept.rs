@@ -30,8 +30,8 @@ pub(super) const WAYS: &[Way] = &[
     })
     .on(Memory::Shmem),
     way("collapse", "`MADV_COLLAPSE`", |trial| {
-        let page = Span::vacant(HUGE_PAGE).fill(Route::Inline)?;
-        page.advise(Route::Inline, libc::MADV_NOHUGEPAGE)?;
+        let page = Span::vacant(HUGE_PAGE).fill(Route::Unheard)?;
+        page.advise(Route::Unheard, libc::MADV_NOHUGEPAGE)?;
         after(trial, page.pages(8, 2), || {
             page.advise(trial.route, libc::MADV_HUGEPAGE)?;
             let _refused = page.advise(trial.route, MADV_COLLAPSE);
@@ -46,7 +46,9 @@ pub(super) const WAYS: &[Way] = &[
             protect(libc::PROT_NONE)?;
             protect(libc::PROT_READ | libc::PROT_WRITE).map(drop)
         })
-    }),
+    })
+    .unknown_to_ucx()
+    .sign(Sign::NotNeededSince((5, 19))),
 ];
 
 fn after(trial: &Trial, span: Span, calls: impl FnOnce() -> io::Result<()>) -> Attempt {

@@ -35,12 +35,12 @@ pub(super) const WAYS: &[Way] = &[
         let span = Span::anonymous()?;
         trial.judge(span, || attach_segment(span, trial.route, libc::SHM_REMAP))
     })
-    .sign(Sign::CallOnly),
+    .sign(Sign::Replaced),
     Way::new("remap-file-pages", "`remap_file_pages`", |trial| {
         let span = Span::of_file(&memory_file()?, MAP_SHARED)?;
         trial.judge(span, || span.call(trial.route, libc::SYS_remap_file_pages, &[0, PAGES, 0]))
     })
     .on(Memory::Shmem)
     .unknown_to_ucx()
-    .sign(Sign::CallOnly),
+    .sign(Sign::Replaced),
 ];

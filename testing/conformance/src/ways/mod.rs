@@ -33,7 +33,7 @@ const HUGETLB: i32 = ANONYMOUS | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
 /// A hugetlb page, and a buffer in its second half: one that a short length does not reach.
 fn huge_page() -> Attempt<(Span, Span)> {
     let page = Span::vacant(HUGE_PAGE)
-        .map(Route::Inline, HUGETLB | libc::MAP_FIXED_NOREPLACE, None)
+        .map(Route::Unheard, HUGETLB | libc::MAP_FIXED_NOREPLACE, None)
         .map_err(no_huge_page)?;
     Ok((page, Span { addr: page.addr + HUGE_PAGE / 2, len: testkit::page_size() }))
 }

@@ -18,12 +18,12 @@ const ROUNDS: usize = 40;
 const ROUNDS_FOR_A_GAP: usize = 400;
 
 pub(super) const WAYS: &[Way] = &[
-    Way::new("race-unmap", "`munmap` by this route, racing an inline `mmap`", |trial| {
-        race(trial, trial.route, Route::Inline)
+    Way::new("race-unmap", "`munmap` by this route, racing an unheard `mmap`", |trial| {
+        race(trial, trial.route, Route::Unheard)
     })
     .sign(Sign::ReportedLate),
-    Way::new("race-map", "`mmap` by this route, racing an inline `munmap`", |trial| {
-        race(trial, Route::Inline, trial.route)
+    Way::new("race-map", "`mmap` by this route, racing an unheard `munmap`", |trial| {
+        race(trial, Route::Unheard, trial.route)
     })
     .by(&[Route::Libc, Route::Syscall])
     .sign(Sign::ReportedLate),
@@ -103,7 +103,7 @@ struct Gate {
 // SAFETY: it breaks the rule against waiting on purpose, but for a bounded time.
 unsafe impl InlineSubscriber for Gate {
     fn on_event(&self, _: Event) {
-        let is_mapped = self.span.call(Route::Inline, libc::SYS_msync, &[0]).is_ok();
+        let is_mapped = self.span.call(Route::Unheard, libc::SYS_msync, &[0]).is_ok();
         if !is_mapped && self.is_armed.swap(false, SeqCst) {
             self.has_closed.store(true, SeqCst);
             nap(Duration::from_millis(30));
@@ -118,5 +118,5 @@ fn held_notice(trial: &mut Trial) -> Attempt {
     trial.open()?; // Subscribers are called in order, so the cache must come second.
     let primed = trial.prime(span)?;
     let may = || gate.has_closed.load(SeqCst);
-    reuse_while_unmapping(trial, &primed, trial.route, Route::Inline, may)
+    reuse_while_unmapping(trial, &primed, trial.route, Route::Unheard, may)
 }

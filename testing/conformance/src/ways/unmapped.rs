@@ -1,4 +1,4 @@
-//! Pages that are unmapped. The hole is filled inline, so only the unmapping can give notice.
+//! Pages that are unmapped. The hole is filled unheard, so only the unmapping can give notice.
 
 use super::{HUGETLB, attach_segment, huge_page, no_huge_page};
 use crate::outcome::{Attempt, Outcome, Setback, require};
@@ -18,13 +18,13 @@ pub(super) const WAYS: &[Way] = &[
         let span = Span::anonymous()?;
         trial.judge(span, || {
             span.pages(2, 1).with_len(1).unmap(trial.route)?;
-            span.pages(2, 1).fill(Route::Inline)
+            span.pages(2, 1).fill(Route::Unheard)
         })
     }),
     Way::new("munmap-around", "`munmap` of a gigabyte around the buffer", |trial| {
         let around = Span::vacant(1 << 30);
-        let span = around.pages(777, PAGES).fill(Route::Inline)?;
-        trial.judge(span, || around.unmap(trial.route).and_then(|()| span.fill(Route::Inline)))
+        let span = around.pages(777, PAGES).fill(Route::Unheard)?;
+        trial.judge(span, || around.unmap(trial.route).and_then(|()| span.fill(Route::Unheard)))
     }),
     Way::new("munmap-shared", "`munmap` of a shared mapping", |trial| {
         let span = Span::of_file(&memory_file()?, libc::MAP_SHARED)?;
@@ -35,26 +35,27 @@ pub(super) const WAYS: &[Way] = &[
         let (page, span) = huge_page()?;
         let primed = trial.prime(span)?;
         page.unmap(trial.route)?;
-        page.map(Route::Inline, HUGETLB | libc::MAP_FIXED_NOREPLACE, None).map_err(no_huge_page)?;
+        page.map(Route::Unheard, HUGETLB | libc::MAP_FIXED_NOREPLACE, None)
+            .map_err(no_huge_page)?;
         primed.verdict()
     })
     .on(Memory::Hugetlb),
     Way::new(
         "munmap-then-libc",
-        "an inline `munmap`, after which libc maps the address",
+        "an unheard `munmap`, after which libc maps the address",
         |trial| {
             let span = Span::anonymous()?;
-            trial.judge(span, || span.unmap(Route::Inline).and_then(|()| span.fill(trial.route)))
+            trial.judge(span, || span.unmap(Route::Unheard).and_then(|()| span.fill(trial.route)))
         },
     )
     .by(&[Route::Libc, Route::Syscall]),
     Way::new("held-tail", "`munmap` of an entry's tail while its head is held", freed_tail),
     Way::new("brk", "a shrinking `brk`", shrinking_break),
     Way::new("shmdt", "`shmdt`", |trial| {
-        let span = attach_segment(Span::vacant_buffer(), Route::Inline, 0)?;
+        let span = attach_segment(Span::vacant_buffer(), Route::Unheard, 0)?;
         trial.judge(span, || {
             span.call(trial.route, libc::SYS_shmdt, &[])?;
-            span.fill(Route::Inline)
+            span.fill(Route::Unheard)
         })
     })
     .on(Memory::SystemV)
@@ -63,23 +64,23 @@ pub(super) const WAYS: &[Way] = &[
         let span = Span::anonymous()?;
         trial.judge(span, || {
             span.call(trial.route, libc::SYS_mremap, &[page_size(), 0])?;
-            span.pages(1, PAGES - 1).fill(Route::Inline)
+            span.pages(1, PAGES - 1).fill(Route::Unheard)
         })
     }),
     Way::new("mremap-source", "`mremap`, at its source", |trial| {
         let span = Span::anonymous()?;
         trial.judge(span, || {
             span.move_to(trial.route, Span::vacant_buffer(), 0)?;
-            span.fill(Route::Inline)
+            span.fill(Route::Unheard)
         })
     }),
     Way::new("mremap-grow", "a growing `mremap` that has to move", |trial| {
         let span = Span::anonymous()?;
-        span.pages(PAGES + 1, 1).fill(Route::Inline)?;
+        span.pages(PAGES + 1, 1).fill(Route::Unheard)?;
         trial.judge(span, || {
             let args = [2 * span.len, libc::MREMAP_MAYMOVE as usize];
             span.call(trial.route, libc::SYS_mremap, &args)?;
-            span.fill(Route::Inline)
+            span.fill(Route::Unheard)
         })
     }),
     Way::new("mremap-dontunmap", "`mremap` with `MREMAP_DONTUNMAP`", |trial| {
@@ -91,7 +92,7 @@ pub(super) const WAYS: &[Way] = &[
 
 fn replace(span: Span, route: Route) -> io::Result<Span> {
     span.unmap(route)?;
-    span.fill(Route::Inline)
+    span.fill(Route::Unheard)
 }
 
 fn freed_tail(trial: &mut Trial) -> Attempt {
@@ -124,7 +125,7 @@ fn shrinking_break(trial: &mut Trial) -> Attempt {
     // SAFETY: what lies above `span.addr` is ours. The last call only puts libc's record right.
     unsafe {
         trial.route.call(libc::SYS_brk, &[span.addr])?;
-        Route::Inline.call(libc::SYS_brk, &[end])?;
+        Route::Unheard.call(libc::SYS_brk, &[end])?;
         Route::Libc.call(libc::SYS_brk, &[end])?;
     }
     primed.verdict()
