@@ -19,6 +19,7 @@ pub fn render(report: &Report) -> String {
         "cache": {
             "error": report.cache.as_ref().err(),
             "monitors": opened.map_or(&[][..], |opened| &opened.monitors),
+            "blind_spot": opened.and_then(|opened| opened.blind_spot),
             "uncached": opened.and_then(|opened| opened.uncached.as_ref()),
         },
     });

@@ -13,15 +13,16 @@ const HELP: &str = "\
 Says which of mrcache's monitors and registrars work on this machine, why the others do not,
 and which settings are in force.
 
-Usage: mrcache-info [--json] [KEY=VALUE,...]
+Usage: mrcache-info [--json] [--load LIBRARY]... [KEY=VALUE,...]
 
 Arguments:
   KEY=VALUE,...  Options as a program would pass them. They override the MRCACHE_<KEY> variables.
 
 Options:
-      --json     Print one JSON object
-  -h, --help     Print this help
-  -V, --version  Print the version
+      --json          Print one JSON object
+      --load LIBRARY  Load a library first, to see what the monitors make of its code
+  -h, --help          Print this help
+  -V, --version       Print the version
 
 Exit status: 0 if a cache opens with these settings, 1 if not, 2 for a bad argument or variable.
 
@@ -44,7 +45,8 @@ fn main() -> ExitCode {
 
 fn run() -> Result<(String, ExitCode), String> {
     let (mut as_json, mut options) = (false, Vec::new());
-    for argument in std::env::args_os().skip(1) {
+    let mut arguments = std::env::args_os().skip(1);
+    while let Some(argument) = arguments.next() {
         match &*argument.to_string_lossy() {
             "-h" | "--help" => return Ok((HELP.into(), ExitCode::SUCCESS)),
             "-V" | "--version" => {
@@ -52,6 +54,12 @@ fn run() -> Result<(String, ExitCode), String> {
                 return Ok((version, ExitCode::SUCCESS));
             }
             "--json" => as_json = true,
+            "--load" => {
+                let name = arguments.next().ok_or("--load needs the name or path of a library")?;
+                // SAFETY: the user has asked for the library's constructors to run.
+                let library = unsafe { libloading::Library::new(name) };
+                std::mem::forget(library.map_err(|why| why.to_string())?);
+            }
             flag if flag.starts_with('-') => {
                 return Err(format!("unknown flag `{}`; try --help", flag.escape_debug()));
             }

@@ -1,6 +1,6 @@
 //! Finding out, by trying each thing.
 
-use mrcache::monitor::{Monitor, Role, page_size};
+use mrcache::monitor::{BlindSpot, Monitor, Role, Unheard, page_size};
 use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request};
 use mrcache_peers::Patcher;
 use uring_reg::Uring;
@@ -25,6 +25,8 @@ impl Finding {
 /// A cache that opened with the settings.
 pub struct Opened {
     pub monitors: Vec<&'static str>,
+    /// What the first of them cannot hear in this process.
+    pub blind_spot: Option<&'static str>,
     /// Why a page of the heap was not cached.
     pub uncached: Option<String>,
 }
@@ -71,11 +73,19 @@ impl Registrar for NoPins {
 }
 
 fn open(config: Config, page: AddrRange) -> Result<Opened, mrcache::Error> {
+    /// Each request reads more of the process's code, and this many read gigabytes of it.
+    const REQUESTS: usize = 100;
     let cache = Cache::new(NoPins, config)?;
-    let uncached = cache.acquire_addr(page.start(), page.len(), Access::LOCAL_WRITE)?.uncached();
+    let first =
+        || mrcache::available_monitors().find(|it| cache.monitors().next() == Some(it.name()));
+    let blind_spot = || first().and_then(Monitor::blind_spot);
+    let request = || cache.acquire_addr(page.start(), page.len(), Access::LOCAL_WRITE);
+    let is_unread = |_: &usize| blind_spot().is_some_and(|it| it.unheard() == Unheard::NotKnownYet);
+    (0..REQUESTS).take_while(is_unread).try_for_each(|_| request().map(drop))?;
     Ok(Opened {
+        uncached: request()?.uncached().map(|why| why.to_string()),
         monitors: cache.monitors().collect(),
-        uncached: uncached.map(|why| why.to_string()),
+        blind_spot: blind_spot().map(BlindSpot::reason),
     })
 }
 

@@ -61,7 +61,13 @@ fn verdict(report: &Report) -> String {
         Err(why) => format!("no cache opens: {why}"),
         Ok(opened) => match &opened.uncached {
             Some(why) => format!("host memory is served uncached: {why}"),
-            None => format!("host memory is cached, under {}", opened.monitors.join("+")),
+            None => {
+                let note = opened.blind_spot.zip(opened.monitors.first());
+                let note =
+                    note.map(|(why, first)| format!("\n  {first} alone misses calls: {why}"));
+                let monitors = opened.monitors.join("+");
+                format!("host memory is cached, under {monitors}{}", note.unwrap_or_default())
+            }
         },
     }
 }

@@ -59,10 +59,29 @@ fn both_forms_name_everything_and_give_a_reason_for_each_failure() {
     }
     assert_eq!(report["patchers"], json!([]));
     if everything_works() {
-        let cached = json!({ "error": null, "monitors": ["memhooks"], "uncached": null });
+        let cached = json!({ "error": null, "monitors": ["memhooks"], "blind_spot": null, "uncached": null });
         assert_eq!(report["cache"], cached);
         assert!(text.ends_with("host memory is cached, under memhooks\n"), "{text}");
     }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_library_that_makes_userfaultfd_necessary_is_named() {
+    if everything_works() {
+        let dir = testkit::scratch_dir("info");
+        let (source, library) = (dir.join("unmaps.s"), dir.join("libunmaps.so"));
+        std::fs::write(&source, "mov $11, %eax\nsyscall\nret\n").unwrap();
+        testkit::run(
+            testkit::cc().args(["-shared", "-Wl,-z,noexecstack", "-o"]).arg(&library).arg(source),
+        );
+        let load = || info(&["--load", library.to_str().unwrap()]);
+        let cache = &report(&mut load(), 0)["cache"];
+        assert_eq!(cache["monitors"], json!(["memhooks", "uffd"]));
+        assert!(cache["blind_spot"].as_str().unwrap().contains("libunmaps.so"), "{cache}");
+        assert!(output(&mut load(), 0).0.contains("libunmaps.so makes a system call of its own"));
+    }
+    assert!(output(&mut info(&["--load", "libnone.so"]), 2).1.contains("libnone.so"));
 }
 
 #[test]
