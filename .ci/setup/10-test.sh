@@ -1,4 +1,6 @@
 apt_install build-essential musl pkg-config
+# The programs that the default settings are tried on.
+apt_install gfortran golang-go libopenblas0-pthread liburing-dev python3-numpy
 conda_env ucx ucx=1.22
 # No test may be skipped, so the tests need what these parts install.
 for part in .ci/setup/*-{uffd,c,window,peers}.sh; do

@@ -1,0 +1,13 @@
+/* See probe.c. Each buffer has at least PROBE_LEN bytes. */
+#define PROBE_LEN 8192
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+int probe_is_fresh(char *buffer);
+int probe_is_cached(char *buffer);
+void probe_report(void);
+void probe_end_with_hits(char *buffer);
+#ifdef __cplusplus
+}
+#endif
