@@ -3,15 +3,13 @@
 use crate::sys::{self, Attribute::*, Cuda};
 use monitor_core::internal::{Library, note_hmm};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, State, combine, refusal};
-use std::ffi::CStr;
+use monitor_gpu::{Driver, Sonames, State, combine, refusal};
 
-// SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
-unsafe impl Driver for Cuda {
+impl Driver for Cuda {
     const NAME: &'static str = "cuda";
     const KIND: MemoryKind = MemoryKind::Cuda;
     const FILE_PREFIX: &'static str = "libcuda.so";
-    const SONAMES: &'static [&'static CStr] = &[c"libcuda.so.1"];
+    const SONAMES: Sonames = sys::SONAMES;
     // A discrete GPU, WSL, and Tegra old and new.
     const DEVICE_FILES: &'static [&'static str] =
         &["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"];

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+#[deny(unsafe_code)]
 mod driver;
 mod sys;
 

@@ -4,8 +4,11 @@
 use cuda_driver_sys as linked;
 use monitor_core::internal::Library;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
-use monitor_gpu::{adopt_dma_buf, function, refusal, required};
+use monitor_gpu::{Sonames, adopt_dma_buf, function, refusal, required};
 use std::ffi::{c_int, c_uint, c_void};
+
+// SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
+pub(crate) const SONAMES: Sonames = unsafe { Sonames::new(&[c"libcuda.so.1"]) };
 
 /// A `CUresult`.
 pub(crate) type Code = c_int;

@@ -125,25 +125,10 @@ impl<D: Driver> Binding<D> {
         if let Some(library) = library::loaded(D::FILE_PREFIX).next() {
             return self.bind(library?);
         }
-        let mut cause = None;
-        for soname in D::SONAMES {
-            // SAFETY: the driver vouches for its libraries.
-            match unsafe { Library::load(soname) } {
-                Ok(library) => return self.bind(library),
-                // The error for a library that is not there starts with the bare name.
-                Err(error) if error.as_bytes().starts_with(soname.to_bytes()) => {}
-                Err(error) => cause = Some(error),
-            }
-        }
-        let sonames = heap::joined(
-            || D::SONAMES.iter().map(|soname| soname.to_bytes().escape_ascii()),
-            " or ",
-        );
-        let cause = cause.unwrap_or_else(|| heap::text(format_args!("{sonames} was not found")));
-        Err(refusal!(
-            "no {} library ({cause}): install the driver, or add it to LD_LIBRARY_PATH",
-            D::KIND
-        ))
+        self.bind(D::SONAMES.load().map_err(|cause| {
+            let advice = "install the driver, or add it to LD_LIBRARY_PATH";
+            refusal!("no {} library ({cause}): {advice}", D::KIND)
+        })?)
     }
 
     fn bind(&self, library: Library) -> Result<&D, Refusal> {

@@ -1,9 +1,9 @@
 //! What differs between vendors.
 
+use crate::Sonames;
 use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use std::ffi::{CStr, c_int};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::ffi::c_int;
 
 /// How far a loaded driver has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,19 +21,15 @@ pub enum State {
 }
 
 /// A vendor's table of functions. None of its methods may initialise the driver.
-///
-/// # Safety
-///
-/// The constructors of the libraries in [`SONAMES`](Self::SONAMES) are fit to run on any thread.
-pub unsafe trait Driver: Sized + Send + Sync + 'static {
+pub trait Driver: Sized + Send + Sync + 'static {
     /// The monitor's name.
     const NAME: &'static str;
     /// The kind of its devices' memory.
     const KIND: MemoryKind;
     /// How the library's file name starts.
     const FILE_PREFIX: &'static str;
-    /// The names under which the library is installed, best first.
-    const SONAMES: &'static [&'static CStr];
+    /// The names under which the library is installed.
+    const SONAMES: Sonames;
     /// A machine with a device has one of these files. The usual one comes first.
     const DEVICE_FILES: &'static [&'static str];
 
@@ -73,29 +69,4 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
 
     /// Exports `range`, which starts inside `allocation`. Called only on a running driver.
     fn export(&self, allocation: &Allocation, range: AddrRange) -> Result<DmaBuf, Refusal>;
-}
-
-/// Takes over a descriptor that a driver has exported, and keeps it from programs that this one
-/// starts: they would hold the device's memory.
-///
-/// # Safety
-///
-/// `fd` is negative, or open and owned by nothing else.
-pub unsafe fn adopt_dma_buf(fd: c_int, offset: u64) -> Result<DmaBuf, Refusal> {
-    if fd < 0 {
-        return Err(Refusal::new("the driver exported a dma-buf without a descriptor"));
-    }
-    // SAFETY: the caller hands the descriptor over. Should the call be denied, it is still of use.
-    unsafe {
-        libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
-        Ok(DmaBuf::new(OwnedFd::from_raw_fd(fd), offset))
-    }
-}
-
-/// A `Refusal` with a formatted text. Without memory it says just that.
-#[macro_export]
-macro_rules! refusal {
-    ($($text:tt)*) => {
-        ::monitor_core::Refusal::new(::monitor_core::internal::heap::text(format_args!($($text)*)))
-    };
 }

@@ -1,7 +1,11 @@
 #![doc = include_str!("../README.md")]
 
+#[deny(unsafe_code)]
 mod binding;
+mod dma_buf;
+#[deny(unsafe_code)]
 mod driver;
+#[deny(unsafe_code)]
 mod exit;
 mod library;
 mod loads;
@@ -12,7 +16,16 @@ mod monitor;
 #[deny(unsafe_code)]
 mod watched;
 
-pub use driver::{Driver, State, adopt_dma_buf};
-pub use library::{loaded, required};
+pub use dma_buf::adopt_dma_buf;
+pub use driver::{Driver, State};
+pub use library::{Sonames, loaded, required};
 pub use mappings::combine;
 pub use monitor::GpuMonitor;
+
+/// A `Refusal` with a formatted text. Without memory it says just that.
+#[macro_export]
+macro_rules! refusal {
+    ($($text:tt)*) => {
+        ::monitor_core::Refusal::new(::monitor_core::internal::heap::text(format_args!($($text)*)))
+    };
+}

@@ -3,8 +3,39 @@
 use crate::refusal;
 use monitor_core::Refusal;
 use monitor_core::internal::Library;
-use monitor_core::internal::heap::NoMemory;
+use monitor_core::internal::heap::{self, NoMemory};
+use std::borrow::Cow;
 use std::ffi::{CStr, c_int, c_void};
+
+/// The names under which a driver's library is installed, best first.
+#[derive(Clone, Copy)]
+pub struct Sonames(&'static [&'static CStr]);
+
+impl Sonames {
+    /// # Safety
+    ///
+    /// The constructors of these libraries are fit to run at any time, on any thread.
+    pub const unsafe fn new(names: &'static [&'static CStr]) -> Self {
+        Self(names)
+    }
+
+    /// Loads the first that can be loaded, or says why none can.
+    pub(crate) fn load(self) -> Result<Library, Cow<'static, str>> {
+        let mut cause = None;
+        for name in self.0 {
+            // SAFETY: the promise made to `new`.
+            match unsafe { Library::load(name) } {
+                Ok(library) => return Ok(library),
+                // The error for a library that is not there starts with the bare name.
+                Err(error) if error.as_bytes().starts_with(name.to_bytes()) => {}
+                Err(error) => cause = Some(error),
+            }
+        }
+        let names = || self.0.iter().map(|name| name.to_bytes().escape_ascii());
+        let names = heap::joined(names, " or ");
+        Err(cause.unwrap_or_else(|| heap::text(format_args!("{names} was not found"))))
+    }
+}
 
 /// The loaded libraries whose file names start with `prefix`, in the order of their loading.
 /// The loader may need memory to open one.

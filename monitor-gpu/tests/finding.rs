@@ -3,20 +3,20 @@
 use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor};
 use monitor_core::{Refusal, Unwatchable};
-use monitor_gpu::{Driver, GpuMonitor, State};
-use std::ffi::{CStr, c_int, c_void};
+use monitor_gpu::{Driver, GpuMonitor, Sonames, State};
+use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 /// A driver that runs as soon as it is loaded, and owns nothing.
 struct Late;
 
-// SAFETY: the tests build the library, with no constructor.
-unsafe impl Driver for Late {
+impl Driver for Late {
     const NAME: &'static str = "late";
     const KIND: MemoryKind = MemoryKind::Cuda;
     const FILE_PREFIX: &'static str = "liblate";
-    const SONAMES: &'static [&'static CStr] = &[c"liblate.so.1"];
+    // SAFETY: the tests build the library, with no constructor.
+    const SONAMES: Sonames = unsafe { Sonames::new(&[c"liblate.so.1"]) };
     const DEVICE_FILES: &'static [&'static str] = &["/dev/late"];
 
     fn bind(library: Library) -> Result<Self, Refusal> {

@@ -1,24 +1,21 @@
 //! What HIP's answers mean to a cache.
 
 use crate::hsa;
-use crate::sys::{Attribute::*, Hip};
+use crate::sys::{self, Attribute::*, Hip};
 use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, State, refusal};
-use std::ffi::CStr;
+use monitor_gpu::{Driver, Sonames, State, refusal};
 
 /// Stands for the ID of memory that another client of HSA allocated. HIP's IDs start at 1.
 const FOREIGN: u64 = 0;
 /// From this version on, each `hipMemMap` makes an object with a range and an ID of its own.
 const NUMBERS_MAPPINGS: (i32, i32) = (6, 2);
 
-// SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
-unsafe impl Driver for Hip {
+impl Driver for Hip {
     const NAME: &'static str = "hip";
     const KIND: MemoryKind = MemoryKind::Hip;
     const FILE_PREFIX: &'static str = "libamdhip64";
-    const SONAMES: &'static [&'static CStr] =
-        &[c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"];
+    const SONAMES: Sonames = sys::SONAMES;
     const DEVICE_FILES: &'static [&'static str] = &["/dev/kfd", "/dev/dxg"];
 
     fn bind(library: Library) -> Result<Self, Refusal> {

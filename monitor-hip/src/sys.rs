@@ -8,8 +8,12 @@ use crate::hsa::Hsa;
 use hip_sys::hiprt as linked;
 use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Refusal};
-use monitor_gpu::{function, refusal};
+use monitor_gpu::{Sonames, function, refusal};
 use std::ffi::{c_int, c_uint};
+
+// SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.
+pub(crate) const SONAMES: Sonames =
+    unsafe { Sonames::new(&[c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"]) };
 
 /// A `hipError_t`.
 type Code = c_int;

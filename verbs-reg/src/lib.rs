@@ -1,13 +1,18 @@
 #![doc = include_str!("../README.md")]
 
+#[deny(unsafe_code)]
 mod cause;
 mod domain;
+#[deny(unsafe_code)]
 mod error;
 mod fork;
 mod key;
 mod pages;
+#[deny(unsafe_code)]
 mod registrar;
+#[deny(unsafe_code)]
 mod rights;
+#[deny(unsafe_code)]
 mod routes;
 mod sys;
 
