@@ -6,6 +6,8 @@ mod api;
 
 mod engine;
 
+mod books;
+
 mod index;
 
 // It is public for the crates that feed and replace peers, and is no stable interface.
@@ -24,12 +26,12 @@ mod terms;
 
 #[doc(hidden)]
 pub use api::Attempt;
-pub use api::{Cache, Handle, reclaim_freed};
+pub use api::{Cache, Handle, Owned, Refused, reclaim_freed};
 pub use config::{Config, Setting, Source};
 pub use engine::AcquireOptions;
 pub use limits::lock_limit;
 pub use monitor_core::{AddrRange, DmaBuf, MemoryKind};
-pub use registrar::{Registrar, RegistrarError, Request};
+pub use registrar::{Capabilities, Registrar, RegistrarError, Request};
 pub use terms::{Access, Counters, Error, ErrorKind, Uncached, UncachedReason};
 pub use watch::{Location, available_monitors, classify};
 

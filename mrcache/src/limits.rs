@@ -34,8 +34,9 @@ fn is_exempt() -> bool {
     }
 }
 
-/// The default of `max_bytes`.
-pub(crate) fn default_max_bytes() -> usize {
+/// The bound that the caches without a `max_bytes` share, and how many times a byte counts against
+/// it in a cache whose registrations the kernel `charges` that often to the lock limit.
+pub(crate) fn shared_limit(charges: usize) -> (usize, usize) {
     // SAFETY: no preconditions.
     let pages =
         usize::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).unwrap_or(usize::MAX);
@@ -43,7 +44,10 @@ pub(crate) fn default_max_bytes() -> usize {
     let groups = read_file(c"/proc/self/cgroup", &mut buffer).unwrap_or_default();
     let in_group = group_limit("/sys/fs/cgroup", groups).unwrap_or(usize::MAX);
     let memory = pages.saturating_mul(monitor_core::page_size()).min(in_group);
-    (memory / 4).min(lock_limit().map_or(usize::MAX, |limit| limit / 2))
+    match lock_limit().map(|limit| limit / 2) {
+        Some(half) if half / charges < memory / 4 => (half, charges),
+        _ => (memory / 4, 1),
+    }
 }
 
 /// The lowest memory limit of the listed control groups and their ancestors, in either version.

@@ -36,14 +36,17 @@ fn an_entry_in_use_outlasts_a_stream_of_others() {
 }
 
 #[test]
-fn what_cannot_be_kept_is_still_served() {
-    for (options, held) in [("max_entries=0", 0), ("max_bytes=1", 0), ("max_entries=3", 3)] {
+fn what_cannot_be_kept_is_shared_while_held_and_gone_at_its_last_release() {
+    for options in ["max_entries=0", "max_bytes=0", "max_bytes=1"] {
         let (cache, probe) = open(options);
-        let _held: Vec<_> = (0..held).map(|index| take(&cache, pages(index, 1))).collect();
-        let extra = take(&cache, pages(9, 1));
-        assert_eq!(extra.uncached().unwrap().reason(), UncachedReason::OverLimit);
-        drop(extra);
-        assert_eq!((probe.live(), cache.counters().uncached(UncachedReason::OverLimit)), (held, 1));
+        let handles = [pages(0, 8), pages(2, 1), pages(0, 8)].map(|range| take(&cache, range));
+        assert!(handles.iter().all(|handle| *handle.key() == 1));
+        assert_eq!(handles[0].uncached().unwrap().reason(), UncachedReason::OverLimit);
+        let [first, second, third] = handles;
+        drop((second, third));
+        assert_eq!(probe.live(), 1);
+        first.revoke().unwrap();
+        assert_eq!((probe.live(), cache.counters().uncached(UncachedReason::OverLimit)), (0, 1));
     }
 }
 

@@ -56,7 +56,13 @@ fn an_event_retires_exactly_the_entries_that_it_overlaps() {
 }
 
 fn is_quick(cache: &Cache<Recorder>, index: usize) -> bool {
-    cache.quick_hit(page(index), page_size(), Access::LOCAL_WRITE).is_ok()
+    let (addr, len, access) = (page(index), page_size(), Access::LOCAL_WRITE);
+    let attempt = || {
+        let go_on = |attempt| drop(cache.go_on(addr, len, access, attempt).unwrap());
+        cache.quick_hit(addr, len, access).map_err(go_on).is_ok()
+    };
+    // The hit that comes to the end of the thread's slots is a slow one.
+    attempt() || attempt()
 }
 
 #[test]

@@ -11,7 +11,7 @@
 #error "this build does not test what it says"
 #endif
 
-enum { SIZE = 1 << 16, MANY = 100 };
+enum { SIZE = 1 << 16, MANY = 25000 };
 
 static ledger_t ledger;
 
@@ -52,7 +52,7 @@ static void exercise(mrcache_t *cache) {
     char *pages = map_at(NULL, SIZE);
     const int lasts[] = {0, 1, MANY - 2, MANY - 1};
     for (int round = 0; round < 4; round++) {
-        mrcache_handle_t *handles[MANY];
+        static mrcache_handle_t *handles[MANY];
         for (int i = 0; i < MANY - 1; i++) handles[i] = acquire(cache, pages);
         OK(mrcache_clone(handles[1], &handles[MANY - 1]));
         CHECK(is_slot(handles[1]) && !is_slot(handles[MANY - 2]) && !is_slot(handles[MANY - 1]));

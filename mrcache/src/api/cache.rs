@@ -1,19 +1,18 @@
 //! The cache as its user sees it.
 
-use crate::base::list::address;
-use crate::engine::backend::Lease;
-use crate::engine::instance::Instance;
-use crate::engine::process::add_exit_handler;
-use crate::engine::reclaim::release;
-use crate::engine::store::Store;
-use crate::index::hold::Hold;
-use crate::{Access, AcquireOptions, Config, Counters, Error, ErrorKind, Handle, Registrar};
-use monitor_core::internal::{event_readers, heap, let_reader_finish};
+use super::handle::Handle;
+use super::owned::{Owned, Refused};
+use crate::base::link::Tie;
+use crate::config::Config;
+use crate::engine::{AcquireOptions, Instance, join_host, release};
+use crate::index::{Hold, Index};
+use crate::registrar::{Failure, Registrar};
+use crate::terms::{Access, Counters, Error, ErrorKind};
+use monitor_core::internal::{Published, heap, let_reader_finish};
 use monitor_core::{AddrRange, page_size};
+use stable_deref_trait::StableDeref;
 use std::fmt;
-use std::ptr::NonNull;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::Arc;
 
 /// What a quick hit that failed still holds. It must be passed on.
 #[doc(hidden)]
@@ -32,34 +31,49 @@ pub struct Attempt(Option<Hold>);
 /// In a forked child the cache starts again, empty. What it inherited is never deregistered,
 /// and the registrar is never dropped there, because both still serve the parent.
 pub struct Cache<R: Registrar> {
-    /// A box, which is replaced, and leaked, only in a forked child.
-    instance: AtomicPtr<Instance>,
-    /// The instance's store, one load nearer.
-    store: AtomicPtr<Store>,
-    /// The store has the lease until the cache is dropped.
-    registrar: NonNull<R>,
+    /// The instance's index, which is all that a quick hit needs.
+    index: Tie<Index>,
+    /// It is replaced, and leaked, only in a forked child.
+    instance: Published<Instance>,
+    registrar: Arc<R>,
     config: Config,
 }
-
-// SAFETY: the pointers stand for boxes and references of things that are `Send + Sync`.
-unsafe impl<R: Registrar> Send for Cache<R> {}
-// SAFETY: as above.
-unsafe impl<R: Registrar> Sync for Cache<R> {}
 
 impl<R: Registrar> Cache<R> {
     /// Starts the monitors that `config` chooses, and opens an empty cache.
     pub fn new(registrar: R, config: Config) -> Result<Self, Error> {
-        add_exit_handler().map_err(Error::no_memory)?; // A forked child inherits it.
-        let (lease, registrar) = Lease::owning(heap::boxed(registrar).map_err(Error::no_memory)?);
-        let instance = Instance::open(lease, &config)?;
-        let store = AtomicPtr::new(address(instance.store));
-        Ok(Self { store, instance: AtomicPtr::new(Box::into_raw(instance)), registrar, config })
+        let declared = Failure::catch(|| Ok(registrar.capabilities()))
+            .map_err(|panic| panic.into_error(ErrorKind::RegistrarFailed, ""))?;
+        let config = config.with_declared(declared)?;
+        join_host()?;
+        let registrar = heap::arc(registrar).map_err(Error::no_memory)?;
+        let instance = Instance::open(registrar.clone(), &config, false)?;
+        Ok(Self {
+            index: Tie::new(instance.index()),
+            instance: Published::new(instance),
+            registrar,
+            config,
+        })
+    }
+
+    /// Takes a buffer, such as a `Vec`, a `Box<[T]>` or an `Arc<[T]>`, and keeps it together with a
+    /// handle on its registration. On failure it gives the buffer back.
+    #[inline]
+    pub fn acquire_owned<T, B>(&self, buffer: B, access: Access) -> Result<Owned<R, B>, Refused<B>>
+    where
+        B: StableDeref<Target = [T]>,
+    {
+        match self.acquire(&buffer, access) {
+            Ok(handle) => Ok(Owned::new(handle, buffer)),
+            Err(error) => Err(Refused { error, buffer }),
+        }
     }
 
     /// A handle on a registration that covers `buffer`, and perhaps more.
     ///
     /// The handle does not borrow the buffer. Keeping the memory alive for as long as a device
-    /// uses it is up to the code that posts the transfer.
+    /// uses it is up to the code that posts the transfer; [`acquire_owned`](Self::acquire_owned)
+    /// has the compiler do that.
     #[inline]
     pub fn acquire<T>(&self, buffer: &[T], access: Access) -> Result<Handle<R>, Error> {
         self.acquire_addr(buffer.as_ptr() as usize, size_of_val(buffer), access)
@@ -73,37 +87,21 @@ impl<R: Registrar> Cache<R> {
         len: usize,
         access: Access,
     ) -> Result<Handle<R>, Error> {
-        #[cold]
-        #[inline(never)]
-        fn rest<R: Registrar>(
-            cache: &Cache<R>,
-            addr: usize,
-            len: usize,
-            access: Access,
-            attempt: Attempt,
-        ) -> Result<Handle<R>, Error> {
-            cache.go_on(addr, len, access, attempt)
-        }
-        self.quick_hit(addr, len, access).or_else(|attempt| rest(self, addr, len, access, attempt))
+        self.quick_hit(addr, len, access).or_else(|attempt| self.go_on(addr, len, access, attempt))
     }
 
     /// The first half of `acquire_addr`, which calls nothing. For the C library; not stable.
     #[doc(hidden)]
     #[inline(always)]
     pub fn quick_hit(&self, addr: usize, len: usize, access: Access) -> Result<Handle<R>, Attempt> {
-        if len == 0 {
-            std::hint::cold_path();
-            return Err(Attempt(None));
-        }
-        // SAFETY: always a store, and those are never freed.
-        let store = unsafe { &*self.store.load(Acquire) };
         let untagged = AddrRange::saturating(addr, 0).start();
-        store.quick_hit(untagged, len, access).map(Handle::new).map_err(Attempt)
+        self.index.get().hit_quickly(untagged, len, access).map(Handle::new).map_err(Attempt)
     }
 
     /// The second half.
     #[doc(hidden)]
-    #[inline(always)]
+    #[cold]
+    #[inline(never)]
     pub fn go_on(
         &self,
         addr: usize,
@@ -114,11 +112,11 @@ impl<R: Registrar> Cache<R> {
         if let Some(hold) = attempt.0 {
             release(hold);
         }
-        self.acquire_with(addr, len, access, AcquireOptions::new())
+        self.acquire_slowly(addr, len, access, AcquireOptions::new())
     }
 
     /// As [`acquire_addr`](Self::acquire_addr), with options.
-    #[inline(never)]
+    #[inline]
     pub fn acquire_with(
         &self,
         addr: usize,
@@ -126,93 +124,122 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Handle<R>, Error> {
-        let range = checked(addr, len)?;
-        self.ours()?.acquire(range, access, options).map(Handle::new)
+        self.plain_hit(addr, len, access, &options)
+            .map_or_else(|| self.acquire_slowly(addr, len, access, options), Ok)
+    }
+
+    /// As [`acquire_with`](Self::acquire_with) if that would be a hit. Otherwise it returns `None`,
+    /// registers nothing, waits for no other thread's registration, and counts no miss.
+    #[inline]
+    pub fn find(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Option<Handle<R>>, Error> {
+        if let Some(handle) = self.plain_hit(addr, len, access, &options) {
+            return Ok(Some(handle));
+        }
+        let query = options.query(checked(addr, len)?, access)?;
+        Ok(self.ours()?.find(&query).map(Handle::new))
+    }
+
+    #[inline]
+    fn plain_hit(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: &AcquireOptions,
+    ) -> Option<Handle<R>> {
+        let hit = options.is_plain().then(|| self.quick_hit(addr, len, access))?;
+        hit.map_err(|attempt| attempt.0.map(release)).ok()
+    }
+
+    #[inline(never)]
+    fn acquire_slowly(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Handle<R>, Error> {
+        let query = options.query(checked(addr, len)?, access)?;
+        self.ours()?.acquire(&query).map(Handle::new)
     }
 
     /// Retires this cache's entries that overlap `range`, for a change that no monitor can see.
     /// Safe inside an allocator or a signal handler.
     pub fn invalidate(&self, range: AddrRange) {
-        let instance = self.inherited_or_ours();
-        if instance.is_ours() {
-            let _reading = event_readers().enter();
-            instance.store.invalidate(range);
-        }
+        self.instance.get().filter(|it| it.is_ours()).inspect(|it| it.invalidate(range));
+    }
+
+    /// Deregisters one entry that no handle holds, and returns whether there was one. A retired
+    /// entry goes first, and otherwise the one that the cache would evict next.
+    pub fn evict(&self) -> Result<bool, Error> {
+        self.ours()?.evict()
     }
 
     /// Deregisters the retired entries that no handle holds, freed device memory included.
     /// With `background=off`, call it regularly. It goes on after a failure, and returns the first.
     pub fn reclaim(&self) -> Result<(), Error> {
-        let instance = self.ours()?;
-        if instance.store.lock().kept.on_devices > 0 {
-            crate::watch::device_monitors().for_each(|device| device.sweep());
-        }
-        instance.store.reclaim_and_wait()
+        self.ours()?.reclaim()
     }
 
     /// Retires every entry, and deregisters those that no handle holds before it returns.
     /// It goes on after a failure, and returns the first.
     ///
-    /// Another thread's request on the same pages counts as a holder while it runs. Called from
-    /// inside a registrar's `deregister`, this does not wait for those that other threads have
-    /// begun, and neither do `reclaim` and closing: two registrars could wait for each other.
+    /// Another thread's request on the same pages counts as a holder while it runs. It waits for
+    /// the deregistrations that other threads have begun, and fails with [`ErrorKind::StillHeld`]
+    /// if one takes a minute. From inside `deregister`, `retired` or a subscriber it does not wait,
+    /// and neither do `reclaim` and closing: the other thread could be waiting for this one.
     pub fn flush(&self) -> Result<(), Error> {
-        self.ours()?.store.flush()
+        self.ours()?.flush()
     }
 
     /// What the cache has done so far.
     pub fn counters(&self) -> Counters {
         let_reader_finish();
-        self.ours().map(|instance| instance.store.counters()).unwrap_or_default()
+        self.ours().map(Instance::counters).unwrap_or_default()
     }
 
     /// The names of the monitors that are in use now.
     pub fn monitors(&self) -> impl Iterator<Item = &'static str> {
-        self.ours().into_iter().flat_map(|instance| instance.monitors.names())
+        self.ours().into_iter().flat_map(|instance| instance.monitors().names())
     }
 
-    /// The options that the cache was opened with.
+    /// The options that the cache was opened with, and the defaults that its registrar has declared.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
     /// The registrar.
     pub fn registrar(&self) -> &R {
-        // SAFETY: the cache is open.
-        unsafe { self.registrar.as_ref() }
-    }
-
-    #[inline]
-    fn inherited_or_ours(&self) -> &Instance {
-        // SAFETY: always a box, which is freed only when the cache is dropped.
-        unsafe { &*self.instance.load(Acquire) }
+        &self.registrar
     }
 
     #[inline]
     fn ours(&self) -> Result<&Instance, Error> {
-        let instance = self.inherited_or_ours();
-        if instance.is_ours() { Ok(instance) } else { self.reopen(instance) }
+        match self.instance.get() {
+            Some(instance) if instance.is_ours() => Ok(instance),
+            inherited => self.reopen(inherited),
+        }
     }
 
     #[cold]
-    fn reopen(&self, inherited: &Instance) -> Result<&Instance, Error> {
-        let fresh = heap::publish(Instance::open(Lease::inherited(self.registrar), &self.config)?);
-        if self.instance.compare_exchange(address(inherited), fresh, AcqRel, Acquire).is_err() {
-            // SAFETY: another thread was first, so our box was never published.
-            drop(unsafe { Box::from_raw(fresh) });
-        }
-        let ours = self.inherited_or_ours();
-        self.store.store(address(ours.store), Release);
+    fn reopen(&self, inherited: Option<&Instance>) -> Result<&Instance, Error> {
+        let fresh = Instance::open(self.registrar.clone(), &self.config, true)?;
+        let ours = self.instance.succeed(inherited, fresh);
+        self.index.set(ours.index());
         Ok(ours)
     }
 }
 
 impl<R: Registrar> Drop for Cache<R> {
     fn drop(&mut self) {
-        if self.inherited_or_ours().is_ours() {
-            // SAFETY: always a box, and nobody else can reach it now.
-            drop(unsafe { Box::from_raw(*self.instance.get_mut()) });
-        }
+        // An inherited instance is leaked, and its count of the registrar with it.
+        self.instance.get().filter(|it| !it.is_ours()).inspect(|it| self.instance.withdraw(it));
     }
 }
 

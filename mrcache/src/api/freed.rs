@@ -1,6 +1,6 @@
 //! The call with which an allocator gets its memory back from every cache.
 
-use crate::engine::process::Process;
+use crate::engine::reclaim_everywhere;
 use crate::terms::Error;
 use crate::watch::device_monitors;
 use monitor_core::{AddrRange, DeviceMonitor, manual};
@@ -21,6 +21,5 @@ pub fn reclaim_freed(range: AddrRange) -> Result<(), Error> {
     } else {
         manual::report(range);
     }
-    let stores = Process::peek().into_iter().flat_map(Process::stores);
-    stores.map(|store| store.reclaim_if_open()).fold(Ok(()), Result::and)
+    reclaim_everywhere()
 }

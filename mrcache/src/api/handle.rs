@@ -1,40 +1,42 @@
 //! What the cache lends.
+#![expect(unsafe_code, reason = "a handle knows its key's type, and can be carried as a word")]
 
-use crate::engine::{backend, reclaim};
-use crate::index::entry::Duty;
-use crate::index::hold::Hold;
-use crate::{Access, Error, ErrorKind, Location, Registrar, Uncached};
+use crate::books::{Part, Profile};
+use crate::engine::{is_inherited, release, revoke};
+use crate::index::Hold;
+use crate::registrar::Registrar;
+use crate::terms::{Access, Error, Uncached};
+use crate::watch::Location;
 use monitor_core::AddrRange;
 use monitor_core::internal::let_reader_finish;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::num::NonZeroUsize;
 
 /// Keeps a registration valid until it is dropped, whatever is freed or invalidated meanwhile.
 ///
 /// It is one word. It may be cloned, sent to another thread, and outlive its thread and its cache.
-/// Dropping it may call the registrar, if it is uncached, or the cache is closed or has no
-/// background thread.
+/// Dropping it may call the registrar: if it is uncached, or the cache is beyond a limit, is closed
+/// or has no background thread.
 #[repr(transparent)]
 #[must_use = "the registration may end as soon as the handle is dropped"]
 pub struct Handle<R: Registrar> {
-    hold: Hold,
+    hold: ManuallyDrop<Hold>,
     registrar: PhantomData<R>,
 }
 
 impl<R: Registrar> Handle<R> {
     /// The hold is on a registered entry of a cache on `R`.
     #[inline]
-    pub(crate) fn new(hold: Hold) -> Self {
-        Self { hold, registrar: PhantomData }
+    pub(super) fn new(hold: Hold) -> Self {
+        Self { hold: ManuallyDrop::new(hold), registrar: PhantomData }
     }
 
     /// What the registrar returned.
     #[inline]
     pub fn key(&self) -> &R::Key {
         // SAFETY: `R` registered the entry, which keeps its key for as long as we hold it.
-        unsafe { backend::key(self.hold.entry()) }
+        unsafe { self.hold.entry().key().get() }
     }
 
     /// All that the registration covers, and so all that its key exposes.
@@ -43,19 +45,19 @@ impl<R: Registrar> Handle<R> {
         self.hold.entry().range()
     }
 
-    /// The registration's rights.
+    /// The registration's rights. Under `rights=any` they may be more than were asked for.
     pub fn access(&self) -> Access {
-        self.hold.entry().state().access()
+        Profile::of(self.hold.entry()).request().access()
     }
 
     /// The kind of memory, and its device.
     pub fn location(&self) -> Location {
-        self.hold.entry().details.origin.get().location()
+        Profile::of(self.hold.entry()).request().location()
     }
 
-    /// Why the registration is not in the cache, if it never was.
+    /// Why the cache will not keep the registration, if that was clear when it was made.
     pub fn uncached(&self) -> Option<Uncached> {
-        self.hold.entry().details.uncached.get()
+        Profile::of(self.hold.entry()).uncached()
     }
 
     /// Whether the registration was cached and no longer serves new requests. It is still valid,
@@ -63,41 +65,46 @@ impl<R: Registrar> Handle<R> {
     pub fn is_retired(&self) -> bool {
         let_reader_finish();
         let entry = self.hold.entry();
-        entry.state().is_retired() || entry.store().is_none()
+        entry.state().is_retired() || is_inherited(entry)
     }
 
     /// Drops the last handle of an uncached registration, and says whether it was deregistered.
     ///
-    /// Any other handle is dropped too, with [`ErrorKind::StillHeld`]: its key goes on working.
+    /// Any other handle is dropped too, with [`ErrorKind::StillHeld`](crate::ErrorKind::StillHeld):
+    /// its key goes on working.
     pub fn revoke(self) -> Result<(), Error> {
-        let range = self.range();
-        match ManuallyDrop::new(self).hold.release() {
-            Some((entry, Duty::Deregister)) => return reclaim::discharge(entry, Duty::Deregister),
-            Some((entry, duty)) => drop(reclaim::discharge(entry, duty)),
-            None => {}
-        }
-        Err(Error::new(
-            ErrorKind::StillHeld,
-            "only the last handle of an uncached registration can revoke it",
-        )
-        .on(range))
+        revoke(self.into_hold())
+    }
+
+    /// The same hold, in the form whose [word](Self::into_raw) is the same for every handle of the
+    /// registration. A caller may then keep that one word, and turn it back once for each handle
+    /// that it stands for. Such handles share a count, so they cost two atomic instructions more.
+    pub fn canonical(self) -> Self {
+        if self.hold.is_counted() { self } else { self.clone() }
+    }
+
+    #[inline]
+    fn into_hold(self) -> Hold {
+        // SAFETY: the handle is never dropped, so this is the only use of its hold.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).hold) }
     }
 
     /// The handle as a word that is never zero, to carry in a work request's `wr_id`.
     #[inline]
     #[must_use = "losing the word leaks the registration"]
     pub fn into_raw(self) -> u64 {
-        ManuallyDrop::new(self).hold.0.get() as u64
+        self.into_hold().as_raw() as u64
     }
 
     /// Turns such a word back into its handle.
     ///
     /// # Safety
-    /// `raw` came from [`into_raw`](Self::into_raw) on a `Handle<R>`, and is turned back only once.
+    /// `raw` came from [`into_raw`](Self::into_raw) on a `Handle<R>`, and is turned back only once
+    /// for each time that it came from there.
     #[inline]
     pub unsafe fn from_raw(raw: u64) -> Self {
-        // SAFETY: `into_raw` never returns zero.
-        Self::new(Hold(unsafe { NonZeroUsize::new_unchecked(raw as usize) }))
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { Hold::from_raw(raw as usize) })
     }
 }
 
@@ -110,7 +117,8 @@ impl<R: Registrar> Clone for Handle<R> {
 impl<R: Registrar> Drop for Handle<R> {
     #[inline]
     fn drop(&mut self) {
-        reclaim::release(self.hold);
+        // SAFETY: the hold is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.hold) });
     }
 }
 

@@ -1,10 +1,11 @@
 //! The cache and its handles as their user sees them, generic over the registrar.
-#![allow(unsafe_code)]
 
 mod cache;
 mod freed;
 mod handle;
+mod owned;
 
 pub use cache::{Attempt, Cache};
 pub use freed::reclaim_freed;
 pub use handle::Handle;
+pub use owned::{Owned, Refused};

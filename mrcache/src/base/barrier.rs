@@ -3,6 +3,7 @@
 //! `membarrier` makes every running thread of the process pass a full fence, at some point
 //! between the call and its return. Where it is denied, both sides use a plain fence: entries are
 //! then kept off the quick paths, and the others call [`careful`].
+#![expect(unsafe_code, reason = "it makes a system call")]
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, compiler_fence, fence};

@@ -1,28 +1,20 @@
 //! A queue threaded through its items, so that nothing can overflow or fail to allocate.
 
-use crate::base::sync::AtomicPtr;
-use std::ptr;
+use crate::base::link::Link;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// An item that lives for ever and is on at most one list at a time.
-pub(crate) trait Linked: Sized + 'static {
-    /// Null, or a `&'static Self`. Only the list that has the item reads it.
-    fn link(&self) -> &AtomicPtr<Self>;
+pub(crate) trait Linked: Sized + Sync + 'static {
+    /// The item after this one. Only the list that has the item reads it.
+    fn link(&self) -> &Link<Self>;
 
     fn next(&self) -> Option<&'static Self> {
-        // SAFETY: a link is null or was made from a `&'static Self`.
-        unsafe { self.link().load(Relaxed).as_ref() }
+        self.link().load(Relaxed)
     }
 
     fn set_next(&self, next: Option<&'static Self>) {
-        self.link().store(next.map_or(ptr::null_mut(), address), Relaxed);
+        self.link().store(next, Relaxed);
     }
-}
-
-/// A shared reference, in the form that an `AtomicPtr` stores.
-#[inline]
-pub(crate) fn address<T>(item: &T) -> *mut T {
-    ptr::from_ref(item).cast_mut()
 }
 
 pub(crate) struct List<T: Linked> {

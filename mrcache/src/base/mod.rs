@@ -1,8 +1,11 @@
-//! What the lock-free protocols stand on: atomics, barriers, and memory that is never unmapped.
-//! The model checker supplies its own copy of all but the lists.
-#![allow(unsafe_code)]
+//! What the lock-free protocols stand on: atomics, barriers, threads, and memory that is never
+//! unmapped. The model checker supplies its own copy of all but the links and the lists.
 
 pub(crate) mod barrier;
+pub(crate) mod key;
+pub(crate) mod link;
 pub(crate) mod list;
 pub(crate) mod pool;
 pub(crate) mod sync;
+pub(crate) mod thread;
+pub(crate) mod time;

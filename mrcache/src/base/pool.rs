@@ -1,55 +1,87 @@
 //! Memory that is reused but never unmapped, so that a late reader always finds a value of the
 //! type that it expects. It comes from `mmap`, which keeps the program's allocator out of our lock.
+#![expect(unsafe_code, reason = "it carves values out of mappings")]
 
 use crate::base::list::Linked;
 use monitor_core::page_size;
-use std::io;
-use std::marker::PhantomData;
+use std::alloc::Layout;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{io, slice};
 
 const FIRST_CHUNK: usize = 64 << 10;
 const LARGEST_CHUNK: usize = 2 << 20;
+/// Processors fetch cache lines in pairs, so what two threads write is kept this far apart.
+const LINE_PAIR: usize = 128;
 
-/// Hands out values of one type that live for ever.
+/// A type that can be made in fresh memory without writing to it, or passing it over the stack.
+///
+/// # Safety
+/// All zeroes is a valid value, and means the same as the default one.
+pub(crate) unsafe trait Blank: Default + Sync + 'static {}
+
+/// Hands out values that live for ever.
 #[derive(Default)]
-pub(crate) struct Arena<T> {
+pub(crate) struct Arena {
     next: usize,
     end: usize,
     mapped: usize,
-    item: PhantomData<T>,
 }
 
-impl<T: Default> Arena<T> {
+impl Arena {
+    /// Room that holds zeroes, is never handed out again, and is never unmapped.
     #[inline(never)]
-    pub(crate) fn make(&mut self) -> io::Result<&'static T> {
-        if self.end - self.next < size_of::<T>() {
-            let len = self.mapped.clamp(FIRST_CHUNK, LARGEST_CHUNK).next_multiple_of(page_size());
+    fn room(&mut self, layout: Layout) -> io::Result<usize> {
+        if self.next.next_multiple_of(layout.align()) + layout.size() > self.end {
+            let len = self.mapped.clamp(FIRST_CHUNK, LARGEST_CHUNK).max(layout.size());
+            let len = len.next_multiple_of(page_size());
             self.next = map(len)?;
             self.end = self.next + len;
             self.mapped += len;
         }
-        let item = self.next as *mut T;
-        self.next += size_of::<T>();
-        // SAFETY: the place is unused, aligned, inside a chunk, and never unmapped.
+        let start = self.next.next_multiple_of(layout.align());
+        self.next = start + layout.size();
+        Ok(start)
+    }
+
+    pub(crate) fn place<T>(&mut self, value: T) -> io::Result<&'static T> {
+        let item = self.room(Layout::new::<T>())? as *mut T;
+        // SAFETY: the room fits the value, and is its alone for ever.
         unsafe {
-            item.write(T::default());
+            item.write(value);
             Ok(&*item)
         }
     }
+
+    /// A default value, whose pages are not touched until it is used.
+    pub(crate) fn blank<T: Blank>(&mut self) -> io::Result<&'static T> {
+        // SAFETY: the room fits the value, is its alone for ever, and holds zeroes.
+        Ok(unsafe { &*(self.room(Layout::new::<T>())? as *const T) })
+    }
+
+    /// `len` default values, which share no cache line with anything else.
+    pub(crate) fn row<T: Blank>(&mut self, len: usize) -> io::Result<&'static [T]> {
+        let layout = Layout::array::<T>(len).and_then(|layout| layout.align_to(LINE_PAIR));
+        let room = self.room(layout.map_err(|_| io::ErrorKind::OutOfMemory)?.pad_to_align())?;
+        // SAFETY: as in `blank`.
+        Ok(unsafe { slice::from_raw_parts(room as *const T, len) })
+    }
 }
 
+/// Values of one type that are handed out, given back, and handed out again.
 #[derive(Default)]
 pub(crate) struct Pool<T: Linked> {
     /// The top of a stack.
     free: Option<&'static T>,
-    arena: Arena<T>,
+    arena: Arena,
 }
 
-impl<T: Linked + Default> Pool<T> {
+impl<T: Linked + Blank> Pool<T> {
     /// A new default value, or one that was given back, as it was left.
     #[inline]
     pub(crate) fn take(&mut self) -> io::Result<&'static T> {
-        let Some(item) = self.free else { return self.arena.make() };
+        let Some(item) = self.free else { return self.arena.blank() };
         self.free = item.next();
         Ok(item)
     }
@@ -60,9 +92,46 @@ impl<T: Linked + Default> Pool<T> {
     }
 }
 
+/// An array of numbers that has one owner, starts as zeroes, and is unmapped when it is dropped.
+pub(crate) struct Numbers(NonNull<[u64]>);
+
+// SAFETY: it owns its memory, as a box does.
+unsafe impl Send for Numbers {}
+
+impl Numbers {
+    pub(crate) fn new(len: usize) -> io::Result<Self> {
+        let start = map((len * size_of::<u64>()).next_multiple_of(page_size()))?;
+        let start = NonNull::new(start as *mut u64).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self(NonNull::slice_from_raw_parts(start, len)))
+    }
+}
+
+impl Deref for Numbers {
+    type Target = [u64];
+
+    fn deref(&self) -> &[u64] {
+        // SAFETY: the mapping is ours.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl DerefMut for Numbers {
+    fn deref_mut(&mut self) -> &mut [u64] {
+        // SAFETY: the mapping is ours.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+impl Drop for Numbers {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing borrows it.
+        unsafe { libc::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<u64>()) };
+    }
+}
+
 /// Maps zeroes, by preference far from the program's own mappings. In a hole that the program
 /// has just left, our memory would make a dangling request succeed.
-pub(crate) fn map(len: usize) -> io::Result<usize> {
+fn map(len: usize) -> io::Result<usize> {
     const AREA: usize = 1 << 45;
     static USED: AtomicUsize = AtomicUsize::new(0);
     let randomised = ((&raw const USED) as usize) << 9 & (AREA / 16 - 1) & !(LARGEST_CHUNK - 1);

@@ -1,9 +1,9 @@
 //! The atomics and the sizes of the lock-free structures. The model checker supplies its own
 //! copy of this module, with small sizes.
 
-pub(crate) use monitor_core::internal::fence_after_rmw;
+pub(crate) use monitor_core::internal::{fence_after_rmw, is_generation_at_rest, step};
 pub(crate) use std::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
+    AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 
 /// The table knows granules of 4 KiB, whatever the size of a page. A leaf, like a slot of a
@@ -13,7 +13,13 @@ pub(crate) const LEAF_BITS: u32 = 4;
 pub(crate) const BRANCH_BITS: u32 = 9;
 pub(crate) const ROOT_BITS: u32 = 14;
 
-/// The handles that one thread can have out before it falls back on counts.
-pub(crate) const SLOTS: usize = 32;
-/// How many of a thread's latest hits an eviction can learn of.
-pub(crate) const RECENT: usize = 256;
+/// A cache has seats for about two thousand threads.
+pub(crate) const SEAT_BITS: u32 = 11;
+/// A thread that finds this many seats in a row taken holds its entries by count.
+pub(crate) const PROBES: usize = 8;
+/// The slots in a thread's first ring, which fill 128 bytes.
+pub(crate) const FIRST_RING: usize = 16;
+/// A seat is put to sleep once this many surveys in a row have found that it had no hit.
+pub(crate) const IDLE_SURVEYS: u32 = 4;
+/// How many hits it takes to warm an entry that has been chilled. At most 15.
+pub(crate) const CHILL: u64 = 15;

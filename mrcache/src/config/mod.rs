@@ -4,7 +4,8 @@ mod environment;
 mod quantity;
 mod spelling;
 
-use crate::limits::default_max_bytes;
+use crate::limits::shared_limit;
+use crate::registrar::Capabilities;
 use crate::terms::{Error, ErrorKind};
 use crate::watch::Choice;
 use monitor_core::internal::heap::{self, joined};
@@ -18,16 +19,28 @@ enum Key {
     Strict,
     Background,
     TrustFiles,
+    Rights,
+    Fork,
 }
 
-const KEYS: [(Key, &str); 6] = [
+const KEYS: [(Key, &str); 8] = [
     (Key::Monitors, "monitors"),
     (Key::MaxEntries, "max_entries"),
     (Key::MaxBytes, "max_bytes"),
     (Key::Strict, "strict"),
     (Key::Background, "background"),
     (Key::TrustFiles, "trust_files"),
+    (Key::Rights, "rights"),
+    (Key::Fork, "fork"),
 ];
+
+/// The default of `max_entries` where the registrar declares nothing.
+const MAX_ENTRIES: usize = 16384;
+/// The words for an option that is off, and for one that is on.
+const RIGHTS: [&str; 2] = ["exact", "any"];
+const FORK: [&str; 2] = ["keep", "unpin"];
+/// Leaves an option to what the registrar declares.
+const AUTO: &str = "auto";
 
 /// Where an option's value came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,14 +77,22 @@ impl Setting<'_> {
         KEYS[self.key as usize].1
     }
 
-    /// Its value, in a form that [`Config::with_options`] reads.
+    /// Its value, in a form that [`Config::with_options`] reads. One that is left to the registrar
+    /// is `auto`, except in the [config of an open cache](crate::Cache::config).
     pub fn value(self) -> impl Display {
         let config = self.config;
+        let is_open = move |is_unset: bool| is_unset && config.declared.is_none();
         fmt::from_fn(move |f| match self.key {
             Key::Monitors => config.monitors.fmt(f),
-            Key::MaxEntries => quantity::show_count(f, config.max_entries),
+            Key::MaxEntries if is_open(config.max_entries.is_none()) => f.write_str(AUTO),
+            Key::Rights if is_open(config.rights_nest.is_none()) => f.write_str(AUTO),
+            Key::Fork if is_open(config.unpins_at_fork.is_none()) => f.write_str(AUTO),
+            Key::MaxEntries => quantity::show_count(f, config.max_entries()),
+            Key::Rights => f.write_str(RIGHTS[usize::from(config.rights_nest())]),
+            Key::Fork => f.write_str(FORK[usize::from(config.unpins_at_fork())]),
             Key::MaxBytes => {
-                quantity::show_size(f, config.max_bytes.unwrap_or_else(default_max_bytes))
+                let (bytes, weight) = config.byte_limit();
+                quantity::show_size(f, bytes / weight)
             }
             Key::Strict => quantity::show_switch(f, config.strict),
             Key::Background => quantity::show_switch(f, config.background),
@@ -90,11 +111,16 @@ impl Setting<'_> {
 /// | key | values | default |
 /// |---|---|---|
 /// | `monitors` | names joined by `+`, `auto` or `none` | `auto` |
-/// | `max_entries` | a count, or `inf` | 16384 |
+/// | `max_entries` | a count, `inf` or `auto` | `auto` |
 /// | `max_bytes` | `512M`, `4GiB`, `1.5g`, a byte count, or `inf` | see [`with_max_bytes`](Self::with_max_bytes) |
 /// | `strict` | `on` or `off` | `off` |
 /// | `background` | `on` or `off` | `on` |
 /// | `trust_files` | `on` or `off` | `off` |
+/// | `rights` | `exact`; `any`, under which an entry also serves requests for fewer rights; or `auto` | `auto` |
+/// | `fork` | `keep`; `unpin`, which deregisters idle entries before each fork; or `auto` | `auto` |
+///
+/// `rights`, `fork` and `max_entries` follow the registrar's [`Capabilities`] under `auto`. If it
+/// declares none, that gives `rights=exact`, `fork=keep` and `max_entries=16384`.
 ///
 /// ```
 /// let config = mrcache::Config::from_env()?.with_options("max_bytes = 4 GB, strict = on")?;
@@ -104,11 +130,15 @@ impl Setting<'_> {
 #[must_use]
 pub struct Config {
     monitors: Choice,
-    max_entries: usize,
+    max_entries: Option<usize>,
     max_bytes: Option<usize>,
     strict: bool,
     background: bool,
     trust_files: bool,
+    rights_nest: Option<bool>,
+    unpins_at_fork: Option<bool>,
+    /// What the registrar has declared, once there is one.
+    declared: Option<Capabilities>,
     sources: [Source; KEYS.len()],
 }
 
@@ -117,11 +147,14 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             monitors: Choice::default(),
-            max_entries: 16384,
+            max_entries: None,
             max_bytes: None,
             strict: false,
             background: true,
             trust_files: false,
+            rights_nest: None,
+            unpins_at_fork: None,
+            declared: None,
             sources: [Source::Default; KEYS.len()],
         }
     }
@@ -172,12 +205,13 @@ impl Config {
         Ok(self)
     }
 
-    /// Bounds the number of entries kept. `usize::MAX` means no bound.
+    /// Bounds the number of idle entries. `usize::MAX` means no bound. With 0, a registration is
+    /// shared while it is held, and ends at its last release.
     pub fn with_max_entries(self, max_entries: usize) -> Self {
-        Self { max_entries, ..self }.set_by_code(Key::MaxEntries)
+        Self { max_entries: Some(max_entries), ..self }.set_by_code(Key::MaxEntries)
     }
 
-    /// Bounds the bytes that this cache keeps. `usize::MAX` means no bound.
+    /// Bounds the bytes that are pinned and that no handle holds. `usize::MAX` means no bound.
     ///
     /// Caches without a bound of their own share one: a quarter of the memory that the process
     /// may use, and at most half of its [lock limit](crate::lock_limit).
@@ -213,12 +247,39 @@ impl Config {
     }
 
     pub(crate) fn max_entries(&self) -> usize {
-        self.max_entries
+        self.max_entries.or(self.declared().most()).unwrap_or(MAX_ENTRIES)
     }
 
-    /// `None` if the cache shares the default bound.
-    pub(crate) fn max_bytes(&self) -> Option<usize> {
-        self.max_bytes
+    /// The bound on bytes, and how many times each byte counts against it.
+    pub(crate) fn byte_limit(&self) -> (usize, usize) {
+        self.max_bytes.map_or_else(|| shared_limit(self.declared().charges()), |bytes| (bytes, 1))
+    }
+
+    /// Whether that bound is the one that caches share by default.
+    pub(crate) fn shares_byte_limit(&self) -> bool {
+        self.max_bytes.is_none()
+    }
+
+    pub(crate) fn rights_nest(&self) -> bool {
+        self.rights_nest.unwrap_or(self.declared().has_nested_rights())
+    }
+
+    pub(crate) fn unpins_at_fork(&self) -> bool {
+        self.unpins_at_fork.unwrap_or(self.declared().unpins_at_fork())
+    }
+
+    pub(crate) fn declared(&self) -> Capabilities {
+        self.declared.unwrap_or_default()
+    }
+
+    /// Takes the defaults that a registrar declares.
+    pub(crate) fn with_declared(self, declared: Capabilities) -> Result<Self, Error> {
+        match declared.unit() {
+            unit if unit.is_power_of_two() => Ok(Self { declared: Some(declared), ..self }),
+            unit => Err(bad_option(format_args!(
+                "the registrar declares an alignment of {unit} bytes, which is no power of two"
+            ))),
+        }
     }
 
     pub(crate) fn trusts_files(&self) -> bool {
@@ -264,13 +325,22 @@ impl Config {
                 quote(typed_value)
             ))
         };
+        let either = |[off, on]: [&str; 2]| match value.as_str() {
+            AUTO => Ok(None),
+            word if word == off || word == on => Ok(Some(word == on)),
+            _ => Err(bad(&format_args!("`{off}`, `{on}` or `{AUTO}`"))),
+        };
         match key {
             Key::Monitors => {
                 self.monitors = Choice::parse(&value).map_err(|allowed| bad(&allowed))?
             }
+            Key::MaxEntries if value == AUTO => self.max_entries = None,
+            Key::MaxBytes if value == AUTO => self.max_bytes = None,
+            Key::Rights => self.rights_nest = either(RIGHTS)?,
+            Key::Fork => self.unpins_at_fork = either(FORK)?,
             Key::MaxEntries => {
                 self.max_entries =
-                    quantity::count(typed_value).ok_or_else(|| bad(&quantity::COUNT))?
+                    Some(quantity::count(typed_value).ok_or_else(|| bad(&quantity::COUNT))?)
             }
             Key::MaxBytes => {
                 self.max_bytes =

@@ -1,162 +1,159 @@
-//! A cache as it exists in one process, and the hits that need more than a look.
+//! A cache as it exists in one process: opening it, cleaning it and closing it.
 
+use super::background::Background;
+use super::hit::Finder;
+use super::miss::Registry;
+use super::options::Query;
+use super::process::{reclaim, take_store};
+use super::store::{Stage, Store, Subscriber};
+use super::work::Work;
 use crate::base::barrier;
-use crate::engine::backend::{Backend, Lease};
-use crate::engine::background::Background;
-use crate::engine::ledger::Limits;
-use crate::engine::process::{Process, guard_parent_of_forks};
-use crate::engine::reclaim::release;
-use crate::engine::seats::ExitHook;
-use crate::engine::store::{Store, Subscriber};
-use crate::index::entry::Entry;
-use crate::index::hold::{Block, Hold};
-use crate::limits::default_max_bytes;
+use crate::books::{Aim, Backend, Limits, Need, Terms};
+use crate::config::Config;
+use crate::index::{Hold, Index};
 use crate::report::{Listing, Standing, Subject};
-use crate::watch::Monitors;
-use crate::watch::{Check, Verdict};
-use crate::{Access, AcquireOptions, Config, Error, Uncached, UncachedReason};
-use monitor_core::internal::{arm_fork_detection, heap, keep_library_loaded};
-use monitor_core::{AddrRange, Subscription, subscribe_inline};
+use crate::terms::{Counters, Error};
+use crate::watch::{Monitors, device_monitors};
+use monitor_core::internal::{event_readers, heap};
+use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
 use std::io;
-use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Relaxed;
-
-const REQUESTED: Uncached =
-    UncachedReason::Requested.because("the caller asked for an uncached registration");
+use std::sync::Arc;
 
 /// Dropping it closes the cache, which a forked child must not do to the one that it inherited.
 /// Hits read it, so it shares its cache lines with nothing.
 #[repr(align(128))]
 pub(crate) struct Instance {
-    exit: ExitHook,
-    pub(crate) store: &'static Store,
-    pub(crate) monitors: Monitors,
-    pub(crate) limits: Limits,
-    /// The store has the lease until we close it.
-    pub(crate) backend: NonNull<dyn Backend>,
+    store: &'static Store,
+    monitors: Monitors,
+    registry: Registry,
     subscription: Option<Subscription>,
     background: Option<Background>,
+    limits: Limits,
     listing: Option<Listing>,
 }
 
 impl Instance {
-    pub(crate) fn open(lease: Lease, config: &Config) -> Result<Box<Self>, Error> {
+    /// `config` has its registrar's defaults. `is_inherited` says that a fork brought the cache here.
+    pub(crate) fn open(
+        backend: Arc<dyn Backend>,
+        config: &Config,
+        is_inherited: bool,
+    ) -> Result<Box<Self>, Error> {
         let failed = |message: &'static str| move |cause: io::Error| Error::system(message, &cause);
-        keep_library_loaded().map_err(Error::no_memory)?;
-        arm_fork_detection()
-            .and_then(|()| guard_parent_of_forks())
-            .map_err(failed("cannot prepare for forks"))?;
-        let exit = ExitHook::get().map_err(failed("cannot create a pthread key"))?;
         barrier::choose();
         let monitors =
             Monitors::start(config.monitors(), config.is_strict(), config.trusts_files())?;
-        let limits = Limits {
-            entries: config.max_entries(),
-            bytes: config.max_bytes().unwrap_or_else(default_max_bytes),
-            shared: config.max_bytes().is_none(),
+        let (device, entries) = (config.declared(), config.max_entries());
+        let (bytes, weight) = config.byte_limit();
+        let room = heap::room().map_err(Error::no_memory)?;
+        let store = take_store().map_err(failed("there is no memory for the cache"))?;
+        let shared = config.shares_byte_limit().then(|| store.commons().shared_bytes());
+        let limits = Limits { entries, bytes, weight, shared };
+        let terms = Terms {
+            backend: backend.clone(),
+            limits,
+            rights_nest: config.rights_nest(),
+            largest: device.largest(),
         };
-        let (room, backend) = (heap::room().map_err(Error::no_memory)?, lease.backend());
-        let store = Process::get()
-            .and_then(Process::take_store)
-            .map_err(failed("there is no memory for the cache"))?;
-        store.open(lease, limits);
+        store.open(terms, config.unpins_at_fork());
 
+        let registry = Registry::new(backend, config, is_inherited);
         let mut instance = Box::write(
             room,
             Self {
-                exit,
                 store,
                 monitors,
-                limits,
-                backend,
+                registry,
                 subscription: None,
                 background: None,
+                limits,
                 listing: None,
             },
         );
-
         let subscription = subscribe_inline(AddrRange::ALL, Subscriber(store));
         instance.subscription = Some(subscription.map_err(failed("cannot subscribe to events"))?);
         if config.has_background() {
-            let background = Background::start(store);
             let advice = "cannot start the background thread; `background=off` does without it";
-            instance.background = Some(background.map_err(failed(advice))?);
+            instance.background = Some(Background::start(store).map_err(failed(advice))?);
         }
+        #[expect(unsafe_code)]
         // SAFETY: the instance is boxed, and drops its listing first.
-        instance.listing = unsafe { Listing::new(&*instance) }.map_err(Error::no_memory)?;
+        let listing = unsafe { Listing::new(&*instance) };
+        instance.listing = listing.map_err(Error::no_memory)?;
         tracing::info!(options = %config, "a cache has opened");
         Ok(instance)
     }
 
+    /// `false` in a forked child, for the instance that it has inherited.
     #[inline]
     pub(crate) fn is_ours(&self) -> bool {
         self.store.is_ours()
     }
 
-    /// Any hit that the quick one does not cover, or a miss.
-    #[inline]
-    pub(crate) fn acquire(
-        &self,
-        range: AddrRange,
-        access: Access,
-        options: AcquireOptions,
-    ) -> Result<Hold, Error> {
-        let block = self.store.block(self.exit);
-        let hit = if options.uncached {
-            Err(Some(REQUESTED))
-        } else {
-            self.hit(range, access, options, block)
-        };
-        hit.or_else(|uncached| self.miss(range, access, options, block, uncached))
+    pub(crate) fn index(&self) -> &'static Index {
+        self.store.index()
     }
 
-    /// The error has a reason if the request must then be served uncached.
-    #[inline]
-    fn hit(
-        &self,
-        range: AddrRange,
-        access: Access,
-        options: AcquireOptions,
-        block: Option<&'static Block>,
-    ) -> Result<Hold, Option<Uncached>> {
-        let (hold, state) = self.store.index.hold(block, range, access, release).ok_or(None)?;
-        let entry = hold.entry();
-        let is_as_stated = options.kind.is_none_or(|kind| {
-            kind.is_host() || kind == entry.details.origin.get().location().kind
-        });
-        let confirmed = self.confirm(entry, state.check(), range);
-        if confirmed != Ok(true) || !is_as_stated {
-            release(hold);
-            return Err(confirmed.err());
-        }
-        match block {
-            Some(block) => block.count_hit(),
-            None => drop(self.store.stray_hits.fetch_add(1, Relaxed)),
-        }
-        Ok(hold)
+    pub(crate) fn monitors(&self) -> &Monitors {
+        &self.monitors
     }
 
-    /// Whether a held entry is still live once its monitors have had their say.
+    pub(crate) fn counters(&self) -> Counters {
+        self.store.counters()
+    }
+
     #[inline]
-    fn confirm(
-        &self,
-        entry: &'static Entry,
-        check: Check,
-        asked: AddrRange,
-    ) -> Result<bool, Uncached> {
-        match self.monitors.confirm(check, &entry.details.origin.get(), asked) {
-            Verdict::Unknown(why) => return Err(why),
-            Verdict::Stale if entry.retire(AddrRange::ALL) => drop(self.store.hand_over(entry)),
-            _ => {}
+    fn finder(&self) -> Finder<'_> {
+        Finder::new(self.store, &self.monitors)
+    }
+
+    /// Any hit that the quick one does not cover.
+    #[inline]
+    pub(crate) fn find(&self, query: &Query) -> Option<Hold> {
+        self.finder().find(query).ok()
+    }
+
+    /// Such a hit, or a miss.
+    #[inline]
+    pub(crate) fn acquire(&self, query: &Query) -> Result<Hold, Error> {
+        let finder = self.finder();
+        finder.find(query).or_else(|uncached| self.registry.miss(finder, query, uncached))
+    }
+
+    /// Safe inside an allocator or a signal handler.
+    pub(crate) fn invalidate(&self, range: AddrRange) {
+        let _reading = event_readers().enter();
+        self.store.invalidate(range);
+    }
+
+    pub(crate) fn reclaim(&self) -> Result<(), Error> {
+        if self.store.lock().needs_sweeps() {
+            device_monitors().for_each(DeviceMonitor::sweep);
         }
-        Ok(entry.state().is_live())
+        reclaim(self.store, false)
+    }
+
+    pub(crate) fn flush(&self) -> Result<(), Error> {
+        let reading = event_readers().enter();
+        self.index().invalidate(AddrRange::ALL);
+        drop(reading);
+        reclaim(self.store, false)
+    }
+
+    /// Deregisters one entry that is retired or idle, and returns whether there was one.
+    pub(crate) fn evict(&self) -> Result<bool, Error> {
+        let mut work = Work::on(self.store);
+        work.shed(Need { aim: Aim::Any, entries: 1, bytes: 0 });
+        let progress = work.end();
+        let has_evicted = progress.deregistered > 0;
+        progress.result().map(|()| has_evicted)
     }
 }
 
 impl Subject for Instance {
     fn standing(&self) -> Standing {
-        let Limits { entries: max_entries, bytes: max_bytes, .. } = self.limits;
-        Standing { counters: self.store.counters(), max_entries, max_bytes }
+        let Limits { entries, bytes, weight, .. } = self.limits;
+        Standing { counters: self.counters(), max_entries: entries, max_bytes: bytes / weight }
     }
 
     fn monitors(&self, visit: &mut dyn FnMut(&'static str)) {
@@ -167,10 +164,12 @@ impl Subject for Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         self.listing = None;
+        self.store.lock().stage = Stage::Closed;
         if let Some(background) = self.background.take() {
-            background.stop();
+            background.stop(self.store);
         }
         self.subscription = None;
-        self.store.close();
+        _ = self.flush(); // Failures are logged.
+        self.store.remove_user();
     }
 }

@@ -1,19 +1,22 @@
-//! What a cache does: hits, misses, making room and deregistering.
-#![allow(unsafe_code)]
+//! What a cache does: hits, misses, releases, and all that waits or calls a registrar.
 
-pub(crate) mod backend;
 mod background;
-pub(crate) mod details;
-mod evict;
-pub(crate) mod instance;
-mod ledger;
-mod merge;
+mod commons;
+mod hit;
+mod host;
+mod instance;
 mod miss;
-mod nesting;
+mod neighbours;
 mod options;
-pub(crate) mod process;
-pub(crate) mod reclaim;
-mod seats;
-pub(crate) mod store;
+mod process;
+mod release;
+mod relief;
+mod shapes;
+mod store;
+mod work;
 
+pub(crate) use host::join_host;
+pub(crate) use instance::Instance;
 pub use options::AcquireOptions;
+pub(crate) use process::reclaim_everywhere;
+pub(crate) use release::{is_inherited, release, revoke};

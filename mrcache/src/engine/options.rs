@@ -1,19 +1,25 @@
 //! The options of one request.
 
-use monitor_core::MemoryKind;
+use crate::registrar::{Extras, Lent};
+use crate::terms::{Access, Error, ErrorKind};
+use monitor_core::{AddrRange, MemoryKind};
+use std::os::fd::RawFd;
 
 /// How one request departs from the usual.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct AcquireOptions {
-    pub(super) uncached: bool,
-    pub(super) kind: Option<MemoryKind>,
+    uncached: bool,
+    kind: Option<MemoryKind>,
+    tag: u64,
+    argument: usize,
+    dmabuf: Option<(RawFd, u64)>,
 }
 
 impl AcquireOptions {
     /// A cached request, for memory of whatever kind it turns out to be.
     pub const fn new() -> Self {
-        Self { uncached: false, kind: None }
+        Self { uncached: false, kind: None, tag: 0, argument: 0, dmabuf: None }
     }
 
     /// Registers exactly the given bytes, for this request alone: for a key that goes to a peer
@@ -28,4 +34,66 @@ impl AcquireOptions {
     pub const fn kind(self, kind: MemoryKind) -> Self {
         Self { kind: Some(kind), ..self }
     }
+
+    /// Keeps the request apart from those with another tag: they neither serve it nor merge with
+    /// it. The tag might stand for a set of NICs, or for flags. The registrar gets it through
+    /// [`Request::tag`](crate::Request::tag). The default is 0, which has the quickest hits.
+    pub const fn tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
+    }
+
+    /// A word that the registrar gets through [`Request::argument`](crate::Request::argument) if
+    /// the request misses. It plays no part in finding an entry, and is not kept.
+    pub const fn argument(self, argument: usize) -> Self {
+        Self { argument, ..self }
+    }
+
+    /// Says that the request's first byte lies at `offset` in the dma-buf `fd`. The registrar gets
+    /// it through [`Request::export_dmabuf`](crate::Request::export_dmabuf).
+    ///
+    /// Only a request that names the same dma-buf at the same addresses is served by the entry, so
+    /// it is never stale, whatever the memory is and whichever descriptor names it. That costs each
+    /// request an `fstat`. The entry keeps the memory in use until it is evicted, or is retired by
+    /// a monitor, by [`Cache::invalidate`](crate::Cache::invalidate) or by
+    /// [`reclaim_freed`](crate::reclaim_freed).
+    ///
+    /// # Safety
+    /// `fd` stays open until each call that is given these options has returned. It remains the
+    /// caller's, who may close it then.
+    #[expect(unsafe_code, reason = "the descriptor is only borrowed")]
+    pub const unsafe fn dmabuf(self, fd: RawFd, offset: u64) -> Self {
+        Self { dmabuf: Some((fd, offset)), ..self }
+    }
+
+    /// Whether any entry that serves a request without options would do.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        !self.uncached
+            && self.tag == 0
+            && self.dmabuf.is_none()
+            && self.kind.is_none_or(MemoryKind::is_host)
+    }
+
+    #[inline]
+    pub(crate) fn query(self, range: AddrRange, access: Access) -> Result<Query, Error> {
+        let identify = |(fd, offset): (RawFd, u64)| {
+            Lent::identify(fd, range.start(), offset).map_err(|cause| {
+                let error =
+                    Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
+                error.caused_by("".into(), cause.raw_os_error()).on(range)
+            })
+        };
+        let dmabuf = self.dmabuf.map(identify).transpose()?;
+        let extras = Extras { tag: self.tag, argument: self.argument, dmabuf };
+        Ok(Query { range, access, kind: self.kind, is_uncached: self.uncached, extras })
+    }
+}
+
+/// A request as the caller has made it.
+pub(crate) struct Query {
+    pub(super) range: AddrRange,
+    pub(super) access: Access,
+    pub(super) kind: Option<MemoryKind>,
+    pub(super) is_uncached: bool,
+    pub(super) extras: Extras,
 }

@@ -1,107 +1,95 @@
-//! What the caches of one process share. A forked child starts with none of it.
+//! The stores of one process, and the calls that wait for other threads' chores. A forked child
+//! starts with no store.
 
-use crate::base::list::address;
-use crate::engine::nesting::Nesting;
-use crate::engine::store::Store;
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::{Grace, PerProcess, Readers, at_exit, kernel_version, nap};
-use monitor_core::{Event, notify};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use super::commons::Commons;
+use super::store::{Stage, Store};
+use super::work::{Work, next_demanded};
+use crate::base::link::Link;
+use crate::base::list::Linked;
+use crate::base::time::{now, wait_until};
+use crate::terms::{Error, ErrorKind};
+use monitor_core::internal::{PerProcess, event_readers, is_inside_subscriber, let_reader_finish};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 use std::{io, iter};
 
+/// How long a call that promises to leave nothing half done waits for another thread's chore.
+const PATIENCE: Duration = Duration::from_secs(60);
+
 #[derive(Default)]
-pub(crate) struct Process {
+struct Process {
     /// The newest store. Each leads to the one before, and none is ever freed.
-    newest: AtomicPtr<Store>,
-    /// The bytes kept by the caches that share the default bound.
-    pub(crate) shared_bytes: AtomicUsize,
-    /// Moves whenever something has been deregistered.
-    pub(crate) unpins: AtomicU64,
-    /// The background threads that may be inside a registrar or a driver.
-    working: Readers,
-    pub(crate) nesting: Nesting,
-    exiting: AtomicBool,
+    newest: Link<Store>,
+    commons: Commons,
 }
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
 
-impl Process {
-    pub(crate) fn get() -> io::Result<&'static Self> {
-        Ok(PROCESS.get()?)
-    }
-
-    pub(crate) fn peek() -> Option<&'static Self> {
-        PROCESS.peek()
-    }
-
-    /// Every store, open or not.
-    pub(crate) fn stores(&self) -> impl Iterator<Item = &'static Store> + use<> {
-        // SAFETY: null, or a store that `take_store` leaked.
-        let follow = |link: &AtomicPtr<Store>| unsafe { link.load(Acquire).as_ref() };
-        iter::successors(follow(&self.newest), move |store| follow(&store.older))
-    }
-
-    /// A store that no cache is using.
-    pub(crate) fn take_store(&'static self) -> io::Result<&'static Store> {
-        if let Some(store) = self.stores().find(|store| !store.taken.swap(true, Acquire)) {
-            return Ok(store);
-        }
-        let store = Store::new(self)?;
-        let _ = self.newest.fetch_update(AcqRel, Acquire, |newest| {
-            store.older.store(newest, Release);
-            Some(address(store))
-        });
-        Ok(store)
-    }
-
-    /// Runs `work` unless the process is exiting, in which case it returns `false`.
-    pub(crate) fn unless_exiting(&self, work: impl FnOnce()) -> bool {
-        let _working = self.working.enter();
-        (!self.exiting.load(SeqCst)).then(work).is_some()
-    }
+/// What the caches share, unless the process has never had one.
+pub(super) fn commons() -> Option<&'static Commons> {
+    PROCESS.peek().map(|process| &process.commons)
 }
 
-/// Handlers run last first, so each new cache adds one, ahead of its registrar's destructors.
-/// None can be taken out again, so a program that opens caches for ever stops adding them.
-pub(crate) fn add_exit_handler() -> Result<(), NoMemory> {
-    static HANDLERS: AtomicU64 = AtomicU64::new(0);
-    if HANDLERS.fetch_add(1, Relaxed) < 1024 { at_exit(stop_background_work) } else { Ok(()) }
+/// Every store, open or not.
+pub(super) fn stores() -> impl Iterator<Item = &'static Store> {
+    let newest = PROCESS.peek().and_then(|process| process.newest.load(Acquire));
+    iter::successors(newest, |store| store.next())
 }
 
-/// Keeps background threads out of libraries whose destructors are about to run. The wait is
-/// bounded, because the exiting thread may hold what a registrar is waiting for.
-extern "C" fn stop_background_work() {
-    if let Some(process) = PROCESS.peek()
-        && !process.exiting.swap(true, SeqCst)
-    {
-        let mut grace = Grace::default();
-        for _ in 0..1000 {
-            if process.working.poll(&mut grace) {
-                break;
-            }
-            nap(Duration::from_millis(1));
-        }
+/// A store that no cache is using.
+pub(super) fn take_store() -> io::Result<&'static Store> {
+    if let Some(store) = stores().find(|store| store.take()) {
+        return Ok(store);
     }
+    let process = PROCESS.get()?;
+    Store::new(&process.commons).inspect(|store| process.newest.push(store, store.link()))
 }
 
-/// Before Linux 5.12 a fork may share pinned pages with the child, and the parent's next write
-/// then moves it to a copy that is not pinned. There, every fork is an event on everything.
-pub(crate) fn guard_parent_of_forks() -> io::Result<()> {
-    static GUARDED: AtomicBool = AtomicBool::new(false);
-    extern "C" fn anything_may_change() {
-        notify(Event::ANYTHING);
-    }
-    if !GUARDED.load(Relaxed) && kernel_version().is_none_or(|version| version < (5, 12)) {
-        // SAFETY: the handler is safe anywhere. Racing callers add it twice, which is harmless.
-        match unsafe {
-            libc::pthread_atfork(Some(anything_may_change), Some(anything_may_change), None)
-        } {
-            0 => {}
-            errno => return Err(io::Error::from_raw_os_error(errno)),
+/// Whether the caller may wait for another thread's chore. Inside a chore or a subscriber it may
+/// not, because the other registrar may in turn be waiting for that to return.
+pub(super) fn may_wait() -> bool {
+    !is_inside_subscriber() && stores().all(|store| store.lock().backlog().depth() == 0)
+}
+
+/// Waits until the chores that are under way in `store` have ended, and returns whether they have.
+pub(super) fn wait_for_chores(store: &'static Store, deadline: Duration) -> bool {
+    let begun = store.lock().backlog().begun();
+    wait_until(deadline, || store.lock().backlog().has_ended(begun))
+}
+
+/// Deregisters the retired entries that nobody holds, and what is idle beyond the limits. It leaves
+/// nothing half done on other threads if it [`may_wait`]. It goes on after a failure, and returns
+/// the first. A caller who does not keep the cache open passes `is_visitor`.
+pub(super) fn reclaim(store: &'static Store, is_visitor: bool) -> Result<(), Error> {
+    let_reader_finish();
+    event_readers().wait(); // An event may have retired an entry and not yet queued it.
+    let (mut work, mut is_settled) = (Work::on(store), true);
+    // Another thread that was telling the registrar of an entry may put it back in the backlog.
+    for _ in 0..2 {
+        if is_visitor && work.desk().stage == Stage::Closed {
+            break;
         }
+        work.desk().poll(usize::MAX);
+        work.clear_backlog();
+        work.run_all(|desk| desk.make_room(|books| books.surplus()));
+        if work.desk().stage == Stage::Callers {
+            work.run_all(next_demanded);
+        }
+        let backlog = work.desk().backlog();
+        if backlog.has_ended(backlog.begun()) || !work.unlocked(may_wait) {
+            break;
+        }
+        is_settled = is_settled && work.unlocked(|| wait_for_chores(store, now() + PATIENCE));
     }
-    GUARDED.store(true, Relaxed);
-    Ok(())
+    if work.is_too_deep() && work.desk().stage == Stage::Closed {
+        work.desk().is_owing = true;
+    }
+    work.end().result()?;
+    let message = "a deregistration on another thread has not returned in a minute";
+    if is_settled { Ok(()) } else { Err(Error::new(ErrorKind::StillHeld, message)) }
+}
+
+/// Reclaims in every cache that is open. It goes on after a failure, and returns the first.
+pub(crate) fn reclaim_everywhere() -> Result<(), Error> {
+    stores().map(|store| reclaim(store, true)).fold(Ok(()), Result::and)
 }

@@ -3,122 +3,250 @@
 //!
 //! [`Store::invalidate`] and the subscriber are on the event path: they only record.
 
-use crate::base::pool;
-use crate::engine::backend::Lease;
-use crate::engine::ledger::{Ledger, Limits};
-use crate::engine::process::Process;
-use crate::engine::seats::{ExitHook, Seats};
-use crate::index::Index;
-use crate::index::hold::{Block, Hold};
-use crate::{Access, Counters};
-use monitor_core::internal::{
-    Bell, Readers, fence_after_rmw, generation, is_generation, is_generation_at_rest,
-};
-use monitor_core::{AddrRange, Event, InlineSubscriber, page_size};
-use std::hint::cold_path;
+use super::commons::Commons;
+use crate::base::link::Link;
+use crate::base::list::Linked;
+use crate::base::pool::Arena;
+use crate::base::thread::thread_pointer;
+use crate::books::{Books, Need, Terms};
+use crate::index::{Entry, Index};
+use crate::terms::Counters;
+use monitor_core::internal::{Bell, fence_after_rmw, generation, is_generation};
+use monitor_core::{AddrRange, Event, InlineSubscriber};
 use std::io;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
+/// Who deregisters what nobody is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// The background thread.
+    Background,
+    /// The cache's callers, as they come by.
+    Callers,
+    /// The cache is closing or has gone, so each release sees to its own entry.
+    Closed,
+}
+
+/// What is under a store's lock. The lock is never held while calling the allocator, a registrar,
+/// a monitor or `tracing`.
+pub(super) struct Desk {
+    books: Books,
+    pub(super) stage: Stage,
+    /// What other caches have asked this one to unpin.
+    pub(super) demand: Option<Need>,
+    /// Until this time other caches do not wait for a demand that they could do without.
+    pub(super) slow_until: Duration,
+    /// A callback was too deep to run some chores, which the outermost call must therefore run.
+    pub(super) is_owing: bool,
+    /// The cache and its background thread, for as long as each is there.
+    users: usize,
+}
+
+impl Deref for Desk {
+    type Target = Books;
+
+    #[inline]
+    fn deref(&self) -> &Books {
+        &self.books
+    }
+}
+
+impl DerefMut for Desk {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Books {
+        &mut self.books
+    }
+}
+
+pub(super) type Locked = MutexGuard<'static, Desk>;
+
+/// Hits read the first fields, so those share no cache line with the ones that change.
 #[repr(C)]
-pub(crate) struct Store {
-    pub(crate) seats: Seats,
-    pub(crate) generation: u64,
-    pub(crate) process: &'static Process,
-    pub(crate) older: AtomicPtr<Store>,
-    pub(crate) index: Index,
+pub(super) struct Store {
+    index: &'static Index,
+    generation: u64,
+    commons: &'static Commons,
+    older: Link<Store>,
+    signals: Signals,
+    desk: Mutex<Desk>,
+}
 
-    /// Whether a cache, or a handle that has outlived one, is using the store.
-    pub(crate) taken: AtomicBool,
-    /// Without a background thread, whoever releases a retired entry reclaims it.
-    pub(crate) has_background: AtomicBool,
+#[derive(Default)]
+#[repr(align(128))]
+struct Signals {
+    is_vacant: AtomicBool,
+    unpins_at_fork: AtomicBool,
     /// Wakes the background thread for work.
-    pub(crate) bell: Bell,
-    /// Wakes it from a rest.
-    pub(crate) stop_bell: Bell,
-    /// How many background threads have been told to stop.
-    pub(crate) stops: AtomicU64,
-    /// The threads that are reclaiming.
-    pub(crate) passes: Readers,
-    /// Hits by threads that have no block.
-    pub(crate) stray_hits: AtomicU64,
+    bell: Bell,
+    /// Wakes it from a rest as well.
+    alarm: Bell,
+    /// The thread pointer of the background thread, or 0.
+    background: AtomicUsize,
+    /// Hits by threads that have no seat.
+    stray_hits: AtomicU64,
     invalidations: AtomicU64,
-    pub(crate) registering: AtomicU64,
+    nanoseconds_registering: AtomicU64,
     /// Counts the events on everything. A monitor that stops sends one, which voids its watches.
-    pub(crate) upheavals: AtomicU64,
-    /// Never held while calling the allocator, a registrar, a monitor or `tracing`.
-    ledger: Mutex<Ledger>,
+    upheavals: AtomicU64,
+}
+
+impl Linked for Store {
+    fn link(&self) -> &Link<Self> {
+        &self.older
+    }
 }
 
 impl Store {
     /// A store that the caller has taken. Most of its pages are never touched.
-    pub(crate) fn new(process: &'static Process) -> io::Result<&'static Self> {
-        let store = pool::map(size_of::<Self>().next_multiple_of(page_size()))? as *mut Self;
-        // SAFETY: the mapping is ours for good. The other fields are atomics, which start at zero.
-        unsafe {
-            (&raw mut (*store).generation).write(generation());
-            (&raw mut (*store).process).write(process);
-            (&raw mut (*store).taken).write(true.into());
-            (&raw mut (*store).ledger).write(Mutex::default());
-            Ok(&*store)
+    pub(super) fn new(commons: &'static Commons) -> io::Result<&'static Self> {
+        let (mut arena, generation) = (Arena::default(), generation());
+        let index = arena.blank()?;
+        let desk = Mutex::new(Desk {
+            books: Books::new(index, generation),
+            stage: Stage::Closed,
+            demand: None,
+            slow_until: Duration::ZERO,
+            is_owing: false,
+            users: 0,
+        });
+        let (older, signals) = Default::default();
+        arena.place(Self { index, generation, commons, older, signals, desk })
+    }
+
+    /// Takes the store for a new cache, if it is vacant.
+    pub(super) fn take(&self) -> bool {
+        self.signals.is_vacant.swap(false, Acquire)
+    }
+
+    /// Starts a cache's use of a store that the caller has taken. The cache is its first user.
+    pub(super) fn open(&'static self, terms: Terms, unpins_at_fork: bool) {
+        let Signals { stray_hits, invalidations, nanoseconds_registering, .. } = &self.signals;
+        for count in [stray_hits, invalidations, nanoseconds_registering] {
+            count.store(0, Relaxed);
         }
+        let mut desk = self.lock();
+        desk.open(terms);
+        self.signals.unpins_at_fork.store(unpins_at_fork, Relaxed);
+        (desk.stage, desk.users) = (Stage::Callers, 1);
+        (desk.demand, desk.slow_until) = (None, Duration::ZERO);
+    }
+
+    pub(super) fn unpins_at_fork(&self) -> bool {
+        self.signals.unpins_at_fork.load(Relaxed)
+    }
+
+    pub(super) fn add_user(&'static self) {
+        self.lock().users += 1;
+    }
+
+    pub(super) fn remove_user(&'static self) {
+        let mut desk = self.lock();
+        desk.users -= 1;
+        self.unlock(desk);
+    }
+
+    /// Lets go of the lock. Once the users and the last entry have gone, this also drops the
+    /// registrar and vacates the store.
+    #[inline]
+    pub(super) fn unlock(&self, mut desk: Locked) {
+        if desk.users == 0
+            && let Some(backend) = desk.close()
+        {
+            drop(desk);
+            self.signals.is_vacant.store(true, Release);
+            drop(backend);
+        }
+    }
+
+    #[inline]
+    pub(super) fn lock(&'static self) -> Locked {
+        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn is_locked(&self) -> bool {
+        matches!(self.desk.try_lock(), Err(TryLockError::WouldBlock))
     }
 
     /// `false` in a forked child, which must leave the store alone.
     #[inline]
-    pub(crate) fn is_ours(&self) -> bool {
+    pub(super) fn is_ours(&self) -> bool {
         is_generation(self.generation)
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Starts a cache's use of a store that the caller has taken.
-    pub(crate) fn open(&self, backend: Lease, limits: Limits) {
-        self.invalidations.store(0, Relaxed);
-        self.registering.store(0, Relaxed);
-        self.stray_hits.store(self.index.blocks.hits().wrapping_neg(), Relaxed);
-        let mut ledger = self.lock();
-        (ledger.backend, ledger.limits) = (Some(backend), limits);
-        (ledger.counters, ledger.closing, ledger.closed) = (Counters::default(), false, false);
-    }
-
-    /// This thread's block. It gets one on its first request, if there is one to be had.
     #[inline]
-    pub(crate) fn block(&self, exit: ExitHook) -> Option<&'static Block> {
-        let blocks = &self.index.blocks;
-        let new_block = || {
-            let mut ledger = self.lock();
-            ledger.blocks.make().ok().inspect(|block| blocks.add(block))
-        };
-        self.seats.find().or_else(|| self.seats.take(exit, || blocks.adopt().or_else(new_block)))
+    pub(super) fn index(&self) -> &'static Index {
+        self.index
     }
 
-    /// The usual hit: one entry at the address, and the thread's next slot free. It calls
-    /// nothing, and writes only to the thread's own block. It may fail with a hold in hand.
-    #[inline(always)]
-    pub(crate) fn quick_hit(
-        &self,
-        start: usize,
-        len: usize,
-        access: Access,
-    ) -> Result<Hold, Option<Hold>> {
-        match self.seats.first_choice() {
-            Some(block) if is_generation_at_rest(self.generation) => {
-                self.index.hold_first(block, start, len, access)
-            }
-            _ => {
-                cold_path();
-                Err(None)
-            }
+    #[inline]
+    pub(super) fn commons(&self) -> &'static Commons {
+        self.commons
+    }
+
+    #[inline]
+    pub(super) fn bell(&self) -> &Bell {
+        &self.signals.bell
+    }
+
+    pub(super) fn alarm(&self) -> &Bell {
+        &self.signals.alarm
+    }
+
+    /// Wakes the background thread, even from a rest.
+    pub(super) fn raise_alarm(&self) {
+        self.signals.alarm.ring();
+        self.signals.bell.ring();
+    }
+
+    /// Says that the calling thread is the background thread, or that it is ending.
+    pub(super) fn set_background(&self, is_running: bool) {
+        self.signals.background.store(if is_running { thread_pointer() } else { 0 }, Relaxed);
+    }
+
+    /// Whether the caller is the background thread.
+    pub(super) fn is_background(&self) -> bool {
+        self.signals.background.load(Relaxed) == thread_pointer()
+    }
+
+    #[inline]
+    pub(super) fn upheavals(&self) -> u64 {
+        self.signals.upheavals.load(SeqCst)
+    }
+
+    pub(super) fn count_stray_hit(&self) {
+        self.signals.stray_hits.fetch_add(1, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn count_registering(&self, time: Duration) {
+        if !time.is_zero() {
+            self.signals.nanoseconds_registering.fetch_add(time.as_nanos() as u64, Relaxed);
+        }
+    }
+
+    pub(super) fn counters(&'static self) -> Counters {
+        let mut counters = self.lock().counters();
+        counters.hits = counters.hits.wrapping_add(self.signals.stray_hits.load(Relaxed));
+        counters.invalidations = self.signals.invalidations.load(Relaxed);
+        counters.registering =
+            Duration::from_nanos(self.signals.nanoseconds_registering.load(Relaxed));
+        counters
+    }
+
+    /// Retires an entry that a check has found stale.
+    pub(super) fn retire(&self, entry: &'static Entry) {
+        if self.index.retire(entry, AddrRange::ALL) {
+            self.bell().ring();
         }
     }
 
     /// The caller is one of the event path's readers.
     #[inline(always)]
-    pub(crate) fn invalidate(&self, range: AddrRange) {
+    pub(super) fn invalidate(&self, range: AddrRange) {
         if !self.index.is_clear(range) {
             self.retire_all(range);
         }
@@ -128,27 +256,20 @@ impl Store {
     fn retire_all(&self, range: AddrRange) {
         if range == AddrRange::ALL {
             // Either a miss sees the count move, or the walk finds its placeholder.
-            self.upheavals.fetch_add(1, SeqCst);
+            self.signals.upheavals.fetch_add(1, SeqCst);
             fence_after_rmw();
         }
         let retired = self.index.invalidate(range);
         if retired > 0 {
-            self.invalidations.fetch_add(retired, SeqCst);
-            self.bell.ring();
+            self.signals.invalidations.fetch_add(retired, SeqCst);
+            self.bell().ring();
         }
-    }
-
-    pub(crate) fn counters(&self) -> Counters {
-        let mut counters = self.lock().counters;
-        counters.hits = self.index.blocks.hits().wrapping_add(self.stray_hits.load(Relaxed));
-        counters.invalidations = self.invalidations.load(Relaxed);
-        counters.registering = std::time::Duration::from_nanos(self.registering.load(Relaxed));
-        counters
     }
 }
 
-pub(crate) struct Subscriber(pub(crate) &'static Store);
+pub(super) struct Subscriber(pub(super) &'static Store);
 
+#[expect(unsafe_code)]
 // SAFETY: invalidating only reads the table and exchanges atomics, and the bell never waits.
 unsafe impl InlineSubscriber for Subscriber {
     fn on_event(&self, event: Event) {

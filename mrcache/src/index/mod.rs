@@ -1,4 +1,4 @@
-//! The lock-free half of a cache: finding, invalidating and claiming entries.
+//! The lock-free half of a cache: finding entries, holding them and retiring them.
 //! [`Index::invalidate`] is on the event path: it does not allocate, lock, wait or panic.
 //!
 //! **Miss against event.** A miss publishes a placeholder, fences, and registers. An event
@@ -10,104 +10,126 @@
 //! itself, and then checks that the entries it takes in are live; and a walk repeats if the
 //! count moved. Either the merge finds its neighbour retired, or a walk finds the placeholder.
 //! No new merge begins while a walk repeats, so it soon ends.
-#![allow(unsafe_code)]
 
-pub(crate) mod entry;
-pub(crate) mod hold;
-pub(crate) mod table;
+mod entry;
+mod hold;
+mod seat;
+mod seats;
+mod state;
+mod survey;
+mod table;
 
-use crate::Access;
+pub(crate) use entry::{Entry, Offer};
+pub(crate) use hold::Hold;
+pub(crate) use seat::OwnSeat;
+pub(crate) use state::{Duty, State, Warmth};
+pub(crate) use survey::{Sighting, Surveyor};
+pub(crate) use table::{Table, Writer};
+
 use crate::base::barrier;
-use crate::base::list::{Linked, address};
-use crate::base::sync::{AtomicPtr, AtomicUsize, SLOTS, fence, fence_after_rmw};
-use crate::index::entry::{Entry, State};
-use crate::index::hold::{Block, Blocks, Hold};
-use crate::index::table::{Table, Writer};
+use crate::base::link::Link;
+use crate::base::list::Linked;
+use crate::base::pool::Blank;
+use crate::base::sync::{AtomicUsize, fence, fence_after_rmw, step};
+use crate::terms::Access;
 use monitor_core::AddrRange;
+use seats::Seats;
 use std::hint::cold_path;
-use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::{io, iter, mem};
+use std::{io, mem};
 
-/// Hits read the table and the blocks, and the fields after them are written.
+/// Hits read the seats and the table. Misses and events write the fields after them.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Index {
-    pub(crate) table: Table,
-    pub(crate) blocks: Blocks,
+    seats: Seats,
+    table: Table,
     changes: Changes,
 }
+
+#[expect(unsafe_code)]
+// SAFETY: it has only atomics.
+unsafe impl Blank for Index {}
 
 #[derive(Default)]
 #[repr(align(128))]
 struct Changes {
     /// A stack of queued entries.
-    queued: AtomicPtr<Entry>,
+    queued: Link<Entry>,
     merges: AtomicUsize,
     /// How many walks are repeating.
     repeating: AtomicUsize,
 }
 
-/// An entry that a reclaimer has taken off its list.
-#[derive(Clone, Copy)]
-pub(crate) struct Candidate {
-    pub(crate) entry: &'static Entry,
-    /// The state to claim it from. After [`Index::claim`], set only if it was claimed.
-    pub(crate) claim: Option<State>,
-}
-
 impl Index {
-    /// Holds the entry that serves the request at once, if it is the first in its slot of the table
-    /// and the thread's next slot is free. It may fail with a hold in hand.
+    pub(crate) fn seats(&self) -> &Seats {
+        &self.seats
+    }
+
+    pub(crate) fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// The usual hit: the table's hint is right, and the thread's next slot is free. It calls
+    /// nothing, and writes only to the thread's own seat. It may fail with a hold in hand, which
+    /// the caller must release.
     #[inline(always)]
-    pub(crate) fn hold_first(
-        &self,
-        block: &'static Block,
+    pub(crate) fn hit_quickly(
+        &'static self,
         start: usize,
         len: usize,
         access: Access,
     ) -> Result<Hold, Option<Hold>> {
-        // A buffer often shares its first and last page with its neighbours.
-        let Some(entry) = self.table.first(start.wrapping_add(len / 2)) else {
+        let Some(seat) = self.seats.first_choice() else {
             cold_path();
             return Err(None);
         };
-        let Some(hold) = block.hold(block.expect(entry), entry, 1) else {
+        let Some(entry) = self.table.hint(start) else {
             cold_path();
             return Err(None);
         };
-        if !entry.serves_at_once(start, len, access) {
-            cold_path();
-            return Err(Some(hold));
-        }
-        block.count_hit();
-        Ok(hold)
+        seat.hold_if(entry, || {
+            step!("quick look at the seat", seat.allows_quick_hit(), else true)
+                && step!("quick recheck", entry.serves_at_once(start, len, access), else true)
+        })
     }
 
-    /// Holds a live entry that serves the request, in a slot if the thread has one free.
-    /// `give_up` is given each hold that came too late.
+    /// Holds a live entry that contains `range` and `suits` the request: through a slot if it can,
+    /// and otherwise by count. `give_up` is given each hold that came too late.
+    ///
+    /// `suits` is also asked about entries that are not held, and may then be wrong.
+    #[inline]
     pub(crate) fn hold(
         &self,
-        block: Option<&'static Block>,
+        seat: Option<OwnSeat>,
         range: AddrRange,
-        access: Access,
+        suits: impl Fn(&'static Entry) -> bool,
         give_up: impl Fn(Hold),
-    ) -> Option<(Hold, State)> {
-        if self.table.is_clear(range, |entry| entry.state().is_live()) {
-            return None;
-        }
+    ) -> Option<Hold> {
+        let serves = |entry: &'static Entry| {
+            entry.state().is_live() && entry.range().contains(range) && suits(entry)
+        };
         // A second try finds the entry that a merge has just put in the place of the first.
         for _ in 0..2 {
-            let entry =
-                self.table.find(range.start(), |entry| entry.serves(range, access).is_some())?;
-            let in_slot = block.and_then(|block| block.hold(block.expect(entry), entry, SLOTS));
-            barrier::careful(); // The holder's, without `membarrier`.
-            if let Some(hold) =
-                in_slot.or_else(|| entry.hold_if_live().then(|| Hold::counted(entry)))
+            let entry = self.table.find(range.start(), serves)?;
+            if let Some(seat) =
+                seat.filter(|seat| seat.seat().is_awake() && entry.state().is_warm())
+                && let Some(hold) = seat.hold(entry)
             {
-                match entry.serves(range, access) {
-                    Some(state) => return Some((hold, state)),
-                    None => give_up(hold),
+                // Where `membarrier` is denied, the slot's light barrier was not enough.
+                step!("holder's fence", barrier::careful());
+                let is_open = |state: State| state.is_live() && state.is_warm();
+                if step!("look at the seat", seat.seat().is_awake(), else true)
+                    && step!("recheck", is_open(entry.state()) && serves(entry), else true)
+                {
+                    return Some(hold);
+                }
+                give_up(hold);
+            }
+            if entry.life().hold_if_live() {
+                match Hold::counted(entry) {
+                    hold if serves(entry) => return Some(hold),
+                    hold => give_up(hold),
                 }
             }
         }
@@ -130,8 +152,12 @@ impl Index {
         if is_merge {
             self.changes.merges.fetch_add(1, SeqCst);
         }
-        fence(SeqCst); // The placeholder is visible before the states are read and pages pinned.
-        let intact = merged.iter().flatten().all(|other| other.state().is_live());
+        // The placeholder must be visible before the states are read and the pages pinned.
+        step!("miss's fence", fence(SeqCst));
+        let intact = merged
+            .iter()
+            .flatten()
+            .all(|other| step!("merge's recheck", other.state().is_live(), else true));
         if !intact {
             writer.remove(&self.table, entry);
         }
@@ -145,7 +171,8 @@ impl Index {
         let merges = self.changes.merges.load(Acquire);
         let is_clear = self.table.is_clear(range, |entry| entry.state().can_retire());
         fence_after_rmw(); // The glance comes before the second reading, as a walk does.
-        is_clear && self.changes.merges.load(Acquire) == merges
+        is_clear
+            && step!("glance's recheck", self.changes.merges.load(Acquire) == merges, else true)
     }
 
     /// Retires every entry that overlaps `range`, and returns how many. The caller is one of the
@@ -160,8 +187,9 @@ impl Index {
                     retired += u64::from(self.retire(entry, range));
                 }
             });
-            fence_after_rmw(); // The retirements are visible before the count is read.
-            if self.changes.merges.load(Acquire) == before {
+            // The retirements must be visible before the count is read.
+            step!("walker's fence", fence_after_rmw());
+            if step!("second walk", self.changes.merges.load(Acquire) == before, else true) {
                 break;
             }
             if !mem::replace(&mut is_repeating, true) {
@@ -178,51 +206,35 @@ impl Index {
     /// Returns whether it has queued it.
     #[inline(never)]
     pub(crate) fn retire(&self, entry: &'static Entry, range: AddrRange) -> bool {
-        entry.retire(range).then(|| self.enqueue(entry)).is_some()
-    }
-
-    /// Hands over an entry that the caller has made queued.
-    pub(crate) fn enqueue(&self, entry: &'static Entry) {
-        let _ = self.changes.queued.fetch_update(SeqCst, Relaxed, |top| {
-            entry.link().store(top, Relaxed);
-            Some(address(entry))
-        });
+        entry.retire(range).then(|| self.changes.queued.push(entry, entry.link())).is_some()
     }
 
     pub(crate) fn has_queued(&self) -> bool {
-        !self.changes.queued.load(SeqCst).is_null()
+        self.changes.queued.load(SeqCst).is_some()
     }
 
     /// Takes all the queued entries.
-    pub(crate) fn take_queued(&self) -> impl Iterator<Item = &'static Entry> + use<> {
-        let top = if self.has_queued() {
-            self.changes.queued.swap(null_mut(), Acquire)
-        } else {
-            null_mut()
-        };
-        // SAFETY: null, or pushed by `enqueue`.
-        let mut next: Option<&'static Entry> = unsafe { top.as_ref() };
-        iter::from_fn(move || next.inspect(|entry| next = entry.next()))
+    #[inline]
+    pub(crate) fn take_queued(&self) -> Queued {
+        Queued(self.has_queued().then(|| self.changes.queued.take(Acquire)).flatten())
     }
+}
 
-    /// Claims those of the candidates that nobody holds, and parks the others.
-    pub(crate) fn claim(&self, candidates: &mut [Candidate]) {
-        let mut any_quick = false;
-        for candidate in &mut *candidates {
-            let parked = candidate.entry.park();
-            any_quick |= parked.was_ever_quick();
-            candidate.claim = Some(parked);
-        }
-        barrier::heavy(any_quick); // The states are visible before the slots are read.
-        for held in self.blocks.held() {
-            if let Some(candidate) =
-                candidates.iter_mut().find(|candidate| std::ptr::eq(candidate.entry, held))
-            {
-                candidate.claim = None;
-            }
-        }
-        for candidate in candidates {
-            candidate.claim = candidate.claim.filter(|parked| candidate.entry.claim(*parked));
-        }
+/// Queued entries that a reclaimer has taken over, and has yet to look at.
+#[derive(Default)]
+pub(crate) struct Queued(Option<&'static Entry>);
+
+impl Queued {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+impl Iterator for Queued {
+    type Item = &'static Entry;
+
+    #[inline]
+    fn next(&mut self) -> Option<&'static Entry> {
+        self.0.inspect(|entry| self.0 = entry.next())
     }
 }

@@ -20,8 +20,10 @@ pub(crate) fn note_device_registration() {
 /// What a registrar has run out of, and so which entries are worth evicting.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Shortage {
-    /// Something that every registration uses.
-    General,
+    /// Something that only its own registrations use.
+    Slots,
+    /// Something that every registration in the process uses.
+    Memory,
     /// The window through which a NIC reaches a GPU's memory, its BAR1.
     DeviceWindow,
 }
@@ -85,7 +87,9 @@ impl Failure {
     pub(crate) fn shortage(&self, request: &Request, is_locked: bool) -> Option<Shortage> {
         if self.is_exhaustion() {
             let limit = self.lock_limit(is_locked);
-            return limit.is_none_or(|it| request.range().len() <= it).then_some(Shortage::General);
+            let is_shared = matches!(self.errno(), Some(libc::ENOMEM | libc::EAGAIN));
+            let shortage = if is_shared { Shortage::Memory } else { Shortage::Slots };
+            return limit.is_none_or(|it| request.range().len() <= it).then_some(shortage);
         }
         self.is_full_window(request).then_some(Shortage::DeviceWindow)
     }

@@ -8,11 +8,13 @@ use std::{error, fmt, io};
 ///
 /// | `errno` | the cache |
 /// |---|---|
-/// | `ENOMEM`, `EAGAIN` | evicts and retries, then names the lock limit if one binds |
-/// | `ENOSPC`, `ENOBUFS`, `EDQUOT` | evicts and retries, then says that the registrar is full |
+/// | `ENOMEM`, `EAGAIN` | evicts, in other caches too, and retries, then names the lock limit if one binds |
+/// | `ENOSPC`, `ENOBUFS`, `EDQUOT` | evicts its own entries and retries, then says that the registrar is full |
 /// | `EFAULT`, `EACCES` | looks whether the range is unmapped or protected |
 /// | `EFAULT` on CUDA memory that can be pinned | takes it for a full BAR1, evicts device memory and retries |
 /// | any other | passes it on |
+///
+/// Before it gives up on a request that it has widened or rounded, it tries the caller's own bytes.
 #[derive(Clone, Debug)]
 pub struct RegistrarError {
     errno: Option<i32>,

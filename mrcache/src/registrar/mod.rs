@@ -1,20 +1,25 @@
 //! The trait through which the cache pins memory.
 
+mod capabilities;
 mod diagnose;
+mod dmabuf;
 mod error;
 mod request;
 
+pub use capabilities::Capabilities;
 pub(crate) use diagnose::{Failure, Shortage, note_device_registration};
+pub(crate) use dmabuf::Lent;
 pub use error::RegistrarError;
 pub use request::Request;
+pub(crate) use request::{Extras, Identity};
 
 /// Makes and undoes registrations.
 ///
 /// The methods are called from any thread, several at once, never on the event path and never
 /// under a lock of the cache. They may allocate, unmap and call the cache. A panic is caught.
 ///
-/// A call to any cache in the process may deregister, so do not call one while holding a lock
-/// that `deregister` takes.
+/// A call to the cache, and the drop of one of its handles, may deregister. So make neither while
+/// holding a lock that `deregister` or `retired` takes. Calls to other caches never come here.
 pub trait Registrar: Send + Sync + 'static {
     /// What the transport needs in order to use a registration. Up to two words are stored
     /// beside the entry's range; a larger key is boxed.
@@ -29,6 +34,11 @@ pub trait Registrar: Send + Sync + 'static {
     /// Says, once and before `deregister`, that a cached registration will serve no new request.
     /// Handles may still hold it. This is the moment to tell peers who have its remote key.
     fn retired(&self, _key: &Self::Key, _request: &Request) {}
+
+    /// What the registrar knows of itself and of its device. It is asked once, as the cache opens.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new()
+    }
 
     /// Whether the kernel charges this registrar's device memory to `RLIMIT_MEMLOCK`. It does for
     /// peer memory, which is registered by its address, and not for a dma-buf. Only memory that is

@@ -1,9 +1,30 @@
 //! What a registrar is asked for.
 
+use super::dmabuf::Lent;
 use crate::terms::Access;
 use crate::watch::{Location, Origin};
 use monitor_core::{AddrRange, DmaBuf, Refusal};
 use std::fmt;
+
+/// Words that are equal where one registration may serve two requests for the same bytes. They are
+/// all zero for a plain request.
+pub(crate) type Identity = [u64; 4];
+
+/// What the caller adds to a request, beyond bytes and rights.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extras {
+    pub(crate) tag: u64,
+    pub(crate) argument: usize,
+    pub(crate) dmabuf: Option<Lent>,
+}
+
+impl Extras {
+    #[inline]
+    pub(crate) fn identity(&self) -> Identity {
+        let [device, inode, base] = self.dmabuf.map_or([0; 3], Lent::identity);
+        [self.tag, device, inode, base]
+    }
+}
 
 /// What a registrar is asked to register.
 #[derive(Clone, Copy)]
@@ -11,12 +32,13 @@ pub struct Request {
     range: AddrRange,
     access: Access,
     origin: Origin,
+    extras: Extras,
 }
 
 impl Request {
     /// A request for host memory, for calling a registrar without a cache.
     pub fn new(range: AddrRange, access: Access) -> Self {
-        Self { range, access, origin: Origin::default() }
+        Self { range, access, origin: Origin::default(), extras: Extras::default() }
     }
 
     pub(crate) fn with_origin(self, origin: Origin) -> Self {
@@ -27,17 +49,38 @@ impl Request {
         Self { range, ..self }
     }
 
+    pub(crate) fn with_access(self, access: Access) -> Self {
+        Self { access, ..self }
+    }
+
+    pub(crate) fn with_extras(self, extras: Extras) -> Self {
+        Self { extras, ..self }
+    }
+
+    /// The request as it is remembered, without what the caller has only lent to it.
+    #[inline]
+    pub(crate) fn without_loans(self) -> Self {
+        let dmabuf = self.extras.dmabuf.map(Lent::returned);
+        self.with_extras(Extras { tag: self.extras.tag, argument: 0, dmabuf })
+    }
+
+    #[inline]
+    pub(crate) fn identity(&self) -> Identity {
+        self.extras.identity()
+    }
+
     pub(crate) fn origin(&self) -> &Origin {
         &self.origin
     }
 
-    /// The bytes: whole pages for a cached registration, cut to the allocation on a device, and
-    /// exactly the caller's for one that is known to be uncached.
+    /// The bytes. For a cached registration they are whole pages, cut to the allocation on a
+    /// device, unless the registrar has just refused those. For one that is known to be uncached,
+    /// and for the caller's own dma-buf, they are rounded only to a declared alignment.
     pub fn range(&self) -> AddrRange {
         self.range
     }
 
-    /// The rights, as the caller gave them.
+    /// The rights: the caller's, and under `rights=any` perhaps those of an entry that it replaces.
     pub fn access(&self) -> Access {
         self.access
     }
@@ -47,8 +90,28 @@ impl Request {
         self.origin.location()
     }
 
-    /// Exports the range as a dma-buf. Only device memory can be exported.
+    /// The caller's [tag](crate::AcquireOptions::tag), or 0.
+    pub fn tag(&self) -> u64 {
+        self.extras.tag
+    }
+
+    /// The caller's [argument](crate::AcquireOptions::argument), or 0. It is 0 in `retired`.
+    pub fn argument(&self) -> usize {
+        self.extras.argument
+    }
+
+    /// Whether the caller has brought a [dma-buf](crate::AcquireOptions::dmabuf) of its own, which
+    /// [`export_dmabuf`](Self::export_dmabuf) then gives, whatever the kind of memory.
+    pub fn has_dmabuf(&self) -> bool {
+        self.extras.dmabuf.is_some()
+    }
+
+    /// The range as a dma-buf: the caller's own, or else one that the device's driver exports.
     pub fn export_dmabuf(&self) -> Result<DmaBuf, Refusal> {
+        if let Some(lent) = self.extras.dmabuf {
+            let refusal = Refusal::new("the caller's dma-buf descriptor cannot be duplicated");
+            return lent.duplicate(self.range.start()).ok_or(refusal);
+        }
         let (monitor, allocation) =
             self.origin.device().ok_or(Refusal::new("host memory has no dma-buf"))?;
         monitor.export(allocation, self.range)
@@ -61,6 +124,7 @@ impl fmt::Debug for Request {
             .field("range", &self.range)
             .field("access", &self.access)
             .field("location", &self.location())
+            .field("tag", &self.tag())
             .finish()
     }
 }

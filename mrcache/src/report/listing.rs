@@ -30,7 +30,9 @@ impl Listed {
 }
 
 /// Keeps a cache listed. Dropping it adds the cache's last counts to the totals.
-pub(crate) struct Listing(NonNull<dyn Subject>);
+pub(crate) struct Listing {
+    address: usize,
+}
 
 impl Listing {
     /// It is `None` if no report is wanted.
@@ -40,14 +42,14 @@ impl Listing {
     pub(crate) unsafe fn new(subject: &dyn Subject) -> Result<Option<Self>, NoMemory> {
         let Some(mut record) = record()? else { return Ok(None) };
         heap::push(&mut record.open, Listed(subject.into()))?;
-        Ok(Some(Self(subject.into())))
+        Ok(Some(Self { address: ptr::from_ref(subject).addr() }))
     }
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
         let Some(mut record) = started_record() else { return };
-        let is_ours = |listed: &Listed| ptr::addr_eq(listed.0.as_ptr(), self.0.as_ptr());
+        let is_ours = |listed: &Listed| listed.0.addr().get() == self.address;
         if let Some(at) = record.open.iter().rposition(is_ours) {
             record.open.swap_remove(at).add_to(&mut record.totals);
         }

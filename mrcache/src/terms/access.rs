@@ -5,7 +5,8 @@ use std::ops::{BitOr, BitOrAssign};
 
 /// What a registration allows. Combine rights with `|`.
 ///
-/// A request is only ever served by a registration with exactly its rights.
+/// A request that names a remote right is served only by a registration with exactly those remote
+/// rights. Whether one with more rights may serve it otherwise is up to the `rights` option.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Access(u8);
 
@@ -53,6 +54,44 @@ impl Access {
     /// Whether the memory can be changed through the registration.
     pub const fn writes(self) -> bool {
         self.0 & !Self::REMOTE_READ.0 != 0
+    }
+
+    /// The rights that a peer gets.
+    pub(crate) const fn remote(self) -> Self {
+        Self(self.0 & !Self::LOCAL_WRITE.0)
+    }
+
+    /// The rights that the local device gets.
+    pub(crate) const fn local(self) -> Self {
+        Self(self.0 & Self::LOCAL_WRITE.0)
+    }
+}
+
+/// The rights of each of the requests that one registration serves.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AccessSet(u16);
+
+impl AccessSet {
+    /// What a registration with `rights` serves. Where rights nest, that includes a request that
+    /// leaves out the local right, or all of the remote ones, or both.
+    #[inline]
+    pub(crate) fn served_by(rights: Access, rights_nest: bool) -> Self {
+        let lesser = 1 << rights.remote().0 | 1 << rights.local().0 | 1 << Access::LOCAL_READ.0;
+        Self(1 << rights.0 | if rights_nest { lesser } else { 0 })
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(self, access: Access) -> bool {
+        u32::from(self.0) >> access.0 & 1 != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_bits(bits: u16) -> Self {
+        Self(bits)
+    }
+
+    pub(crate) fn bits(self) -> u16 {
+        self.0
     }
 }
 

@@ -36,6 +36,11 @@ impl Counters {
         self.uncached[reason as usize]
     }
 
+    /// Called before `pinned_bytes` falls, unless that is because a registration has failed.
+    pub(crate) fn note_peak(&mut self) {
+        self.peak_pinned_bytes = self.peak_pinned_bytes.max(self.pinned_bytes);
+    }
+
     pub(crate) fn count_uncached(&mut self, reason: UncachedReason) {
         self.uncached[reason as usize] += 1;
     }

@@ -33,14 +33,16 @@ pub enum ErrorKind {
     MonitorUnavailable,
     /// The memory migrates between host and device.
     ManagedMemory,
-    /// The memory is not of the stated kind, or its driver cannot answer.
+    /// The memory is not of the stated kind, its driver cannot answer, or its dma-buf is not open.
     Device,
     /// The registrar or the handle belongs to the process that this one was forked from.
     Forked,
-    /// The registration cannot be revoked, because the cache or another handle has it.
+    /// The registration is still there, because the cache, another handle or another thread has it.
     StillHeld,
     /// The system denied the cache memory or a thread.
     System,
+    /// The request is longer than the largest registration that the registrar declares.
+    TooLarge,
 }
 
 /// What failed, on which range, and what to do about it.

@@ -6,6 +6,7 @@ mod error;
 mod uncached;
 
 pub use access::Access;
+pub(crate) use access::AccessSet;
 pub use counters::Counters;
 pub use error::{Error, ErrorKind};
 pub use uncached::{Uncached, UncachedReason};

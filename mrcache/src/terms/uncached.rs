@@ -12,7 +12,7 @@ pub enum UncachedReason {
     NoMonitor,
     /// The monitors cannot watch this memory.
     Unwatchable,
-    /// Keeping it would exceed `max_entries` or `max_bytes`.
+    /// It alone exceeds `max_entries` or `max_bytes`. While it is held, it serves other requests too.
     OverLimit,
     /// An event, or another thread's miss, got in the way.
     Raced,
@@ -39,7 +39,7 @@ impl UncachedReason {
     }
 }
 
-/// Why a registration is not in the cache. It ends with its last handle.
+/// Why the cache does not keep a registration. It ends with its last handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Uncached {
     reason: UncachedReason,

@@ -8,37 +8,48 @@
 
 extern crate self as monitor_core;
 
-include!(concat!(env!("OUT_DIR"), "/modules.rs"));
+/// Includes shipped sources as they are. Each step that a protocol's argument rests on is named
+/// in them with `step!`, which here can switch it off.
+macro_rules! shipped {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[path = $path]
+        #[allow(unused, unfulfilled_lint_expectations, clippy::all)]
+        mod $name;
+    )*};
+}
 
-mod models;
+shipped! {
+    range: "../../../monitor-core/src/range.rs",
+    readers: "../../../monitor-core/src/lockfree/readers.rs",
+    member: "../../../monitor-core/src/subscribers/member.rs",
+    chain: "../../../monitor-core/src/subscribers/chain.rs",
+    access: "../../../mrcache/src/terms/access.rs",
+    link: "../../../mrcache/src/base/link.rs",
+    list: "../../../mrcache/src/base/list.rs",
+    index: "../../../mrcache/src/index/mod.rs",
+}
+
+mod cache;
+mod events;
+mod holds;
 mod subscribers;
 mod surroundings;
 
-use access::Access;
 use range::AddrRange;
 use std::cell::Cell;
-use surroundings::{barrier, details, pool, sync};
+use surroundings::sync;
 
 mod internal {
     pub(crate) use crate::readers::{Grace, Readers};
-    #[allow(unused)]
-    pub(crate) use crate::sync::step;
 }
 
 mod base {
-    pub(crate) use crate::{barrier, list, pool, sync};
-}
-
-mod engine {
-    pub(crate) use crate::details;
+    pub(crate) use crate::surroundings::{barrier, key, pool, sync, thread};
+    pub(crate) use crate::{link, list};
 }
 
 mod terms {
-    pub(crate) use crate::uncached::Uncached;
-}
-
-mod watch {
-    pub(crate) use crate::check::Check;
+    pub(crate) use crate::access::{Access, AccessSet};
 }
 
 mod lockfree {

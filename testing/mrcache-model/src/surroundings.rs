@@ -3,7 +3,7 @@
 pub(crate) mod sync {
     pub(crate) use loom::cell::UnsafeCell;
     pub(crate) use loom::sync::atomic::{
-        AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
+        AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
     };
 
     /// Runs a named step of a protocol, or what stands for it while it is switched off.
@@ -22,8 +22,16 @@ pub(crate) mod sync {
     pub(crate) const BRANCH_BITS: u32 = 1;
     pub(crate) const ROOT_BITS: u32 = 1;
     pub(crate) const READER_SEATS: usize = 1;
-    pub(crate) const SLOTS: usize = 1;
-    pub(crate) const RECENT: usize = 1;
+    pub(crate) const SEAT_BITS: u32 = 0;
+    pub(crate) const PROBES: usize = 1;
+    pub(crate) const FIRST_RING: usize = 2;
+    pub(crate) const IDLE_SURVEYS: u32 = 2;
+    pub(crate) const CHILL: u64 = 1;
+    pub(crate) const GENERATION: u64 = 1;
+
+    pub(crate) fn is_generation_at_rest(generation: u64) -> bool {
+        generation == GENERATION
+    }
 
     pub(crate) fn fence_after_rmw() {
         fence(std::sync::atomic::Ordering::SeqCst);
@@ -61,25 +69,54 @@ pub(crate) mod barrier {
     }
 }
 
-pub(crate) mod details {
+pub(crate) mod key {
     /// loom reports any two accesses to the key that are not ordered.
     #[derive(Default)]
-    pub(crate) struct Details {
-        pub(crate) key: loom::cell::Cell<u64>,
-    }
+    pub(crate) struct KeyCell(pub(crate) loom::cell::Cell<u64>);
 
     // SAFETY: loom runs one thread at a time, and checks the accesses itself.
-    unsafe impl Sync for Details {}
+    unsafe impl Sync for KeyCell {}
+}
+
+pub(crate) mod thread {
+    use std::cell::Cell;
+
+    loom::thread_local! {
+        /// A model sets it, so that one thread can seat another before that one starts.
+        pub(crate) static NAME: Cell<usize> = Cell::new(1);
+    }
+
+    pub(crate) fn thread_pointer() -> usize {
+        NAME.with(Cell::get)
+    }
 }
 
 pub(crate) mod pool {
     use crate::list::{Linked, List};
+    use std::io;
+
+    /// # Safety
+    /// None is needed here, where values are made by `Default`.
+    pub(crate) unsafe trait Blank: Default + 'static {}
+
+    #[derive(Default)]
+    pub(crate) struct Arena;
+
+    impl Arena {
+        pub(crate) fn place<T>(&mut self, value: T) -> io::Result<&'static T> {
+            Ok(Box::leak(Box::new(value)))
+        }
+
+        pub(crate) fn row<T: Blank>(&mut self, len: usize) -> io::Result<&'static [T]> {
+            Ok((0..len).map(|_| T::default()).collect::<Vec<T>>().leak())
+        }
+    }
 
     #[derive(Default)]
     pub(crate) struct Pool<T: Linked>(List<T>);
 
     impl<T: Linked + Default> Pool<T> {
-        pub(crate) fn take(&mut self) -> std::io::Result<&'static T> {
+        pub(crate) fn take(&mut self) -> io::Result<&'static T> {
             Ok(self.0.pop_front().unwrap_or_else(|| Box::leak(Box::default())))
         }
 

@@ -4,26 +4,31 @@
 //! An entry is put in every slot that its range fills, at the highest level that fits, so a huge
 //! entry takes few slots. At its ends it takes a branch's slot too, if that is empty, and
 //! otherwise shares it through a leaf. Addresses wrap around the root. None of that does harm,
-//! because every reader compares ranges. A slot holds a chain: links that each carry an entry,
+//! because every reader compares ranges. A slot holds a chain: joints that each carry an entry,
 //! and then a last word that is an entry, a branch or a leaf.
 //!
-//! One writer at a time changes the table, each time by a single store. A link that it takes out
+//! One writer at a time changes the table, each time by a single store. A joint that it takes out
 //! still leads to the rest of its chain, and is reused only after the walks of that moment have
 //! ended. A branch or a leaf goes only when it is empty, so a walk that is still in it has nothing
 //! to miss, and it is reused at once. A lookup is not waited for. Any reader may stray into reused
 //! memory, which keeps its type, and then finds nothing, or an entry that it goes on to check.
 
+mod hints;
 mod leaf;
 mod node;
+mod span;
+mod word;
 mod writer;
 
 pub(crate) use writer::Writer;
 
-use crate::index::entry::Entry;
-
 use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
+use crate::index::entry::Entry;
+use leaf::Leaf;
 use monitor_core::AddrRange;
-use node::{Root, Span, Word};
+use node::{Branch, Root};
+use span::Span;
+use word::{Joint, Word};
 
 /// All zeroes is the empty table.
 #[derive(Default)]
@@ -32,38 +37,30 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// The first entry at `addr`. Usually it is the only one.
-    #[inline]
-    pub(crate) fn first(&self, addr: usize) -> Option<&'static Entry> {
-        let granule = addr >> GRANULE_BITS;
-        let mut word = self.root.at(granule);
-        if let Some(branch) = word.branch() {
-            word = branch.at(granule);
-        } else {
+    /// The entry that is likeliest to serve a request that starts at `addr`.
+    #[inline(always)]
+    pub(super) fn hint(&self, addr: usize) -> Option<&'static Entry> {
+        let word = self.root.at(addr >> GRANULE_BITS);
+        let Some(branch) = word.to::<Branch>() else {
             std::hint::cold_path();
-        }
-        if word.entry().is_none() {
-            std::hint::cold_path();
-            word = word.leaf().map_or(word, |leaf| leaf.hint(granule));
-            if word.entry().is_none() {
-                std::hint::cold_path();
-                word = word.link()?.entry.get();
-            }
-        }
-        word.entry()
+            return word.to().or_else(|| word.to::<Joint>()?.entry().get().to());
+        };
+        branch.hints().at(addr)
     }
 
     /// An entry at `addr` that `accept` likes.
     #[inline]
-    pub(crate) fn find(
+    pub(super) fn find(
         &self,
         addr: usize,
-        accept: impl Fn(&Entry) -> bool,
+        accept: impl Fn(&'static Entry) -> bool,
     ) -> Option<&'static Entry> {
-        let (granule, mut found) = (addr >> GRANULE_BITS, None);
-        self.walk_span(Span { first: granule, last: granule }, |entry| {
-            found = found.or_else(|| accept(entry).then_some(entry));
-        });
+        let (granule, mut found) = (addr >> GRANULE_BITS, self.hint(addr).filter(|it| accept(it)));
+        if found.is_none() {
+            self.walk_span(Span { first: granule, last: granule }, |entry| {
+                found = found.or_else(|| accept(entry).then_some(entry));
+            });
+        }
         found
     }
 
@@ -79,9 +76,9 @@ impl Table {
     #[inline(always)]
     fn walk_span(&self, span: Span, mut visit: impl FnMut(&'static Entry)) {
         for (slot, part) in self.root.parts(span) {
-            let Some(branch) = slot.get().follow(&mut visit).branch() else { continue };
-            for (slot, part) in branch.parts(part) {
-                let Some(leaf) = slot.get().follow(&mut visit).leaf() else { continue };
+            let Some(branch) = slot.get().follow(&mut visit).to::<Branch>() else { continue };
+            for (slot, part) in branch.node().parts(part) {
+                let Some(leaf) = slot.get().follow(&mut visit).to::<Leaf>() else { continue };
                 for (_, way) in leaf.ways_in(part) {
                     way.get().follow(&mut visit);
                 }
@@ -95,15 +92,16 @@ impl Table {
         if range.is_empty() {
             return true;
         }
-        let is_idle =
-            |word: Word| word == Word::EMPTY || word.entry().is_some_and(|entry| !matters(entry));
+        let is_idle = |word: Word| {
+            word == Word::EMPTY || word.to::<Entry>().is_some_and(|entry| !matters(entry))
+        };
         let (first, last) = (range.start() >> GRANULE_BITS, (range.end() - 1) >> GRANULE_BITS);
         let word = self.root.at(first);
         (first ^ last) >> (BRANCH_BITS + LEAF_BITS) == 0
-            && word.branch().map_or(word == Word::EMPTY, |branch| {
+            && word.to::<Branch>().map_or(word == Word::EMPTY, |branch| {
                 (last >> LEAF_BITS) - (first >> LEAF_BITS) < 2
-                    && is_idle(branch.at(first))
-                    && is_idle(branch.at(last))
+                    && is_idle(branch.node().at(first))
+                    && is_idle(branch.node().at(last))
             })
     }
 }

@@ -1,152 +1,67 @@
-//! The parts of the table, and the words that point to them. Used on the event path: nothing
-//! here allocates, locks, waits or panics.
+//! The root of the table and its branches. Used on the event path: nothing here allocates, locks,
+//! waits or panics.
 
-use super::leaf::Leaf;
-use crate::base::list::{Linked, address};
-use crate::base::sync::{AtomicPtr, AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS};
-use crate::index::entry::Entry;
-use monitor_core::AddrRange;
+use super::hints::Hints;
+use super::span::Span;
+use super::word::{Slot, Tag, Target, Word};
+use crate::base::link::Link;
+use crate::base::list::Linked;
+use crate::base::pool::Blank;
+use crate::base::sync::{AtomicUsize, BRANCH_BITS, LEAF_BITS, ROOT_BITS};
 use std::iter;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) type Root = Node<{ 1 << ROOT_BITS }, { BRANCH_BITS + LEAF_BITS }>;
-pub(super) type Branch = Node<{ 1 << BRANCH_BITS }, LEAF_BITS>;
+type Inner = Node<{ 1 << BRANCH_BITS }, LEAF_BITS>;
 
-/// Addresses this far apart share their slots.
-const REACH: usize = 1 << (ROOT_BITS + BRANCH_BITS + LEAF_BITS + GRANULE_BITS);
+/// What lies under one slot of the root.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub(super) struct Branch {
+    hints: Hints,
+    node: Inner,
+    spare: Link<Self>,
+}
 
-const BRANCH: usize = 1;
-const LEAF: usize = 2;
-const ENTRY: usize = 4;
-const LINK: usize = 8;
-
-/// A tagged pointer to something that is never unmapped, or zero.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Word(usize);
-
-impl Word {
-    pub(super) const EMPTY: Self = Self(0);
-
-    pub(super) fn of_branch(branch: &'static Branch) -> Self {
-        Self(address(branch) as usize + BRANCH)
-    }
-
-    pub(super) fn of_leaf(leaf: &'static Leaf) -> Self {
-        Self(address(leaf) as usize + LEAF)
-    }
-
-    pub(super) fn of_entry(entry: &'static Entry) -> Self {
-        Self(address(entry) as usize + ENTRY)
-    }
-
-    pub(super) fn of_link(link: &'static Link) -> Self {
-        Self(address(link) as usize + LINK)
-    }
-
-    #[inline]
-    pub(super) fn branch(self) -> Option<&'static Branch> {
-        self.untag(BRANCH)
-    }
-
-    #[inline]
-    pub(super) fn leaf(self) -> Option<&'static Leaf> {
-        self.untag(LEAF)
-    }
-
-    #[inline]
-    pub(super) fn entry(self) -> Option<&'static Entry> {
-        self.untag(ENTRY)
-    }
-
-    #[inline]
-    pub(super) fn link(self) -> Option<&'static Link> {
-        self.untag(LINK)
-    }
-
-    /// Calls `visit` on each entry of the chain that starts here, and returns its last word.
+impl Branch {
     #[inline(always)]
-    pub(super) fn follow(self, mut visit: impl FnMut(&'static Entry)) -> Word {
-        let mut word = self;
-        while let Some(link) = word.link() {
-            link.entry.get().entry().map(&mut visit);
-            word = link.rest.get();
-        }
-        word.entry().map(visit);
-        word
+    pub(super) fn hints(&self) -> &Hints {
+        &self.hints
     }
 
-    #[inline]
-    fn untag<T>(self, tag: usize) -> Option<&'static T> {
-        // SAFETY: each caller pairs the tag with the type of the `&'static` that it was added to.
-        // All four types are aligned beyond the tags.
-        (self.0 & tag != 0).then(|| unsafe {
-            std::hint::assert_unchecked(self.0 - tag != 0);
-            &*((self.0 - tag) as *const T)
-        })
+    #[inline(always)]
+    pub(super) fn node(&self) -> &Inner {
+        &self.node
     }
 }
 
-#[derive(Default)]
-pub(super) struct Slot(AtomicUsize);
-
-impl Slot {
-    #[inline]
-    pub(super) fn get(&self) -> Word {
-        Word(self.0.load(Acquire))
-    }
-
-    #[inline]
-    pub(super) fn set(&self, word: Word) {
-        self.0.store(word.0, Release);
-    }
-
-    /// The place of the last word of the chain that starts here. Only for the writer.
-    #[inline]
-    pub(super) fn end(&self) -> &Self {
-        let mut slot = self;
-        while let Some(link) = slot.get().link() {
-            slot = &link.rest;
-        }
-        slot
-    }
+#[expect(unsafe_code)]
+// SAFETY: the tag has its name, and it is aligned to 64 bytes.
+unsafe impl Target for Branch {
+    const TAG: Tag = Tag::Branch;
 }
 
-#[derive(Default)]
-#[repr(align(16))]
-pub(super) struct Link {
-    pub(super) entry: Slot,
-    pub(super) rest: Slot,
-    spare: AtomicPtr<Link>,
-}
+#[expect(unsafe_code)]
+// SAFETY: it has only atomics.
+unsafe impl Blank for Branch {}
 
-impl Linked for Link {
-    fn link(&self) -> &AtomicPtr<Self> {
+impl Linked for Branch {
+    fn link(&self) -> &Link<Self> {
         &self.spare
     }
 }
 
 /// `N` slots that each stand for `1 << SHIFT` granules.
-#[repr(C, align(16))]
+#[repr(C)]
 pub(super) struct Node<const N: usize, const SHIFT: u32> {
     slots: [Slot; N],
     /// How many slots are not empty. Only the writer uses it.
     used: AtomicUsize,
-    spare: AtomicPtr<Self>,
 }
 
 impl<const N: usize, const SHIFT: u32> Default for Node<N, SHIFT> {
     fn default() -> Self {
-        Self {
-            slots: std::array::from_fn(|_| Slot::default()),
-            used: 0.into(),
-            spare: AtomicPtr::default(),
-        }
-    }
-}
-
-impl<const N: usize, const SHIFT: u32> Linked for Node<N, SHIFT> {
-    fn link(&self) -> &AtomicPtr<Self> {
-        &self.spare
+        Self { slots: std::array::from_fn(|_| Slot::default()), used: 0.into() }
     }
 }
 
@@ -191,25 +106,5 @@ impl<const N: usize, const SHIFT: u32> Node<N, SHIFT> {
         let (others, result) = (self.used.load(Relaxed) - is_used(), change());
         self.used.store(others + is_used(), Relaxed);
         result
-    }
-}
-
-/// A run of granules, both ends included.
-#[derive(Clone, Copy)]
-pub(super) struct Span {
-    pub(super) first: usize,
-    pub(super) last: usize,
-}
-
-impl Span {
-    /// `range` is not empty. One that could meet a slot of the root twice is in every slot once.
-    #[inline]
-    pub(super) fn of(range: AddrRange) -> Self {
-        let (start, end) = if range.len() <= REACH - (REACH >> ROOT_BITS) {
-            (range.start(), range.end())
-        } else {
-            (0, REACH)
-        };
-        Self { first: start >> GRANULE_BITS, last: (end - 1) >> GRANULE_BITS }
     }
 }

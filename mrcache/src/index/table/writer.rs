@@ -1,10 +1,14 @@
 //! Changing the table.
 
 use super::Table;
+use super::hints::{Best, Fan};
 use super::leaf::Leaf;
-use super::node::{Branch, Link, Slot, Span, Word};
+use super::node::Branch;
+use super::span::Span;
+use super::word::{Joint, Slot, Word};
 use crate::base::list::List;
 use crate::base::pool::Pool;
+use crate::base::sync::step;
 use crate::index::entry::Entry;
 use monitor_core::internal::{Grace, Readers};
 use std::{io, mem};
@@ -14,7 +18,8 @@ use std::{io, mem};
 pub(crate) struct Writer {
     branches: Pool<Branch>,
     leaves: Pool<Leaf>,
-    links: Links,
+    fans: Pool<Fan>,
+    joints: Joints,
 }
 
 impl Writer {
@@ -26,22 +31,23 @@ impl Writer {
 
     #[inline]
     fn insert_parts(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
-        let (root, word, links) = (&table.root, Word::of_entry(entry), &mut self.links);
+        let (root, word, joints) = (&table.root, Word::of(entry), &mut self.joints);
         for (slot, part) in root.parts(Span::of(entry.range())) {
             if root.is_filled_by(part) {
-                root.change(slot, || links.chain(slot, word))?;
+                root.change(slot, || joints.chain(slot, word))?;
                 continue;
             }
-            let branch = match slot.end().get().branch() {
+            let branch = match slot.end().get().to::<Branch>() {
                 Some(branch) => branch,
-                None => root.change(slot, || links.add_branch(slot, &mut self.branches))?,
+                None => root.change(slot, || joints.add_branch(slot, &mut self.branches))?,
             };
-            for (slot, part) in branch.parts(part) {
-                if slot.get() == Word::EMPTY || branch.is_filled_by(part) {
-                    branch.change(slot, || links.chain(slot, word))?;
+            for (slot, part) in branch.node().parts(part) {
+                if slot.get() == Word::EMPTY || branch.node().is_filled_by(part) {
+                    branch.node().change(slot, || joints.chain(slot, word))?;
                 } else {
-                    links.chain(leaf_in(slot, &mut self.leaves)?.open_way(part), word)?;
+                    joints.chain(leaf_in(slot, &mut self.leaves)?.open_way(part), word)?;
                 }
+                renew_hints(branch, slot, part, &mut self.fans);
             }
         }
         Ok(())
@@ -49,64 +55,91 @@ impl Writer {
 
     /// Takes out as much of an entry as is in the table, and what that leaves empty.
     pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
-        let (root, word, links) = (&table.root, Word::of_entry(entry), &mut self.links);
+        let (root, word, joints) = (&table.root, Word::of(entry), &mut self.joints);
         for (slot, part) in root.parts(Span::of(entry.range())) {
             if root.is_filled_by(part) {
-                root.change(slot, || links.unchain(slot, word));
+                root.change(slot, || joints.unchain(slot, word));
                 continue;
             }
-            let Some(branch) = slot.end().get().branch() else { continue };
-            for (slot, part) in branch.parts(part) {
-                branch.change(slot, || {
-                    if !links.unchain(slot, word) {
-                        links.remove_from_leaf(slot, part, word, &mut self.leaves);
+            let Some(branch) = slot.end().get().to::<Branch>() else { continue };
+            for (slot, part) in branch.node().parts(part) {
+                branch.node().change(slot, || {
+                    if !joints.unchain(slot, word) {
+                        joints.remove_from_leaf(slot, part, word, &mut self.leaves);
                     }
                 });
+                renew_hints(branch, slot, part, &mut self.fans);
             }
-            if branch.is_empty() {
-                root.change(slot, || links.unchain(slot, Word::of_branch(branch)));
+            if branch.node().is_empty() {
+                root.change(slot, || joints.unchain(slot, Word::of(branch)));
                 self.branches.give(branch);
             }
         }
     }
 
-    /// Reuses the links that no walker can still be looking at. It never waits.
+    /// Reuses the joints that no walker can still be looking at. It never waits.
     #[inline]
     pub(crate) fn recycle(&mut self, walkers: &Readers) {
-        if self.links.recent.len() + self.links.cooling.len() > 0 {
-            self.links.recycle(walkers);
+        if self.joints.recent.len() + self.joints.cooling.len() > 0 {
+            self.joints.recycle(walkers);
         }
     }
+}
+
+/// Follows a change to the `part` of an entry that lies in one slot of a branch.
+#[inline]
+fn renew_hints(branch: &Branch, slot: &Slot, part: Span, fans: &mut Pool<Fan>) {
+    match slot.get() {
+        word if word == Word::EMPTY || word.to::<Entry>().is_some() => {
+            branch.hints().set_whole(part.first, word, fans);
+        }
+        chain => branch.hints().set(&best_of(chain, part), fans),
+    }
+}
+
+/// Weighs the entries of a chain and of its leaf.
+#[inline(never)]
+fn best_of(chain: Word, part: Span) -> Best {
+    let mut best = Best::new(part.first);
+    let mut consider = |entry: &'static Entry| {
+        if entry.state().can_retire() {
+            best.consider(entry);
+        }
+    };
+    if let Some(leaf) = chain.follow(&mut consider).to::<Leaf>() {
+        leaf.ways_in(Span::WHOLE).for_each(|(_, way)| _ = way.get().follow(&mut consider));
+    }
+    best
 }
 
 /// The leaf at the end of a chain that is not empty. A new one takes in the entry that was there.
 fn leaf_in(slot: &Slot, pool: &mut Pool<Leaf>) -> io::Result<&'static Leaf> {
     let end = slot.end();
-    if let Some(leaf) = end.get().leaf() {
+    if let Some(leaf) = end.get().to::<Leaf>() {
         return Ok(leaf);
     }
     let leaf = pool.take()?;
-    leaf.open_way(Span { first: 0, last: usize::MAX }).set(end.get());
-    end.set(Word::of_leaf(leaf));
+    step!("leaf's first entry", leaf.open_way(Span::WHOLE).set(end.get()));
+    end.set(Word::of(leaf));
     Ok(leaf)
 }
 
 /// Builds the chains.
 #[derive(Default)]
-struct Links {
-    free: Pool<Link>,
-    recent: List<Link>,
+struct Joints {
+    free: Pool<Joint>,
+    recent: List<Joint>,
     /// Taken out before `grace` began.
-    cooling: List<Link>,
+    cooling: List<Joint>,
     grace: Grace,
 }
 
-impl Links {
+impl Joints {
     /// Puts an entry at the start of a chain.
     #[inline]
     fn chain(&mut self, slot: &Slot, entry: Word) -> io::Result<()> {
         let rest = slot.get();
-        slot.set(if rest == Word::EMPTY { entry } else { self.link(entry, rest)? });
+        slot.set(if rest == Word::EMPTY { entry } else { self.joint(entry, rest)? });
         Ok(())
     }
 
@@ -115,30 +148,30 @@ impl Links {
     fn add_branch(&mut self, slot: &Slot, pool: &mut Pool<Branch>) -> io::Result<&'static Branch> {
         let (end, branch) = (slot.end(), pool.take()?);
         end.set(match end.get() {
-            Word::EMPTY => Word::of_branch(branch),
-            last => self.link(last, Word::of_branch(branch)).inspect_err(|_| pool.give(branch))?,
+            Word::EMPTY => Word::of(branch),
+            last => self.joint(last, Word::of(branch)).inspect_err(|_| pool.give(branch))?,
         });
         Ok(branch)
     }
 
     #[inline(never)]
     fn remove_from_leaf(&mut self, slot: &Slot, part: Span, entry: Word, pool: &mut Pool<Leaf>) {
-        let Some(leaf) = slot.end().get().leaf() else { return };
+        let Some(leaf) = slot.end().get().to::<Leaf>() else { return };
         if let Some((way, _)) = leaf.ways_in(part).find(|(_, way)| self.unchain(way, entry)) {
-            leaf.close_way(way, part);
+            leaf.close_way(way);
         }
-        if leaf.is_empty() {
-            self.unchain(slot, Word::of_leaf(leaf));
+        if step!("leaf's emptiness", leaf.is_empty(), else true) {
+            self.unchain(slot, Word::of(leaf));
             pool.give(leaf);
         }
     }
 
     #[inline(never)]
-    fn link(&mut self, entry: Word, rest: Word) -> io::Result<Word> {
-        let link = self.free.take()?;
-        link.entry.set(entry);
-        link.rest.set(rest);
-        Ok(Word::of_link(link))
+    fn joint(&mut self, entry: Word, rest: Word) -> io::Result<Word> {
+        let joint = self.free.take()?;
+        joint.entry().set(entry);
+        joint.rest().set(rest);
+        Ok(Word::of(joint))
     }
 
     /// Takes an entry or a child out of a chain, and returns whether it was there.
@@ -148,19 +181,19 @@ impl Links {
         if is_alone {
             slot.set(Word::EMPTY);
         }
-        is_alone || self.unlink(slot, word)
+        is_alone || self.take_out(slot, word)
     }
 
     #[inline]
-    fn unlink(&mut self, mut slot: &Slot, word: Word) -> bool {
-        while let Some(link) = slot.get().link() {
-            let (entry, rest) = (link.entry.get(), link.rest.get());
+    fn take_out(&mut self, mut slot: &Slot, word: Word) -> bool {
+        while let Some(joint) = slot.get().to::<Joint>() {
+            let (entry, rest) = (joint.entry().get(), joint.rest().get());
             if entry == word || rest == word {
                 slot.set(if entry == word { rest } else { entry });
-                self.recent.push_back(link);
+                self.recent.push_back(joint);
                 return true;
             }
-            slot = &link.rest;
+            slot = joint.rest();
         }
         false
     }
@@ -170,9 +203,9 @@ impl Links {
         if self.cooling.len() == 0 {
             (self.cooling, self.grace) = (mem::take(&mut self.recent), Grace::default());
         }
-        if walkers.poll(&mut self.grace) {
-            while let Some(link) = self.cooling.pop_front() {
-                self.free.give(link);
+        if step!("grace before reuse", walkers.poll(&mut self.grace), else true) {
+            while let Some(joint) = self.cooling.pop_front() {
+                self.free.give(joint);
             }
         }
     }

@@ -1,0 +1,117 @@
+//! Queues threaded through their entries, so that nothing can overflow or fail to allocate. An
+//! entry is in at most one, and can leave it from the middle.
+
+use super::part::Part;
+use crate::index::Entry;
+use std::cell::Cell;
+use std::iter;
+
+/// Tells apart the queues that an entry could be in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Name {
+    Probation,
+    Main,
+    Demoted,
+    Watched,
+    Doomed,
+    Untold,
+    Claimed,
+    Busy,
+}
+
+#[derive(Default)]
+pub(super) struct Links {
+    queue: Cell<Option<Name>>,
+    before: Cell<Option<&'static Entry>>,
+    after: Cell<Option<&'static Entry>>,
+}
+
+pub(super) fn is_in_a_queue(entry: &Entry) -> bool {
+    Links::of(entry).queue.get().is_some()
+}
+
+pub(super) struct Queue {
+    name: Name,
+    first: Option<&'static Entry>,
+    last: Option<&'static Entry>,
+    len: usize,
+    bytes: usize,
+}
+
+impl Queue {
+    pub(super) fn new(name: Name) -> Self {
+        Self { name, first: None, last: None, len: 0, bytes: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The sum of its entries' lengths.
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn first(&self) -> Option<&'static Entry> {
+        self.first
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &'static Entry> + use<> {
+        iter::successors(self.first, |entry| Links::of(entry).after.get())
+    }
+
+    #[inline]
+    pub(super) fn push_back(&mut self, entry: &'static Entry) {
+        self.insert(self.last, entry, None);
+    }
+
+    #[inline]
+    pub(super) fn push_front(&mut self, entry: &'static Entry) {
+        self.insert(None, entry, self.first);
+    }
+
+    #[inline]
+    pub(super) fn pop_front(&mut self) -> Option<&'static Entry> {
+        self.first.inspect(|entry| _ = self.remove(entry))
+    }
+
+    /// Takes the entry out, and returns whether it was in this queue.
+    #[inline]
+    pub(super) fn remove(&mut self, entry: &Entry) -> bool {
+        let links = Links::of(entry);
+        if links.queue.get() != Some(self.name) {
+            return false;
+        }
+        links.queue.set(None);
+        self.join(links.before.get(), links.after.get());
+        (self.len, self.bytes) = (self.len - 1, self.bytes.wrapping_sub(entry.range().len()));
+        true
+    }
+
+    #[inline]
+    fn insert(
+        &mut self,
+        before: Option<&'static Entry>,
+        entry: &'static Entry,
+        after: Option<&'static Entry>,
+    ) {
+        debug_assert!(!is_in_a_queue(entry));
+        Links::of(entry).queue.set(Some(self.name));
+        self.join(before, Some(entry));
+        self.join(Some(entry), after);
+        (self.len, self.bytes) = (self.len + 1, self.bytes.wrapping_add(entry.range().len()));
+    }
+
+    /// Makes two entries neighbours. `None` stands for an end of the queue.
+    #[inline]
+    fn join(&mut self, before: Option<&'static Entry>, after: Option<&'static Entry>) {
+        match before {
+            Some(before) => Links::of(before).after.set(after),
+            None => self.first = after,
+        }
+        match after {
+            Some(after) => Links::of(after).before.set(before),
+            None => self.last = before,
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Which entry goes next. Time here is the count of entries that have arrived.
+//!
+//! A new entry waits in a short queue, *probation*, from which nearly all evictions come. So a
+//! stream of buffers that are used once pushes out only its own. The rest of the entries are in the
+//! *main* queue, and there are three ways in:
+//!
+//! - While the cache is growing, probation overflows into it.
+//! - An entry that is hit on two laps of probation is promoted. One lap is not enough, because a
+//!   buffer is often used a few times in a row and then never again.
+//! - A request whose entry was evicted lately takes the place of the main queue's oldest entry, if
+//!   that one has not been used since the request was last made. In a loop that is too long for
+//!   the cache this never holds, so most of the loop stays. Once the program has moved on, it does.
+//!
+//! Hits leave no time behind, only a sign that there was one. A hand goes round the main queue,
+//! and turns each sign into a time by which the entry was last used.
+
+use super::ghosts::Ghosts;
+use super::part::Part;
+use super::queue::{Name, Queue};
+use crate::index::{Entry, Surveyor};
+use std::cell::Cell;
+
+/// Probation overflows when it has more than one part in this many.
+const LARGEST_SHARE: usize = 16;
+/// With less than one part in this many, it lets the main queue give up an older entry.
+const SMALLEST_SHARE: usize = 32;
+/// How far the hand moves at most for an eviction, and for a request that has come back.
+const STEPS_TO_EVICT: usize = 4;
+const STEPS_TO_DISPLACE: usize = 64;
+/// Eviction counts as steady until this many entries have arrived without one.
+const LULL: u64 = 64;
+
+/// Whether the shares are counted in entries or in bytes. The tighter limit decides.
+#[derive(Clone, Copy)]
+pub(super) enum Measure {
+    Entries,
+    Bytes,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Tier {
+    #[default]
+    FirstLap,
+    SecondLap,
+    Main,
+}
+
+#[derive(Default)]
+pub(super) struct Standing {
+    tier: Cell<Tier>,
+    fingerprint: Cell<u64>,
+    /// The last use that has been noticed lies between these two times.
+    used_after: Cell<u64>,
+    used_before: Cell<u64>,
+}
+
+pub(super) struct Replacement {
+    probation: Queue,
+    main: Queue,
+    /// Entries that have lost their place in the main queue, and go first.
+    demoted: Queue,
+    ghosts: Ghosts,
+    now: u64,
+    steady_until: u64,
+}
+
+impl Default for Replacement {
+    fn default() -> Self {
+        let [probation, main, demoted] =
+            [Name::Probation, Name::Main, Name::Demoted].map(Queue::new);
+        Self { probation, main, demoted, ghosts: Ghosts::default(), now: 0, steady_until: 0 }
+    }
+}
+
+impl Replacement {
+    pub(super) fn len(&self) -> usize {
+        self.probation.len() + self.main.len() + self.demoted.len()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &'static Entry> + use<> {
+        self.demoted.iter().chain(self.probation.iter()).chain(self.main.iter())
+    }
+
+    /// Whether entries are being evicted about as fast as they arrive.
+    pub(super) fn is_steady(&self) -> bool {
+        self.now < self.steady_until
+    }
+
+    /// Decides where a new entry belongs. `fingerprint` stands for the request that made it.
+    #[inline]
+    pub(super) fn arrive(&mut self, entry: &Entry, fingerprint: u64, surveyor: &mut Surveyor) {
+        self.now += 1;
+        let last_use = self.ghosts.take(fingerprint, self.now);
+        let has_place = last_use.is_some_and(|last_use| self.displace(last_use, surveyor));
+        Standing::of(entry).tier.set(if has_place { Tier::Main } else { Tier::FirstLap });
+        Standing::of(entry).fingerprint.set(fingerprint);
+    }
+
+    /// Lines up an entry that has just arrived, or that was taken out while it was held.
+    #[inline]
+    pub(super) fn add(&mut self, entry: &'static Entry, measure: Measure) {
+        let standing = Standing::of(entry);
+        standing.used_after.set(self.now);
+        standing.used_before.set(self.now);
+        self.line_up(entry, standing.tier.get());
+        while self.probation.len() > 1 && self.probation_exceeds(LARGEST_SHARE, measure) {
+            self.probation.pop_front().inspect(|oldest| self.line_up(oldest, Tier::Main));
+        }
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, entry: &Entry) {
+        _ = self.probation.remove(entry) || self.main.remove(entry) || self.demoted.remove(entry);
+    }
+
+    /// Takes out the entry that should go next, or else one that it has found to be held or retired.
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        measure: Measure,
+        surveyor: &mut Surveyor,
+    ) -> Option<&'static Entry> {
+        self.turn_hand(STEPS_TO_EVICT, surveyor);
+        if self.main.first().is_some_and(|entry| is_out_of_play(entry, surveyor)) {
+            return self.main.pop_front();
+        }
+        while let Some(entry) = self.demoted.pop_front() {
+            if !self.notice_use(entry, surveyor) {
+                return Some(entry);
+            }
+            self.line_up(entry, Tier::Main);
+        }
+        while let Some(entry) = self.probation.first() {
+            let since = Standing::of(entry).used_after.get();
+            if !self.probation_exceeds(SMALLEST_SHARE, measure) && self.has_unused_since(since) {
+                return self.main.pop_front();
+            }
+            self.probation.remove(entry);
+            if !self.notice_use(entry, surveyor) {
+                return Some(entry);
+            }
+            let is_first_lap = Standing::of(entry).tier.get() == Tier::FirstLap;
+            self.line_up(entry, if is_first_lap { Tier::SecondLap } else { Tier::Main });
+        }
+        self.turn_hand(self.main.len(), surveyor);
+        self.main.pop_front()
+    }
+
+    /// Takes note that an entry from [`next`](Self::next) has been evicted.
+    #[inline]
+    pub(super) fn evicted(&mut self, entry: &Entry) {
+        let (standing, kept) = (Standing::of(entry), self.len());
+        self.ghosts.remember(standing.fingerprint.get(), standing.used_after.get(), self.now, kept);
+        self.steady_until = self.now + LULL;
+    }
+
+    /// Demotes the main queue's oldest entry if it has not been used since `time`.
+    #[inline(never)]
+    fn displace(&mut self, time: u64, surveyor: &mut Surveyor) -> bool {
+        self.turn_hand(STEPS_TO_DISPLACE, surveyor);
+        let oldest = self.has_unused_since(time).then(|| self.main.pop_front()).flatten();
+        oldest.inspect(|oldest| self.demoted.push_back(oldest)).is_some()
+    }
+
+    /// Whether the entry under the hand has not been used since `time`.
+    #[inline]
+    fn has_unused_since(&self, time: u64) -> bool {
+        let is_older = |entry: &Entry| Standing::of(entry).used_before.get() < time;
+        self.main.first().is_some_and(|entry| !entry.state().was_used() && is_older(entry))
+    }
+
+    /// Moves the hand past entries that have been used, by at most `steps` and one lap.
+    #[inline]
+    fn turn_hand(&mut self, steps: usize, surveyor: &mut Surveyor) {
+        for _ in 0..steps.min(self.main.len()) {
+            let Some(entry) = self.main.first().filter(|it| self.notice_use(it, surveyor)) else {
+                return;
+            };
+            self.main.remove(entry);
+            self.main.push_back(entry);
+        }
+    }
+
+    /// Whether an idle entry has been hit since this was last asked.
+    #[inline]
+    fn notice_use(&self, entry: &'static Entry, surveyor: &mut Surveyor) -> bool {
+        let was_used = entry.state().was_used() && !is_out_of_play(entry, surveyor);
+        if was_used {
+            surveyor.chill(entry);
+            let standing = Standing::of(entry);
+            standing.used_after.set(standing.used_before.replace(self.now));
+        }
+        was_used
+    }
+
+    #[inline]
+    fn line_up(&mut self, entry: &'static Entry, tier: Tier) {
+        Standing::of(entry).tier.set(tier);
+        if tier == Tier::Main { &mut self.main } else { &mut self.probation }.push_back(entry);
+    }
+
+    /// Whether probation has more than one part in `parts`.
+    #[inline]
+    fn probation_exceeds(&self, parts: usize, measure: Measure) -> bool {
+        let [probation, main] = [&self.probation, &self.main].map(|queue| match measure {
+            Measure::Entries => queue.len(),
+            Measure::Bytes => queue.bytes(),
+        });
+        probation > main / (parts - 1)
+    }
+}
+
+#[inline]
+fn is_out_of_play(entry: &'static Entry, surveyor: &Surveyor) -> bool {
+    !entry.state().is_live() || surveyor.is_known_held(entry)
+}

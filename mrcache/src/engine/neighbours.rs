@@ -1,0 +1,82 @@
+//! Getting other caches to unpin.
+//!
+//! The caller may hold any lock of another library, so it never runs that library's registrar. It
+//! leaves a demand for the other cache's background thread, and waits a bounded time for it. A
+//! cache without such a thread meets the demand in its own next miss or `reclaim`.
+
+use super::process::{stores, wait_for_chores};
+use super::store::{Stage, Store};
+use crate::base::time::{now, wait_until};
+use crate::books::{Aim, Need};
+use std::ptr;
+use std::time::Duration;
+
+/// How long a request waits that would otherwise fail.
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
+/// How long it waits for room under the shared limit, which it can do without.
+const SHORT_WAIT: Duration = Duration::from_millis(100);
+/// Once a short wait for a cache has been in vain, there are none for this long.
+const BACK_OFF: Duration = Duration::from_secs(10);
+/// A demand for the shared room takes at least this fraction of the difference between the two
+/// caches' shares, so that few are needed.
+const LEVELLING: usize = 8;
+
+/// Every store but `ours`.
+pub(super) fn others(ours: &'static Store) -> impl Iterator<Item = &'static Store> {
+    stores().filter(move |store| !ptr::eq(*store, ours))
+}
+
+/// Leaves a demand with another store, and returns whether there is a thread to meet it.
+pub(super) fn demand(store: &'static Store, need: Need) -> bool {
+    let mut desk = store.lock();
+    if desk.stage == Stage::Closed {
+        return false;
+    }
+    desk.demand = Some(desk.demand.map_or(need, |earlier| Need {
+        aim: if earlier.aim == need.aim { need.aim } else { Aim::Any },
+        entries: earlier.entries.max(need.entries),
+        bytes: earlier.bytes.max(need.bytes),
+    }));
+    let has_thread = desk.stage == Stage::Background && !store.is_background();
+    drop(desk);
+    store.raise_alarm();
+    has_thread && store.commons().is_gate_open()
+}
+
+/// Waits until a store has done what it can for the demands so far, and returns whether it has.
+pub(super) fn wait_for(store: &'static Store, deadline: Duration) -> bool {
+    let is_met = || {
+        let desk = store.lock();
+        desk.demand.is_none() || desk.stage != Stage::Background
+    };
+    wait_until(deadline, is_met) && wait_for_chores(store, deadline)
+}
+
+/// Gets room for `cost` under the shared limit from the caches that have the most of it.
+#[cold]
+pub(super) fn ask_for_room(ours: &'static Store, cost: usize) {
+    let (deadline, share) =
+        (now() + SHORT_WAIT, |store: &'static Store| store.lock().budget().share());
+    while let Some(theirs) = others(ours).max_by_key(|store| share(store)) {
+        let desk = ours.lock();
+        let (is_crowded_out, excess, own) =
+            (desk.budget().is_crowded_out(cost), desk.budget().excess(cost), desk.budget().share());
+        drop(desk);
+        let before = share(theirs);
+        let bytes =
+            theirs.lock().budget().bytes_for(excess.max(before.saturating_sub(own) / LEVELLING));
+        if !is_crowded_out
+            || !demand(theirs, Need { aim: Aim::Bytes, entries: 1, bytes })
+            || now() < theirs.lock().slow_until
+        {
+            return;
+        }
+        if !wait_for(theirs, deadline) {
+            theirs.lock().slow_until = now() + BACK_OFF;
+            return;
+        }
+        if share(theirs) >= before {
+            return;
+        }
+    }
+}

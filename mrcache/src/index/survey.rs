@@ -1,0 +1,271 @@
+//! Learning that no slot holds an entry, with as few barriers as possible. Everything here runs
+//! under the cache's lock.
+//!
+//! An entry is *closed* once it is chilled or retired: a thread that stores it in a slot after
+//! that lets go again. A *survey* passes a heavy barrier and reads the slots. So if an entry was
+//! closed before the latest survey, has stayed closed, and was not found by that survey, no slot
+//! holds it. One survey settles that for every entry that is closed at the time, and an entry that
+//! was never warm needs none.
+//!
+//! A survey reads only the seats that are *awake*. It puts a seat without recent hits to sleep
+//! before its barrier, and a holder looks at its seat after its own barrier, so nothing is stored
+//! in a sleeping seat to stay. The survey notes on each entry that it finds there that a sleeper
+//! had it. Only to claim such an entry must a survey be *deep*, and read every seat.
+
+use super::entry::Entry;
+use super::hold::Slot;
+use super::seat::{OwnSeat, Ring};
+use super::seats::{SEATS, Seats};
+use crate::base::barrier;
+use crate::base::pool::Arena;
+use crate::base::sync::{IDLE_SURVEYS, step};
+use crate::base::thread::thread_pointer;
+use std::cell::Cell;
+use std::{iter, ptr};
+
+/// What the surveys know of one entry. The default is right for one that has never been warm.
+#[derive(Default)]
+pub(crate) struct Sighting {
+    /// The latest survey that leaves it in doubt: one that found it, or came before it was closed.
+    doubted_in: Cell<u64>,
+    /// The latest deep survey since which it has been found in a sleeping seat.
+    asleep_since: Cell<u64>,
+    /// A slot in which it was found.
+    witness: Cell<Option<&'static Slot>>,
+}
+
+impl Sighting {
+    /// Forgets an earlier life.
+    fn reset(&self) {
+        self.doubted_in.set(0);
+        self.asleep_since.set(0);
+        self.witness.set(None);
+    }
+
+    /// Takes `slot` as the witness, unless an earlier one still holds, and so is likely to go on.
+    fn note(&self, entry: &Entry, slot: &'static Slot) {
+        if !self.is_still_held(entry) {
+            self.witness.set(Some(slot));
+        }
+    }
+
+    /// Whether the slot in which a survey found the entry still holds it.
+    #[inline]
+    fn is_still_held(&self, entry: &Entry) -> bool {
+        self.witness.get().and_then(Slot::entry).is_some_and(|held| ptr::eq(held, entry))
+    }
+}
+
+/// A set of seats, by their numbers.
+#[derive(Clone, Copy)]
+struct Numbers([u64; SEATS.div_ceil(64)]);
+
+impl Numbers {
+    const NONE: Self = Self([0; _]);
+
+    fn set(&mut self, number: usize, is_member: bool) {
+        let word = &mut self.0[number / 64];
+        *word = *word & !(1 << (number % 64)) | u64::from(is_member) << (number % 64);
+    }
+
+    fn members(self) -> impl Iterator<Item = usize> {
+        self.0.into_iter().enumerate().flat_map(|(at, mut word)| {
+            iter::from_fn(move || {
+                let bit = (word != 0).then(|| word.trailing_zeros() as usize)?;
+                word &= word - 1;
+                Some(at * 64 + bit)
+            })
+        })
+    }
+}
+
+/// The half of the seats that is under the lock.
+pub(crate) struct Surveyor {
+    seats: &'static Seats,
+    sighting: fn(&'static Entry) -> &'static Sighting,
+    /// The token that lets an awake seat's owner hit.
+    generation: u64,
+    rings: Arena,
+    /// The seats that have ever had an owner.
+    used: Numbers,
+    awake: Numbers,
+    /// The number of the latest survey, and of the latest deep one. Neither is ever 0.
+    latest: u64,
+    latest_deep: u64,
+    /// How many entries there are whose holders may pass no more than a light barrier.
+    quick_entries: usize,
+}
+
+impl Surveyor {
+    /// `sighting` finds the place where an entry's [`Sighting`] is kept.
+    pub(crate) fn new(
+        seats: &'static Seats,
+        generation: u64,
+        sighting: fn(&'static Entry) -> &'static Sighting,
+    ) -> Self {
+        let (used, awake, rings) = (Numbers::NONE, Numbers::NONE, Arena::default());
+        let (latest, latest_deep, quick_entries) = (1, 1, 0);
+        Self { seats, sighting, generation, rings, used, awake, latest, latest_deep, quick_entries }
+    }
+
+    /// Seats the calling thread. It takes over the rings of a thread that has ended, if there is
+    /// one, so that there are only as many as there have been threads at once.
+    pub(crate) fn seat_this_thread(&mut self) -> Option<OwnSeat> {
+        let (seats, number) = (self.seats, self.seats.vacancy()?);
+        let mut left = [number].into_iter().chain(self.used.members());
+        let ring = match left.find_map(|at| seats.at(at).take_rings()) {
+            Some(ring) => ring,
+            None => Ring::new(&mut self.rings, None).ok()?,
+        };
+        self.used.set(number, true);
+        self.wake(number);
+        Some(seats.at(number).take(thread_pointer(), ring))
+    }
+
+    /// Wakes the calling thread's seat, and gives it a longer ring if it needs one.
+    pub(crate) fn tend_this_thread(&mut self) {
+        let Some((number, seat)) = self.seats.numbered() else { return };
+        self.wake(number);
+        if let Some(ring) = seat.outgrown_ring() {
+            seat.move_to(Ring::new(&mut self.rings, Some(ring)).unwrap_or(ring));
+        }
+    }
+
+    fn wake(&mut self, number: usize) {
+        self.awake.set(number, true);
+        self.seats.at(number).wake(self.generation);
+    }
+
+    /// All the hits that the seats have ever counted.
+    pub(crate) fn hits(&self) -> u64 {
+        self.used.members().fold(0, |sum, at| sum.wrapping_add(self.seats.at(at).hits()))
+    }
+
+    /// Takes note of a new placeholder.
+    #[inline]
+    pub(crate) fn entry_begins(&mut self, entry: &'static Entry) {
+        (self.sighting)(entry).reset();
+        self.quick_entries += usize::from(!entry.state().needs_care());
+    }
+
+    #[inline]
+    pub(crate) fn entry_ends(&mut self, entry: &Entry) {
+        self.quick_entries -= usize::from(!entry.state().needs_care());
+    }
+
+    /// Whether the entry has a counted holder, or is still in the slot where it was last seen.
+    #[inline]
+    pub(crate) fn is_known_held(&self, entry: &'static Entry) -> bool {
+        entry.state().has_holders() || (self.sighting)(entry).is_still_held(entry)
+    }
+
+    /// Looks at the awake seats with no barrier, so that [`is_known_held`](Self::is_known_held)
+    /// knows of the entries that have been in a slot for long. It settles nothing.
+    pub(crate) fn glance(&self) {
+        for slot in self.awake.members().flat_map(|at| self.seats.at(at).slots().flatten()) {
+            slot.entry().inspect(|entry| (self.sighting)(entry).note(entry, slot));
+        }
+    }
+
+    /// Closes an entry, or takes note that it has been retired, and forgets that it was used.
+    #[inline]
+    pub(crate) fn chill(&mut self, entry: &'static Entry) {
+        if entry.life().chill() {
+            step!("doubt", (self.sighting)(entry).doubted_in.set(self.latest));
+        }
+    }
+
+    /// Takes an idle live entry for good, out of the reach of hits and events.
+    #[inline]
+    pub(crate) fn claim_live(&mut self, entry: &'static Entry) -> bool {
+        self.chill(entry);
+        self.settle([entry].into_iter());
+        self.is_in_no_slot(entry) && entry.life().claim_live()
+    }
+
+    /// Makes a survey if one could show that no slot holds some of these chilled entries.
+    #[inline]
+    pub(crate) fn settle(&mut self, entries: impl Iterator<Item = &'static Entry>) {
+        let (mut is_needed, mut is_deep) = (false, false);
+        for entry in entries {
+            if !self.is_known_held(entry) && !self.is_in_no_slot(entry) {
+                (is_needed, is_deep) = (true, is_deep || self.was_in_a_sleeper(entry));
+            }
+        }
+        if is_needed {
+            self.survey(is_deep, false);
+        }
+    }
+
+    /// Takes a queued entry for good, if the surveys so far show that nobody holds it. The caller
+    /// has chilled it since it was retired.
+    #[inline]
+    pub(crate) fn claim_queued(&mut self, entry: &'static Entry) -> bool {
+        self.is_in_no_slot(entry) && entry.life().claim_queued()
+    }
+
+    /// Parks queued entries that seem to be held, so that their releasers queue them again.
+    /// `on_claim` gets each one that proves to be free after all. This empties the slice.
+    pub(crate) fn park(
+        &mut self,
+        entries: &mut [Option<&'static Entry>],
+        mut on_claim: impl FnMut(&'static Entry),
+    ) {
+        for place in &mut *entries {
+            place.take_if(|entry| entry.life().park());
+        }
+        let mut unsure = entries.iter().flatten().filter(|entry| !self.is_in_no_slot(entry));
+        if let Some(first) = unsure.next() {
+            let is_deep = unsure.chain([first]).any(|entry| self.was_in_a_sleeper(entry));
+            self.survey(is_deep, true);
+        }
+        for entry in entries.iter_mut().filter_map(Option::take) {
+            if self.is_in_no_slot(entry) && entry.life().claim_parked() {
+                on_claim(entry);
+            }
+        }
+    }
+
+    /// The entry is closed, and has been since the caller last chilled it.
+    #[inline]
+    fn is_in_no_slot(&self, entry: &'static Entry) -> bool {
+        (self.sighting)(entry).doubted_in.get() != self.latest && !self.was_in_a_sleeper(entry)
+    }
+
+    #[inline]
+    fn was_in_a_sleeper(&self, entry: &'static Entry) -> bool {
+        (self.sighting)(entry).asleep_since.get() == self.latest_deep
+    }
+
+    /// Any thread may release, so a survey that `pairs_with_releases` always passes the barrier.
+    /// Otherwise it needs none unless another thread's seat is awake.
+    #[inline(never)]
+    fn survey(&mut self, is_deep: bool, pairs_with_releases: bool) {
+        let (seats, thread, mut has_company) = (self.seats, thread_pointer(), false);
+        for seat in self.awake.members().map(|at| seats.at(at)) {
+            has_company |= ![0, thread].contains(&seat.owner());
+            if seat.idle_surveys() >= IDLE_SURVEYS {
+                seat.put_to_sleep();
+            }
+        }
+        if has_company || step!("barrier for releases", pairs_with_releases, else false) {
+            // The states and the tokens must be visible before the slots are read.
+            step!("reclaimer's barrier", barrier::heavy(self.quick_entries > 0));
+        }
+        self.latest += 1;
+        self.latest_deep += u64::from(is_deep);
+        for number in if is_deep { self.used } else { self.awake }.members() {
+            let is_awake = seats.at(number).is_awake();
+            self.awake.set(number, is_awake);
+            for slot in seats.at(number).slots().flatten() {
+                let Some(entry) = slot.entry() else { continue };
+                let sighting = (self.sighting)(entry);
+                sighting.doubted_in.set(self.latest);
+                if !is_awake {
+                    step!("sleeper's note", sighting.asleep_since.set(self.latest_deep));
+                }
+                sighting.note(entry, slot);
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What a registrar declares of itself and of its device.
+
+/// What only a registrar can know. The cache's defaults follow it, and where it says nothing the
+/// cache assumes nothing.
+///
+/// ```
+/// let nic = mrcache::Capabilities::new().largest_registration(2 << 30).nested_rights();
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Capabilities {
+    alignment: usize,
+    largest_registration: usize,
+    most_registrations: usize,
+    lock_charges: usize,
+    has_nested_rights: bool,
+    unpins_at_fork: bool,
+}
+
+impl Capabilities {
+    /// Declares nothing. So does a zero that is given to any of the methods.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Registrations should start and end at multiples of this power of two. The cache rounds
+    /// requests out to it, and falls back on less only if the registrar refuses that.
+    pub const fn alignment(self, bytes: usize) -> Self {
+        Self { alignment: bytes, ..self }
+    }
+
+    /// The registrar is never asked for more bytes than this at once. A longer request fails with
+    /// [`ErrorKind::TooLarge`](crate::ErrorKind::TooLarge).
+    pub const fn largest_registration(self, bytes: usize) -> Self {
+        Self { largest_registration: bytes, ..self }
+    }
+
+    /// The device has room for this many registrations, which is then the default of `max_entries`.
+    pub const fn most_registrations(self, count: usize) -> Self {
+        Self { most_registrations: count, ..self }
+    }
+
+    /// The kernel charges each registration to `RLIMIT_MEMLOCK` this many times, as it does once
+    /// for each protection domain. The default of `max_bytes` allows for that.
+    pub const fn lock_charges(self, times: usize) -> Self {
+        Self { lock_charges: times, ..self }
+    }
+
+    /// A registration can do all that one with fewer rights can. This makes `rights=any` the default.
+    pub const fn nested_rights(self) -> Self {
+        Self { has_nested_rights: true, ..self }
+    }
+
+    /// The registrar may be called from a fork handler, because neither it nor its callers hold
+    /// one of its locks across a `fork`. This makes `fork=unpin` the default.
+    pub const fn unpin_at_fork(self) -> Self {
+        Self { unpins_at_fork: true, ..self }
+    }
+
+    pub(crate) fn unit(self) -> usize {
+        self.alignment.max(1)
+    }
+
+    pub(crate) fn largest(self) -> usize {
+        if self.largest_registration == 0 { usize::MAX } else { self.largest_registration }
+    }
+
+    pub(crate) fn most(self) -> Option<usize> {
+        Some(self.most_registrations).filter(|most| *most > 0)
+    }
+
+    pub(crate) fn charges(self) -> usize {
+        self.lock_charges.max(1)
+    }
+
+    pub(crate) fn has_nested_rights(self) -> bool {
+        self.has_nested_rights
+    }
+
+    pub(crate) fn unpins_at_fork(self) -> bool {
+        self.unpins_at_fork
+    }
+}

@@ -1,0 +1,57 @@
+//! A dma-buf that came with a request.
+#![expect(unsafe_code, reason = "it uses a descriptor that the caller has lent")]
+
+use monitor_core::DmaBuf;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, RawFd};
+
+/// A dma-buf, and where it lies in the caller's addresses.
+#[derive(Clone, Copy)]
+pub(crate) struct Lent {
+    /// `None` once the request has returned, and the caller may have closed it.
+    fd: Option<RawFd>,
+    /// The device and the inode, which no other dma-buf has while a registration keeps this one.
+    file: [u64; 2],
+    /// The address that stands for the dma-buf's first byte.
+    base: u64,
+    /// Before Linux 5.3 all dma-bufs share one inode, whose size is zero.
+    is_unique: bool,
+}
+
+impl Lent {
+    /// Looks at the descriptor of a dma-buf that has the byte `addr` at `offset`.
+    pub(crate) fn identify(fd: RawFd, addr: usize, offset: u64) -> io::Result<Self> {
+        let mut status = MaybeUninit::<libc::stat>::uninit();
+        // SAFETY: the call takes any number, and fills the structure if it succeeds.
+        let status = unsafe {
+            if libc::fstat(fd, status.as_mut_ptr()) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            status.assume_init()
+        };
+        let (file, base) = ([status.st_dev, status.st_ino], (addr as u64).wrapping_sub(offset));
+        Ok(Self { fd: Some(fd), file, base, is_unique: status.st_size > 0 })
+    }
+
+    /// Whether its [`identity`](Self::identity) tells it from every other dma-buf.
+    pub(crate) fn is_unique(self) -> bool {
+        self.is_unique
+    }
+
+    /// Words that are not all zero, and are equal where two requests mean the same pages.
+    pub(super) fn identity(self) -> [u64; 3] {
+        [!self.file[0], self.file[1], self.base]
+    }
+
+    pub(super) fn returned(self) -> Self {
+        Self { fd: None, ..self }
+    }
+
+    /// A descriptor of its own for the registrar, with the offset of `addr`.
+    pub(super) fn duplicate(self, addr: usize) -> Option<DmaBuf> {
+        // SAFETY: the caller of `AcquireOptions::dmabuf` keeps it open while the request is in use.
+        let fd = unsafe { BorrowedFd::borrow_raw(self.fd?) }.try_clone_to_owned().ok()?;
+        Some(DmaBuf::new(fd, (addr as u64).wrapping_sub(self.base)))
+    }
+}

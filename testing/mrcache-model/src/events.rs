@@ -1,0 +1,115 @@
+//! Events against subscribers that leave, tables that change, misses and merges.
+
+use crate::cache::{Cache, leak, pages, placeholder};
+use crate::chain::{Chain, Node};
+use crate::index::{Entry, Writer};
+use crate::readers::Readers;
+use crate::sync::{AtomicPtr, AtomicU64};
+use crate::{AddrRange, check};
+use loom::thread::spawn;
+use std::sync::atomic::Ordering::Relaxed;
+
+#[test]
+fn a_subscriber_is_not_running_once_it_is_off_the_list() {
+    let model = || {
+        let readers: &Readers = leak();
+        let chain: &Chain<&Entry> = Box::leak(Box::new(Chain(AtomicPtr::default())));
+        let [leaver, stayer]: [&Entry; 2] = [leak(), leak()];
+        stayer.key().0.set(2);
+        let nodes = [leaver, stayer].map(|it| Box::leak(Box::new(Node::new(it))).into());
+        // SAFETY: this is the only writer, and the nodes are never freed.
+        nodes.into_iter().for_each(|node| unsafe { chain.link(node) });
+        let event = spawn(|| chain.items(&readers.enter()).map(|it| it.key().0.get()).sum());
+        // SAFETY: as above.
+        unsafe { chain.unlink(nodes[0]) };
+        readers.wait();
+        leaver.key().0.set(1);
+        assert_eq!(event.join().ok(), Some(2_u64));
+    };
+    check(model, &["reader's fence", "writer's fence"]);
+}
+
+#[test]
+fn an_event_reaches_an_entry_whose_neighbours_come_and_go() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        // The neighbour's link leads to the target, and is then reused on another page.
+        let [target, neighbour, _] = [0, 0, 2].map(|page| cache.add(&mut writer, pages(page, 2)));
+        let event = spawn(|| cache.event(pages(0, 1)));
+        writer.remove(cache.index.table(), neighbour);
+        writer.recycle(&cache.readers);
+        writer.insert(cache.index.table(), placeholder(pages(2, 2))).unwrap();
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &["grace before reuse", "reader's fence", "writer's fence"]);
+}
+
+#[test]
+fn an_event_reaches_an_entry_while_leaves_and_their_ways_are_reused() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let [alone, other, neighbour, target] =
+            [0, 1, 2, 2].map(|page| cache.add(&mut writer, pages(page, 1)));
+        let event = spawn(|| cache.event(pages(1, 2)));
+        [alone, other, neighbour].iter().for_each(|old| writer.remove(cache.index.table(), old));
+        for page in [3, 4, 5] {
+            writer.insert(cache.index.table(), placeholder(pages(page, 1))).unwrap();
+        }
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &["leaf's emptiness"]);
+}
+
+#[test]
+fn an_event_reaches_an_entry_that_moves_into_a_leaf() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let target = cache.add(&mut writer, pages(0, 1));
+        let event = spawn(|| cache.event(pages(0, 1)));
+        writer.insert(cache.index.table(), placeholder(pages(1, 1))).unwrap();
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &["leaf's first entry"]);
+}
+
+#[test]
+fn a_miss_never_keeps_the_pages_from_before_an_event() {
+    let model = || {
+        let (cache, frame) = (leak::<Cache>(), leak::<AtomicU64>());
+        let entry = placeholder(pages(0, 1));
+        let event = spawn(|| {
+            frame.store(1, Relaxed);
+            cache.event(pages(0, 1));
+        });
+        cache.index.publish(&mut Writer::default(), entry, [None; 2]).unwrap();
+        let pinned = frame.load(Relaxed);
+        entry.life().go_live();
+        event.join().unwrap();
+        assert!(pinned == 1 || !entry.state().is_live());
+    };
+    check(model, &["miss's fence", "miss's recheck", "reader's fence"]);
+}
+
+#[test]
+fn a_merge_never_keeps_pages_that_an_event_has_announced() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let (old, merged) = (cache.add(&mut writer, pages(0, 2)), placeholder(pages(0, 4)));
+        let event = spawn(|| cache.event(pages(0, 1)));
+        if cache.index.publish(&mut writer, merged, [Some(old), None]).unwrap()
+            && merged.life().go_live()
+        {
+            old.retire(AddrRange::ALL);
+            writer.remove(cache.index.table(), old);
+        }
+        event.join().unwrap();
+        assert!(!merged.state().is_live());
+    };
+    check(
+        model,
+        &["merge's recheck", "glance's recheck", "second walk", "miss's fence", "walker's fence"],
+    );
+}
