@@ -1,12 +1,21 @@
 /*
  * With GCC or Clang, mrcache_key and mrcache_release are also macros that do the usual case in
- * place. Define MRCACHE_NO_INLINE to call the library always.
+ * place. Define MRCACHE_NO_INLINE to call the library always. A build with ThreadSanitizer does so
+ * too, because the library tells the sanitizer about these calls.
  *
  * The rest is not for use. A handle with its two low bits clear points to the address of two
  * words: a state, and the key. A library with another layout would set a low bit in every handle,
  * so these functions would work with it too.
  */
-#if defined(__GNUC__) && !defined(MRCACHE_NO_INLINE)
+#if defined(__SANITIZE_THREAD__)
+#define MRCACHE_SANITIZED_
+#elif defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define MRCACHE_SANITIZED_
+#endif
+#endif
+
+#if defined(__GNUC__) && !defined(MRCACHE_NO_INLINE) && !defined(MRCACHE_SANITIZED_)
 
 #ifdef __cplusplus
 #define MRCACHE_CAST_(type, value) reinterpret_cast<type>(value)

@@ -42,10 +42,11 @@ pub mod internal {
         is_generation, is_generation_at_rest, is_in_doubt, let_reader_finish, outwait_forks,
         without_forks,
     };
+    pub use crate::host::caller::this_thread;
     pub use crate::host::library::Library;
     pub use crate::host::panic::panic_message;
     pub use crate::host::resident::{at_exit, keep_library_loaded};
-    pub use crate::host::thread::{Thread, this_thread};
+    pub use crate::host::thread::Thread;
     pub use crate::lockfree::bell::Bell;
     pub use crate::lockfree::readers::{Grace, Readers};
     pub use crate::monitor::registry::{Registered, registered_monitors};
@@ -57,9 +58,11 @@ pub mod internal {
     pub use crate::os::kernel::{
         keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap, read_file,
     };
+    pub use crate::os::lines::{for_each_line, size_in_file};
     pub use crate::os::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
     pub use crate::os::query::{for_each_mapping_of, query_mapping};
     pub use crate::subscribers::dispatch::is_inside_subscriber;
+    pub use crate::subscribers::notify::on_event_path;
     pub use crate::sync::fence_after_rmw;
     pub use inventory;
 

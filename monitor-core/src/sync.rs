@@ -2,6 +2,7 @@
 
 pub(crate) use crate::__step as step;
 pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
+use std::time::{Duration, Instant};
 
 /// How many readers can have a seat on each side of a `Readers`, which then fills two cache lines.
 pub(crate) const READER_SEATS: usize = 6;
@@ -54,7 +55,17 @@ pub fn wait_until(mut done: impl FnMut() -> bool) {
     while !done() {
         match yields.next() {
             Some(_) => std::thread::yield_now(),
-            None => crate::os::kernel::nap(std::time::Duration::from_micros(100)),
+            None => crate::os::kernel::nap(Duration::from_micros(100)),
         }
     }
+}
+
+/// As [`wait_until`], for no longer than `time`. Returns whether it was `done`.
+pub(crate) fn wait_at_most(time: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let (start, mut is_done) = (Instant::now(), false);
+    wait_until(|| {
+        is_done = done();
+        is_done || start.elapsed() >= time
+    });
+    is_done
 }

@@ -3,6 +3,7 @@
 use monitor_core::internal::{Freed, Published};
 use std::sync::{Arc, Barrier};
 use std::thread;
+use std::time::Duration;
 
 #[test]
 fn racing_threads_agree_on_one_successor_and_the_owner_drops_it() {
@@ -26,18 +27,18 @@ fn racing_threads_agree_on_one_successor_and_the_owner_drops_it() {
 fn a_replaced_value_is_freed_after_its_reader_has_left() {
     let (witness, inside) = (Arc::new(()), Barrier::new(2));
     let place = Published::<_, Freed>::freeing();
-    place.replace_and_free(Some(Box::new(witness.clone())));
+    assert!(place.replace_and_free(Some(Box::new(witness.clone())), Duration::ZERO));
     thread::scope(|scope| {
         scope.spawn(|| {
             place.read(|_| {
                 inside.wait();
                 testkit::eventually("it is replaced", || place.read(|it| it.is_none()).unwrap());
-                thread::sleep(std::time::Duration::from_millis(20));
+                thread::sleep(Duration::from_millis(20));
                 assert_eq!(Arc::strong_count(&witness), 2);
             })
         });
         inside.wait();
-        place.replace_and_free(None);
+        assert!(place.replace_and_free(None, Duration::MAX));
         assert_eq!(Arc::strong_count(&witness), 1);
     });
 }

@@ -934,6 +934,7 @@ int mrcache_reclaim_freed(const void *addr, size_t len);
  * Ownership: `context` must last until `mrcache_unsubscribe` returns.
  * Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
  * The first may come before this call has returned or has set `*subscription`.
+ * A fork waits up to a second for a running callback, so that the child inherits no lock from it.
  * A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
  */
 int mrcache_subscribe(const void *addr,
@@ -954,7 +955,7 @@ void mrcache_unsubscribe(mrcache_subscription_t *subscription);
 /**
  * Waits until the subscribers have heard every event published so far.
  *
- * Threads: any. Hold no lock that a callback takes.
+ * Threads: any. Hold no lock that a callback takes. Inside a callback it returns at once.
  */
 int mrcache_wait_for_delivery(void);
 
@@ -965,7 +966,9 @@ int mrcache_wait_for_delivery(void);
  *
  * Ownership: `context` must last until the next call returns; the old callback has then finished.
  * Threads: any. The callback runs on any thread, several at once, and never inside a memory hook.
- * It may allocate, and must not call this library. Hold no lock here that it takes.
+ * Hold no lock here that it takes. It may call the library, and is not told what those calls log;
+ * only this function then gives MRCACHE_ERR_BAD_ARGUMENT. A subscriber that calls this waits two
+ * seconds at most for the old callback, and then gets MRCACHE_ERR_STILL_HELD.
  */
 int mrcache_set_log(uint32_t level, mrcache_log_fn callback, void *context);
 
@@ -1190,13 +1193,22 @@ int mrcache_feed_libfabric(const char *options);
 
 /*
  * With GCC or Clang, mrcache_key and mrcache_release are also macros that do the usual case in
- * place. Define MRCACHE_NO_INLINE to call the library always.
+ * place. Define MRCACHE_NO_INLINE to call the library always. A build with ThreadSanitizer does so
+ * too, because the library tells the sanitizer about these calls.
  *
  * The rest is not for use. A handle with its two low bits clear points to the address of two
  * words: a state, and the key. A library with another layout would set a low bit in every handle,
  * so these functions would work with it too.
  */
-#if defined(__GNUC__) && !defined(MRCACHE_NO_INLINE)
+#if defined(__SANITIZE_THREAD__)
+#define MRCACHE_SANITIZED_
+#elif defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define MRCACHE_SANITIZED_
+#endif
+#endif
+
+#if defined(__GNUC__) && !defined(MRCACHE_NO_INLINE) && !defined(MRCACHE_SANITIZED_)
 
 #ifdef __cplusplus
 #define MRCACHE_CAST_(type, value) reinterpret_cast<type>(value)

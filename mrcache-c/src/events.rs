@@ -2,6 +2,7 @@
 
 use crate::boundary::args::{Opaque, null, output, reach};
 use crate::boundary::error::{Failure, guard, guard_void};
+use crate::boundary::sanitizer::{Order, call_program};
 use monitor_core::internal::heap;
 use monitor_core::{Cause, Subscription};
 use std::ffi::{c_int, c_void};
@@ -29,6 +30,11 @@ pub struct mrcache_subscription_t {
 pub type mrcache_event_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, addr: *mut c_void, len: usize, cause: u32)>;
 
+/// Subscribing and reporting come before the callbacks that they lead to.
+static ASKED: Order = Order::new();
+/// Callbacks end before a call that waits for them returns.
+static HEARD: Order = Order::new();
+
 fn cause_number(cause: Cause) -> u32 {
     match cause {
         Cause::Unmapped => MRCACHE_CAUSE_UNMAPPED,
@@ -50,6 +56,7 @@ fn no_dispatch(error: io::Error) -> Failure {
 /// Threads: any, also inside an allocator or a signal handler.
 #[unsafe(no_mangle)]
 pub extern "C" fn mrcache_report(addr: *const c_void, len: usize) {
+    ASKED.announce();
     guard_void(|| monitor_core::manual::report(reach(addr, len)));
 }
 
@@ -74,6 +81,7 @@ pub extern "C" fn mrcache_reclaim_freed(addr: *const c_void, len: usize) -> c_in
 /// Ownership: `context` must last until `mrcache_unsubscribe` returns.
 /// Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
 /// The first may come before this call has returned or has set `*subscription`.
+/// A fork waits up to a second for a running callback, so that the child inherits no lock from it.
 /// A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_subscribe(
@@ -88,10 +96,14 @@ pub unsafe extern "C" fn mrcache_subscribe(
         let subscription = unsafe { output(subscription, "subscription", null_mut()) }?;
         let (callback, context) = (callback.ok_or_else(|| null("callback"))?, Opaque::new(context));
         let room = heap::room()?;
+        ASKED.announce();
         let made = monitor_core::subscribe(reach(addr, len), move |event| {
             let (range, cause) = (event.range(), cause_number(event.cause()));
+            let addr = range.start() as *mut c_void;
+            ASKED.observe();
             // SAFETY: the header's rules.
-            unsafe { callback(context.get(), range.start() as *mut c_void, range.len(), cause) };
+            call_program(|| unsafe { callback(context.get(), addr, range.len(), cause) });
+            HEARD.announce();
         });
         let made = mrcache_subscription_t { _subscription: made.map_err(no_dispatch)? };
         *subscription = Box::into_raw(Box::write(room, made));
@@ -109,13 +121,14 @@ pub unsafe extern "C" fn mrcache_unsubscribe(subscription: *mut mrcache_subscrip
     if !subscription.is_null() {
         // SAFETY: `mrcache_subscribe` made the box, and the caller gives it up.
         guard_void(|| drop(unsafe { Box::from_raw(subscription) }));
+        HEARD.observe();
     }
 }
 
 /// Waits until the subscribers have heard every event published so far.
 ///
-/// Threads: any. Hold no lock that a callback takes.
+/// Threads: any. Hold no lock that a callback takes. Inside a callback it returns at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn mrcache_wait_for_delivery() -> c_int {
-    guard(|| monitor_core::wait_for_delivery().map_err(no_dispatch))
+    guard(|| monitor_core::wait_for_delivery().inspect(|()| HEARD.observe()).map_err(no_dispatch))
 }

@@ -4,9 +4,10 @@
 //! start. Each side announces itself and then looks for the other. Both waits are bounded, so
 //! this cannot close a cycle with anyone's locks.
 
+use super::handlers::ForkHandlers;
 use crate::os::heap::NoMemory;
 use crate::os::kernel::nap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 static WORKING: AtomicUsize = AtomicUsize::new(0);
@@ -16,14 +17,8 @@ const PATIENCE_MS: u32 = 5000;
 
 /// Runs `body` while no other thread forks. It must not call this again.
 pub fn without_forks<T, E: From<NoMemory>>(body: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-    static ARMED: AtomicBool = AtomicBool::new(false);
-    if !ARMED.load(SeqCst) {
-        // SAFETY: the handlers only count and sleep. Racing callers add them twice, harmlessly.
-        if unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } != 0 {
-            return Err(NoMemory.into());
-        }
-        ARMED.store(true, SeqCst);
-    }
+    static HANDLERS: ForkHandlers = ForkHandlers::new(before, in_parent, Some(in_child));
+    HANDLERS.add()?;
     WORKING.fetch_add(1, SeqCst);
     for _ in (0..PATIENCE_MS).take_while(|_| FORKING.load(SeqCst) != 0) {
         leave(&WORKING);

@@ -2,9 +2,11 @@
 
 use super::per_process::PerProcess;
 use super::published::{Published, outwait_forks};
-use crate::lockfree::readers::Readers;
+use crate::lockfree::readers::{Grace, Readers};
 use crate::os::heap::NoMemory;
+use crate::sync::wait_at_most;
 use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::time::Duration;
 
 /// Says that a [`Published`] value is dropped once it has been replaced and its readers have left.
 /// A forked child counts its readers afresh, because those of its parent will never leave.
@@ -23,18 +25,22 @@ impl<T> Published<T, Freed> {
         Ok(reader(unsafe { self.load().as_ref() }))
     }
 
-    /// Publishes `new`, or empties the place. It waits until no thread reads any earlier value, so
-    /// a reader must not call it. It allocates nothing.
-    pub fn replace_and_free(&self, new: Option<Box<T>>) {
+    /// Publishes `new`, or empties the place, and waits until no thread reads any earlier value. If
+    /// that takes longer than `patience`, it leaks the old value and returns `false`. It allocates
+    /// nothing.
+    #[must_use]
+    pub fn replace_and_free(&self, new: Option<Box<T>>, patience: Duration) -> bool {
         let old = self.swap(new);
         // Either we see the counts that a first reader has made, or that reader, whose `enter` also
         // fences, sees the new value.
         fence(SeqCst);
-        self.old().0.peek().inspect(|readers| readers.wait());
-        if !old.is_null() {
+        let (readers, mut grace) = (self.old().0.peek(), Grace::default());
+        let have_left = wait_at_most(patience, || readers.is_none_or(|it| it.poll(&mut grace)));
+        if have_left && !old.is_null() {
             outwait_forks();
             // SAFETY: we took the box out, and its readers have left.
             drop(unsafe { Box::from_raw(old) });
         }
+        have_left
     }
 }

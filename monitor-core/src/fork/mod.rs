@@ -3,6 +3,7 @@
 mod exclusion;
 mod freed;
 mod generation;
+mod handlers;
 mod per_process;
 mod published;
 mod turns;
@@ -13,6 +14,7 @@ pub use generation::{
     Doubt, arm_fork_detection, event_readers, generation, hold_hits, is_generation,
     is_generation_at_rest, is_in_doubt, let_reader_finish,
 };
+pub(crate) use handlers::ForkHandlers;
 pub use per_process::PerProcess;
 pub use published::{Published, outwait_forks};
 pub use turns::Turns;

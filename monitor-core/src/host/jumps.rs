@@ -1,43 +1,85 @@
 //! Signal handlers that never return. On the event path: nothing here allocates, locks or waits.
 //!
-//! An interpreter's handler for an interrupt may `longjmp` out of whatever the thread is doing.
-//! glibc keeps a list of cleanup buffers in each thread's descriptor, for its own locks, and its
-//! `longjmp` runs those whose frames it abandons. musl's does not, so there a jump goes unnoticed.
+//! An interpreter's handler for an interrupt may jump out of whatever the thread is doing. glibc
+//! keeps a list of cleanup buffers in each thread's descriptor, for its own locks, and its `longjmp`
+//! runs those whose frames it abandons. That tells us of most jumps at once.
+//!
+//! It does not cover musl, `setcontext`, or a handler whose alternate stack is a local variable of
+//! the same thread. So each call also leaves a mark on its stack, and a thread that has waited long
+//! for the call to end can look whether that mark is still there.
 
+use super::caller::this_thread;
+use crate::os::kernel::holds_word;
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering::Release};
 
-/// Runs `body`, and has `cleanup` run if a `longjmp` abandons it. Both are given a number that is
-/// not zero, and that no other call in progress has. `cleanup` may run twice, if a second jump
-/// interrupts the first.
+/// What a call of [`unless_jumped_out`] keeps on its stack. Its address is the call's name.
+#[repr(C)]
+struct Frame {
+    /// A `struct _pthread_cleanup_buffer` of `<pthread.h>`.
+    buffer: MaybeUninit<[usize; 4]>,
+    /// The complement of the frame's address while the call is in progress.
+    mark: AtomicUsize,
+    thread: usize,
+}
+
+unsafe extern "C" {
+    fn _pthread_cleanup_push(buffer: *mut Frame, run: extern "C" fn(usize), argument: usize);
+    fn _pthread_cleanup_pop(buffer: *mut Frame, execute: c_int);
+}
+
+/// A frame that is marked, and on glibc's list.
+struct Entered {
+    frame: *mut Frame,
+    /// Whether the call has yet to return, so that dropping this means an unwinding.
+    is_running: bool,
+}
+
+impl Drop for Entered {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the frame outlives this. Its buffer is the thread's latest, because every later
+        // one is off the list again.
+        unsafe {
+            if cfg!(target_env = "gnu") {
+                _pthread_cleanup_pop(self.frame, self.is_running.into());
+            }
+            (*self.frame).mark.store(0, Release);
+        }
+    }
+}
+
+/// Runs `body`, and has `cleanup` run if glibc's `longjmp` or an unwinding abandons it. Both are
+/// given the call's name: an even number that is not zero, and that no other call in progress has.
+/// `cleanup` may run more than once.
 #[inline(always)]
 pub(crate) fn unless_jumped_out<T>(
     cleanup: extern "C" fn(usize),
     body: impl FnOnce(usize) -> T,
 ) -> T {
-    /// The size of `struct _pthread_cleanup_buffer` in `<pthread.h>`.
-    type Buffer = [usize; 4];
-    unsafe extern "C" {
-        fn _pthread_cleanup_push(buffer: *mut Buffer, run: extern "C" fn(usize), argument: usize);
-        fn _pthread_cleanup_pop(buffer: *mut Buffer, execute: c_int);
-    }
-    struct Pushed(*mut Buffer);
-    impl Drop for Pushed {
-        #[inline(always)]
-        fn drop(&mut self) {
-            // SAFETY: the buffer is the thread's latest, as every later one is off the list again.
-            unsafe { _pthread_cleanup_pop(self.0, 0) };
+    let mut frame = Frame { buffer: MaybeUninit::uninit(), mark: 0.into(), thread: this_thread() };
+    let frame = &raw mut frame;
+    let name = frame.expose_provenance();
+    // SAFETY: the frame stays in place until `entered` has taken it off the list.
+    unsafe {
+        (*frame).mark.store(!name, Release);
+        if cfg!(target_env = "gnu") {
+            _pthread_cleanup_push(frame, cleanup, name);
         }
     }
-    let mut buffer = MaybeUninit::<Buffer>::uninit();
-    let buffer = buffer.as_mut_ptr();
-    let _pushed = cfg!(target_env = "gnu").then(|| {
-        // SAFETY: the buffer stays in place until it is taken off the list.
-        unsafe { _pthread_cleanup_push(buffer, cleanup, buffer.addr()) };
-        Pushed(buffer)
-    });
-    body(buffer.addr())
+    let mut entered = Entered { frame, is_running: true };
+    let result = body(name);
+    entered.is_running = false;
+    result
+}
+
+/// Whether the call of [`unless_jumped_out`] with this name is surely no longer in progress: its
+/// stack has been reused or unmapped, or its thread is the one that asks. Not for a signal handler.
+pub(crate) fn is_over(name: usize) -> bool {
+    holds_word(name + offset_of!(Frame, mark), !name) == Some(false)
+        || holds_word(name + offset_of!(Frame, thread), this_thread()) == Some(true)
 }
 
 /// Runs `body` with every signal blocked. If the process may not block them, `body` is given the `errno`.

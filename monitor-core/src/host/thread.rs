@@ -4,6 +4,7 @@
 //! it. Their stacks have a set size. They neither allocate nor free for themselves, because at the
 //! first such call glibc gives a thread an arena, which takes 64 MiB of address space.
 
+use super::caller::this_thread;
 use super::glibc::{Absence, stack_overhead};
 use super::jumps::without_signals;
 use super::resident::keep_library_loaded;
@@ -16,13 +17,6 @@ use std::{io, ptr};
 
 /// The stack of a thread that calls registrars and drivers.
 const STACK: usize = 4 << 20;
-
-/// Not 0, and no other live thread has the same. Safe on the event path.
-#[inline]
-pub fn this_thread() -> usize {
-    // SAFETY: no preconditions. It only reads the thread pointer.
-    unsafe { libc::pthread_self() as usize }
-}
 
 /// Starts a thread for a monitor, which may run until the process ends.
 ///

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 const AWAKE: u32 = 0;
 const ASLEEP: u32 = 1;
+/// A ringer is about to wake the sleeper. A signal handler may jump out of that ringer, so the
+/// next one does not count on it.
+const RINGING: u32 = 2;
 
 /// A futex for one sleeper. Ringing costs a system call only while it is asleep.
 #[derive(Default)]
@@ -17,8 +20,15 @@ impl Bell {
     /// Wakes the sleeper. The work must have been published by a `SeqCst` write.
     #[inline]
     pub fn ring(&self) {
-        if self.0.load(SeqCst) == ASLEEP && self.0.swap(AWAKE, Relaxed) == ASLEEP {
+        if self.0.load(SeqCst) != AWAKE {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        if self.0.compare_exchange(ASLEEP, RINGING, SeqCst, SeqCst) != Err(AWAKE) {
             self.futex(libc::FUTEX_WAKE, 1, None);
+            _ = self.0.compare_exchange(RINGING, AWAKE, Relaxed, Relaxed);
         }
     }
 

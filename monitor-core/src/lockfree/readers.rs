@@ -8,10 +8,21 @@
 //!
 //! A reader either adds to its side's count, or writes a name of its own into one of the side's
 //! seats. A seat is for a reader that a signal handler may abandon at any instruction: the name then
-//! tells whether it had entered, which a count cannot.
+//! tells whether it had entered, which a count cannot. A writer that has waited long for a seat
+//! has it checked for such a reader.
 
 use crate::sync::{AtomicUsize, READER_SEATS, fence, fence_after_rmw, step, wait_until};
+use std::mem::transmute;
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+/// Added to the name in a seat while a writer finds out whether that reader was abandoned.
+const DOUBTED: usize = 1;
+/// A wait asks for a rescue at every so many looks, which is about ten times a second.
+const LOOKS_FOR_EACH_RESCUE: u32 = 1024;
+
+/// Null, or the `fn()` that was given to [`Readers::rescue_with`].
+static RESCUE: std::sync::atomic::AtomicPtr<()> = std::sync::atomic::AtomicPtr::new(null_mut());
 
 /// The readers of some shared structure. All zeroes is the empty state.
 #[derive(Default)]
@@ -43,6 +54,7 @@ pub struct Reading<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Grace {
     drained: [bool; 2],
+    looks: u32,
 }
 
 impl Readers {
@@ -54,7 +66,8 @@ impl Readers {
         Reading::begin(count, false)
     }
 
-    /// Starts reading in a seat, if one is free. `name` is not zero, and no other reader has it.
+    /// Starts reading in a seat, if one is free. `name` is even and not zero, and no other reader
+    /// has it.
     #[inline(always)]
     pub(crate) fn enter_as(&self, name: usize) -> Option<Reading<'_>> {
         let take = |seat: &&AtomicUsize| seat.compare_exchange(0, name, SeqCst, Relaxed).is_ok();
@@ -63,9 +76,36 @@ impl Readers {
 
     /// Ends the reading of an abandoned reader, if it had begun and not ended.
     pub(crate) fn let_out(&self, name: usize) {
-        for seat in self.sides.iter().flat_map(|side| &side.seats) {
-            _ = seat.compare_exchange(name, 0, Release, Relaxed);
+        for seat in self.seats() {
+            _ = seat.fetch_update(Release, Relaxed, |it| (it & !DOUBTED == name).then_some(0));
         }
+    }
+
+    /// Names the function that a long wait calls, which should call
+    /// [`let_out_abandoned`](Self::let_out_abandoned).
+    pub(crate) fn rescue_with(rescue: fn()) {
+        RESCUE.store(rescue as *mut (), Relaxed);
+    }
+
+    /// Frees the seats of the readers that are `abandoned`, and calls `make_up` before each. No two
+    /// threads may be in here at once.
+    pub(crate) fn let_out_abandoned(&self, abandoned: impl Fn(usize) -> bool, make_up: impl Fn()) {
+        for seat in self.seats() {
+            // A reader that leaves by itself wipes the doubt, so the next one, which may have the
+            // same name, is not let out in its place.
+            let doubt = |name| (name != 0).then_some(name | DOUBTED);
+            if let Ok(name) = seat.fetch_update(SeqCst, SeqCst, doubt)
+                && abandoned(name & !DOUBTED)
+                && seat.load(SeqCst) == name | DOUBTED
+            {
+                make_up();
+                _ = seat.compare_exchange(name | DOUBTED, 0, SeqCst, SeqCst);
+            }
+        }
+    }
+
+    fn seats(&self) -> impl Iterator<Item = &AtomicUsize> {
+        self.sides.iter().flat_map(|side| &side.seats)
     }
 
     #[inline(always)]
@@ -83,6 +123,12 @@ impl Readers {
             if !grace.drained[side] && idle[1 - side] {
                 self.side.store(1 - side, Relaxed);
             }
+        }
+        grace.looks = grace.looks.wrapping_add(1);
+        if grace.looks.is_multiple_of(LOOKS_FOR_EACH_RESCUE) {
+            // SAFETY: it is null, or such a function.
+            let rescue = unsafe { transmute::<*mut (), Option<fn()>>(RESCUE.load(Relaxed)) };
+            rescue.inspect(|rescue| rescue());
         }
         grace.drained == [true; 2]
     }

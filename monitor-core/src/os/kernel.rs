@@ -3,7 +3,6 @@
 use std::ffi::CStr;
 use std::io;
 use std::mem::MaybeUninit;
-
 use std::time::{Duration, Instant};
 
 /// The major and minor version of the running kernel.
@@ -91,6 +90,26 @@ pub fn keeping_errno<T>(body: impl FnOnce() -> T) -> T {
         *errno = saved;
         result
     }
+}
+
+/// Whether the word at `addr` has this value. It has not if it is unmapped, which does no harm here.
+/// `None` means that the kernel does not say.
+pub(crate) fn holds_word(addr: usize, value: usize) -> Option<bool> {
+    const COMPARE: libc::c_int = libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG;
+    let bytes = value.to_ne_bytes();
+    for (addr, half) in (addr..).step_by(4).zip(bytes.as_chunks().0) {
+        let half = u32::from_ne_bytes(*half);
+        let errno = keeping_errno(|| {
+            // SAFETY: with no waiter to wake or to move, the call only compares.
+            let status =
+                unsafe { libc::syscall(libc::SYS_futex, addr, COMPARE, 0, 0_usize, addr, half) };
+            io::Error::last_os_error().raw_os_error().filter(|_| status < 0)
+        });
+        if let Some(errno) = errno {
+            return matches!(errno, libc::EAGAIN | libc::EFAULT).then_some(false);
+        }
+    }
+    Some(true)
 }
 
 pub(crate) fn timespec(time: Duration) -> libc::timespec {

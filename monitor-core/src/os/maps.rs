@@ -3,6 +3,7 @@
 
 use crate::AddrRange;
 use crate::os::kernel::RawFile;
+use crate::os::lines::split_lines;
 use std::io;
 use std::ops::ControlFlow;
 
@@ -35,32 +36,10 @@ pub(super) fn open_maps() -> io::Result<RawFile> {
 
 /// Parses what `read` yields. A malformed line is an error, so that no mapping is overlooked.
 pub fn parse_mappings(
-    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+    read: impl FnMut(&mut [u8]) -> io::Result<usize>,
     mut visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>,
 ) -> io::Result<()> {
-    // Small, because a signal stack may be.
-    let (mut chunk, mut line, mut used) = ([0_u8; 1024], [0_u8; 256], 0);
-    loop {
-        let count = match read(&mut chunk) {
-            Ok(0) if used == 0 => return Ok(()),
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            other => other?,
-        };
-        for &byte in chunk.iter().take(count) {
-            if byte == b'\n' {
-                let mapping =
-                    line.get(..used).and_then(parse_line).ok_or(io::ErrorKind::InvalidData)?;
-                if visit(&mapping).is_break() {
-                    return Ok(());
-                }
-                used = 0;
-            } else if let Some(place) = line.get_mut(used) {
-                *place = byte;
-                used += 1;
-            }
-        }
-    }
+    split_lines::<256>(read, |line| Ok(visit(&parse_line(line).ok_or(io::ErrorKind::InvalidData)?)))
 }
 
 /// Parses one line, without its newline.

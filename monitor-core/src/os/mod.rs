@@ -5,6 +5,7 @@ pub(crate) mod descriptors;
 pub(crate) mod heap;
 pub(crate) mod hmm;
 pub(crate) mod kernel;
+pub(crate) mod lines;
 pub(crate) mod maps;
 pub(crate) mod query;
 pub(crate) mod shared;

@@ -2,21 +2,22 @@
 //! event path.
 
 use super::member::Member;
+use super::pause::Pause;
 use super::ring::Ring;
 use super::roster::{Callback, ORDINARY};
 use crate::Event;
-use crate::fork::{PerProcess, event_readers, generation, is_generation};
+use crate::fork::{ForkHandlers, PerProcess, Turns, event_readers, generation, is_generation};
+use crate::host::caller::this_thread;
 use crate::host::resident::keep_library_loaded;
-use crate::host::thread::{Thread, this_thread};
+use crate::host::thread::Thread;
 use crate::lockfree::bell::Bell;
 use crate::os::heap::NoMemory;
 use crate::sync::wait_until;
 use std::io;
 use std::ops::ControlFlow::{Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// A subscriber may do anything, so it gets as much as a thread of the program usually has.
 const STACK: usize = 8 << 20;
@@ -24,9 +25,9 @@ const STACK: usize = 8 << 20;
 struct Dispatcher {
     ring: Ring,
     bell: Bell,
-    /// Whether the thread has been started.
-    is_started: Mutex<bool>,
-    /// What [`this_thread`] says on it, or 0.
+    pause: Pause,
+    is_started: AtomicBool,
+    /// What [`this_thread`] says on the dispatch thread, or 0 until that runs.
     thread: AtomicUsize,
     /// How many positions of the ring have been delivered.
     delivered: AtomicUsize,
@@ -59,19 +60,35 @@ pub(super) fn lose_events() {
 
 /// Starts the thread, unless this process has it.
 pub(super) fn start() -> io::Result<()> {
+    static STARTERS: Turns = Turns::new();
     keep_library_loaded()?;
+    pause_around_forks()?;
     let dispatcher = DISPATCHER.get_or(Dispatcher::new)?;
-    let mut is_started = dispatcher.is_started.lock().unwrap_or_else(PoisonError::into_inner);
-    if !*is_started {
+    STARTERS.take(|| {
+        if dispatcher.is_started.load(SeqCst) {
+            return Ok(());
+        }
         ORDINARY.share()?;
         if has_subscribers() {
             // They were inherited through a fork, and have heard nothing since.
             lose_events();
         }
         Thread::spawn_with_stack(c"mrcache-events", STACK, || dispatcher.run())?;
-        *is_started = true;
+        dispatcher.is_started.store(true, SeqCst);
+        Ok(())
+    })
+}
+
+/// A subscriber that forks is not waited for, and no other runs until it returns.
+fn pause_around_forks() -> Result<(), NoMemory> {
+    static HANDLERS: ForkHandlers = ForkHandlers::new(before, after, None);
+    extern "C" fn before() {
+        dispatcher_unless_caller().inspect(|dispatcher| dispatcher.pause.begin());
     }
-    Ok(())
+    extern "C" fn after() {
+        dispatcher_unless_caller().inspect(|dispatcher| dispatcher.pause.end());
+    }
+    HANDLERS.add()
 }
 
 impl Dispatcher {
@@ -79,7 +96,8 @@ impl Dispatcher {
         Ok(Self {
             ring: Ring::new()?,
             bell: Bell::default(),
-            is_started: Mutex::new(false),
+            pause: Pause::default(),
+            is_started: false.into(),
             thread: 0.into(),
             delivered: 0.into(),
             losses: 0.into(),
@@ -99,37 +117,43 @@ impl Dispatcher {
                 let pushed = self.ring.pushed();
                 event_readers().wait();
                 (position..pushed).for_each(|position| self.ring.discard(position));
-                deliver(Event::ANYTHING, generation);
+                self.deliver(Event::ANYTHING, generation);
                 self.delivered.store(pushed, SeqCst);
                 self.losses_delivered.store(losses, SeqCst);
             } else if let Some(event) = self.ring.take(position) {
-                deliver(event, generation);
+                self.deliver(event, generation);
                 self.delivered.store(position + 1, SeqCst);
+            } else if self.ring.pushed() != position {
+                // The event is incomplete. Its producer either completes it, or has been jumped
+                // out of, which the wait turns into a loss.
+                event_readers().wait();
             } else {
                 let has_work =
-                    || self.ring.is_ready(position) || self.losses.load(SeqCst) != losses;
+                    || self.ring.pushed() != position || self.losses.load(SeqCst) != losses;
                 self.bell.sleep_unless(has_work, None);
             }
         }
     }
-}
 
-/// Calls the subscribers of this moment. One that subscribes meanwhile is left out, or a callback
-/// that renews its own subscription would never end.
-fn deliver(event: Event, generation: u64) {
-    let Some(subscribers) = ORDINARY.load() else { return };
-    let call = |callback: &Callback| {
-        if catch_unwind(AssertUnwindSafe(|| callback(event))).is_err() {
-            tracing::warn!(range = %event.range(), "a subscriber panicked");
-        }
-    };
-    let _ = subscribers.overlapping(event.range(), |member| {
-        // SAFETY: this is the process's one dispatch thread, and `call` catches panics.
-        let orphan = unsafe { member.run(generation, call) };
-        // Its destructor may panic too.
-        drop(catch_unwind(AssertUnwindSafe(|| drop(orphan))));
-        if is_generation(generation) { Continue(()) } else { Break(()) }
-    });
+    /// Calls the subscribers of this moment. One that subscribes meanwhile is left out, or a callback
+    /// that renews its own subscription would never end.
+    fn deliver(&self, event: Event, generation: u64) {
+        let Some(subscribers) = ORDINARY.load() else { return };
+        let call = |callback: &Callback| {
+            if catch_unwind(AssertUnwindSafe(|| callback(event))).is_err() {
+                tracing::warn!(range = %event.range(), "a subscriber panicked");
+            }
+        };
+        let _ = subscribers.overlapping(event.range(), |member| {
+            self.pause.between_forks(|| {
+                // SAFETY: this is the process's one dispatch thread, and `call` catches panics.
+                let orphan = unsafe { member.run(generation, call) };
+                // Its destructor may panic too.
+                drop(catch_unwind(AssertUnwindSafe(|| drop(orphan))));
+            });
+            if is_generation(generation) { Continue(()) } else { Break(()) }
+        });
+    }
 }
 
 /// Whether the caller is the dispatch thread, and so is inside a subscriber.
@@ -137,16 +161,16 @@ pub fn is_inside_subscriber() -> bool {
     DISPATCHER.peek().is_some_and(|dispatcher| dispatcher.thread.load(SeqCst) == this_thread())
 }
 
-/// Waits for the dispatch thread until `done`, unless the caller is that thread.
-fn wait_for_dispatcher(done: impl FnMut() -> bool) {
-    if !is_inside_subscriber() {
-        wait_until(done);
-    }
+/// This process's dispatcher, if it has one and the caller can wait for it.
+fn dispatcher_unless_caller() -> Option<&'static Dispatcher> {
+    DISPATCHER.peek().filter(|_| !is_inside_subscriber())
 }
 
 /// Waits until a closed member's callback has returned, unless that is the caller.
 pub(super) fn wait_for_callback(member: &Member<Callback>) {
-    wait_for_dispatcher(|| !member.is_running_in(generation()));
+    if dispatcher_unless_caller().is_some() {
+        wait_until(|| !member.is_running_in(generation()));
+    }
 }
 
 /// Waits until ordinary subscribers have heard of every event published so far. Inside a
@@ -158,11 +182,15 @@ pub fn wait_for_delivery() -> io::Result<()> {
         return Ok(());
     }
     start()?;
-    if let Some(dispatcher) = DISPATCHER.peek() {
+    if let Some(dispatcher) = dispatcher_unless_caller() {
         let (pushed, losses) = (dispatcher.ring.pushed(), dispatcher.losses.load(SeqCst));
-        wait_for_dispatcher(|| {
-            dispatcher.delivered.load(SeqCst) >= pushed
-                && dispatcher.losses_delivered.load(SeqCst) >= losses
+        // A signal handler may have jumped out of the last event before that rang.
+        dispatcher.bell.ring();
+        dispatcher.pause.lifted(|| {
+            wait_until(|| {
+                dispatcher.delivered.load(SeqCst) >= pushed
+                    && dispatcher.losses_delivered.load(SeqCst) >= losses
+            })
         });
     }
     Ok(())

@@ -7,6 +7,7 @@ pub(crate) mod inline;
 mod intervals;
 mod member;
 pub(crate) mod notify;
+mod pause;
 mod ring;
 mod roster;
 pub(crate) mod subscription;

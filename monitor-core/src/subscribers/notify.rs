@@ -5,8 +5,8 @@ use super::dispatch;
 use super::index::List;
 use super::roster::{self, Callback, INLINE, Inline, ORDINARY};
 use crate::Event;
-use crate::fork::event_readers;
-use crate::host::jumps::{unless_jumped_out, without_signals};
+use crate::fork::{Turns, event_readers};
+use crate::host::jumps::{is_over, unless_jumped_out, without_signals};
 use crate::lockfree::readers::Reading;
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -14,12 +14,18 @@ use std::ops::ControlFlow::{Break, Continue};
 /// when it returns.
 ///
 /// Safe to call inside an allocator or a signal handler. It leaves `errno` alone. If a signal
-/// handler leaves it with glibc's `longjmp`, subscribers hear [`Event::ANYTHING`].
+/// handler jumps out of it, subscribers hear [`Event::ANYTHING`].
 #[inline]
 pub fn notify(event: Event) {
+    on_event_path(|reading| publish(event, reading));
+}
+
+/// Runs `record` as one of the [`event_readers`], in a way that a signal handler may jump out of.
+#[inline(always)]
+pub fn on_event_path(record: impl FnOnce(&Reading<'_>)) {
     unless_jumped_out(make_up_for_jump, |frame| match event_readers().enter_as(frame) {
-        Some(reading) => publish(event, &reading),
-        None => notify_in_a_crowd(event),
+        Some(reading) => record(&reading),
+        None => without_a_seat(record),
     });
 }
 
@@ -35,14 +41,25 @@ pub fn changing_pages<T>(call: impl FnOnce() -> T) -> T {
 /// A reader without a seat could not be let out after a jump, so it takes no signal.
 #[cold]
 #[inline(never)]
-fn notify_in_a_crowd(event: Event) {
-    without_signals(|_| publish(event, &event_readers().enter()));
+fn without_a_seat(record: impl FnOnce(&Reading<'_>)) {
+    without_signals(|_| record(&event_readers().enter()));
 }
 
 extern "C" fn make_up_for_jump(frame: usize) {
+    make_up();
     event_readers().let_out(frame);
+}
+
+/// An abandoned call may have changed pages, and have told some subscribers half of it.
+fn make_up() {
     dispatch::lose_events();
-    notify_in_a_crowd(Event::ANYTHING);
+    without_a_seat(|reading| publish(Event::ANYTHING, reading));
+}
+
+/// Makes up for the jumps of which libc has not told us. It is not on the event path.
+pub(super) fn rescue() {
+    static RESCUERS: Turns = Turns::new();
+    RESCUERS.take(|| event_readers().let_out_abandoned(is_over, make_up));
 }
 
 #[inline(always)]

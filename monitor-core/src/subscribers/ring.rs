@@ -38,7 +38,7 @@ impl Ring {
             if cell.turn.load(Acquire) < position {
                 return false;
             }
-            match self.pushed.compare_exchange_weak(position, position + 1, Release, Relaxed) {
+            match self.pushed.compare_exchange_weak(position, position + 1, SeqCst, Relaxed) {
                 Ok(_) => break cell,
                 Err(now) => position = now,
             }
@@ -55,15 +55,10 @@ impl Ring {
         self.pushed.load(Acquire)
     }
 
-    /// Whether the event at `position` is complete.
-    pub(crate) fn is_ready(&self, position: usize) -> bool {
-        self.cells[position % CAPACITY].turn.load(Acquire) == position + 1
-    }
-
     /// Takes the event at `position`, if it is complete. Positions are taken in order.
     pub(crate) fn take(&self, position: usize) -> Option<Event> {
-        self.is_ready(position).then(|| {
-            let cell = &self.cells[position % CAPACITY];
+        let cell = &self.cells[position % CAPACITY];
+        (cell.turn.load(Acquire) == position + 1).then(|| {
             let range = AddrRange::saturating(cell.start.load(Relaxed), cell.len.load(Relaxed));
             let event = Event::new(range, Cause::from_index(cell.cause.load(Relaxed)));
             self.discard(position);

@@ -3,8 +3,10 @@
 use super::dispatch;
 use super::index::Place;
 use super::inline::InlineSubscriber;
+use super::notify::rescue;
 use super::roster::{Callback, INLINE, Inline, Link, ORDINARY};
 use crate::fork::arm_fork_detection;
+use crate::lockfree::readers::Readers;
 use crate::os::heap;
 use crate::{AddrRange, Event};
 use std::{fmt, io};
@@ -26,14 +28,15 @@ enum Kind {
 /// [`Event::ANYTHING`] stands for them. Subscribing starts no monitor and watches nothing. It
 /// returns an error when it finds the heap exhausted, but may also abort then, as `Arc::new` does.
 ///
-/// A forked child has no dispatch thread. Its next call to `subscribe` or
+/// A `fork` waits up to a second for a running callback to return, so that the child inherits no
+/// lock from it. A forked child has no dispatch thread. Its next call to `subscribe` or
 /// [`wait_for_delivery`](crate::wait_for_delivery) starts one, and inherited subscribers then
 /// get an [`Event::ANYTHING`].
 pub fn subscribe(
     range: AddrRange,
     callback: impl Fn(Event) + Send + Sync + 'static,
 ) -> io::Result<Subscription> {
-    arm_fork_detection()?;
+    prepare()?;
     dispatch::start()?;
     Ok(Subscription(Some(Kind::Ordinary(ORDINARY.add(range, heap::boxed(callback)?)?))))
 }
@@ -44,12 +47,17 @@ pub fn subscribe_inline(
     range: AddrRange,
     subscriber: impl InlineSubscriber,
 ) -> io::Result<Subscription> {
-    arm_fork_detection()?;
+    prepare()?;
     let subscriber = heap::boxed(subscriber)?;
     Ok(Subscription(Some(match Link::suits(range) {
         true => Kind::Chained(Link::new(range, subscriber)?),
         false => Kind::Inline(INLINE.add(range, subscriber)?),
     })))
+}
+
+fn prepare() -> io::Result<()> {
+    Readers::rescue_with(rescue);
+    arm_fork_detection()
 }
 
 impl Drop for Subscription {

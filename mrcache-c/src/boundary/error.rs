@@ -2,6 +2,7 @@
 
 use super::codes::{MRCACHE_ERR_INTERNAL, MRCACHE_ERR_SYSTEM, MRCACHE_OK, code_of};
 use super::details;
+use super::sanitizer::Hidden;
 use monitor_core::internal::heap::{NoMemory, shown};
 use monitor_core::internal::panic_message;
 use std::any::Any;
@@ -59,9 +60,10 @@ impl From<NoMemory> for Failure {
     }
 }
 
-/// Runs the body of a function that returns a code. Success costs nothing.
+/// Runs the body of a function that returns a code.
 #[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Result<(), Failure>) -> c_int {
+    let _hidden = Hidden::yes();
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     match outcome.unwrap_or_else(|payload| Err(Failure::panicked(payload))) {
         Ok(()) => MRCACHE_OK,

@@ -7,5 +7,6 @@ pub mod error;
 pub(crate) mod args;
 pub(crate) mod details;
 pub(crate) mod reserve;
+pub(crate) mod sanitizer;
 pub(crate) mod text;
 pub(crate) mod thread_key;

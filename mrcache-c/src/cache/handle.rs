@@ -7,7 +7,7 @@ use crate::boundary::args::{self, Growable, borrow, null, output, write_struct, 
 use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::boundary::error::{Failure, guard, guard_void};
 use crate::location::{kind_and_device, stated_kind};
-use crate::registrar::any::AnyRegistrar;
+use crate::registrar::any::{AnyKey, AnyRegistrar};
 use mrcache::{Access, AcquireOptions, Attempt};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -191,6 +191,7 @@ pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_
 pub unsafe extern "C" fn mrcache_release(handle: *mut mrcache_handle_t) {
     // SAFETY: the header's rules.
     if let Some(handle) = unsafe { view(handle) } {
+        AnyKey::finish_using(|| handle.key());
         guard_void(|| drop(ManuallyDrop::into_inner(handle)));
     }
 }

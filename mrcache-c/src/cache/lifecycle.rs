@@ -4,7 +4,7 @@ use crate::boundary::args::{borrow, output, reach, write_text};
 use crate::boundary::codes::MRCACHE_ERR_BAD_OPTION;
 use crate::boundary::error::{Failure, guard, guard_void};
 use crate::boundary::reserve::with_reserve;
-use crate::registrar::any::AnyRegistrar;
+use crate::registrar::any::{AnyRegistrar, deregistering};
 use crate::registrar::callbacks::{Callbacks, mrcache_registrar_t};
 use monitor_core::internal::heap::joined;
 use mrcache::{Cache, Config};
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn mrcache_open(
 pub unsafe extern "C" fn mrcache_close(cache: *mut mrcache_t) {
     if !cache.is_null() {
         // SAFETY: it came from `Arc::into_raw`, and the caller gives up its count.
-        guard_void(|| drop(unsafe { Arc::from_raw(cache) }));
+        deregistering(|| guard_void(|| drop(unsafe { Arc::from_raw(cache) })));
     }
 }
 
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn mrcache_close(cache: *mut mrcache_t) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_flush(cache: *mut mrcache_t) -> c_int {
     // SAFETY: the header's rules.
-    guard(|| Ok(unsafe { borrow(cache, "cache") }?.flush()?))
+    deregistering(|| guard(|| Ok(unsafe { borrow(cache, "cache") }?.flush()?)))
 }
 
 /// Deregisters the retired entries that no handle holds. With `background=off`, call it regularly.
@@ -127,7 +127,7 @@ pub unsafe extern "C" fn mrcache_flush(cache: *mut mrcache_t) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_reclaim(cache: *mut mrcache_t) -> c_int {
     // SAFETY: the header's rules.
-    guard(|| Ok(unsafe { borrow(cache, "cache") }?.reclaim()?))
+    deregistering(|| guard(|| Ok(unsafe { borrow(cache, "cache") }?.reclaim()?)))
 }
 
 /// Retires this cache's entries that overlap the range, for a change that no monitor can see.

@@ -3,16 +3,18 @@
 mod panics;
 
 use crate::boundary::args::Opaque;
-use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
+use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_ERR_STILL_HELD};
 use crate::boundary::error::{Failure, guard};
 use crate::boundary::reserve::with_reserve;
+use crate::boundary::sanitizer::{Order, call_program};
 use crate::boundary::text::write_cut;
 use crate::boundary::thread_key::ThreadKey;
-use monitor_core::internal::{Freed, Published, heap};
+use monitor_core::internal::{Freed, Published, heap, is_inside_subscriber};
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt::{self, Debug};
 use std::ptr::{dangling_mut, null_mut};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 use tracing::field::Field;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -41,6 +43,13 @@ static SINK: Published<Sink, Freed> = Published::freeing();
 static CEILING: AtomicU32 = AtomicU32::new(0);
 /// This is not null while the thread is inside the callback.
 static IN_CALLBACK: ThreadKey = ThreadKey::new(None);
+
+/// A callback is set before it runs, and has finished by the time that it has been replaced.
+static SET: Order = Order::new();
+static FINISHED: Order = Order::new();
+
+/// How long a subscriber waits for the old callback, which may in turn be waiting for it.
+const SUBSCRIBERS_PATIENCE: Duration = Duration::from_secs(2);
 
 fn level_of(metadata: &Metadata) -> u32 {
     match *metadata.level() {
@@ -72,7 +81,9 @@ impl Sink {
         unsafe {
             write_cut(message.as_mut_ptr(), message.len(), &text);
             if IN_CALLBACK.set(dangling_mut()) {
-                (self.callback)(self.context.get(), level, message.as_ptr());
+                SET.observe();
+                call_program(|| (self.callback)(self.context.get(), level, message.as_ptr()));
+                FINISHED.announce();
                 IN_CALLBACK.set(null_mut());
             }
         }
@@ -111,7 +122,9 @@ impl Subscriber for Forwarder {
 ///
 /// Ownership: `context` must last until the next call returns; the old callback has then finished.
 /// Threads: any. The callback runs on any thread, several at once, and never inside a memory hook.
-/// It may allocate, and must not call this library. Hold no lock here that it takes.
+/// Hold no lock here that it takes. It may call the library, and is not told what those calls log;
+/// only this function then gives MRCACHE_ERR_BAD_ARGUMENT. A subscriber that calls this waits two
+/// seconds at most for the old callback, and then gets MRCACHE_ERR_STILL_HELD.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_set_log(
     level: u32,
@@ -137,7 +150,13 @@ pub unsafe extern "C" fn mrcache_set_log(
             }
             CEILING.fetch_max(level, Relaxed);
         }
-        SINK.replace_and_free(sink);
+        SET.announce();
+        let patience = if is_inside_subscriber() { SUBSCRIBERS_PATIENCE } else { Duration::MAX };
+        if !SINK.replace_and_free(sink, patience) {
+            let text = "the log callback has been replaced, but the old one is still running";
+            return Err(Failure::new(MRCACHE_ERR_STILL_HELD, text));
+        }
+        FINISHED.observe();
         Ok(())
     })
 }

@@ -1,10 +1,43 @@
 //! The one registrar type under every `mrcache_t`, which wraps any other.
 
 use crate::boundary::args::Opaque;
+use crate::boundary::sanitizer::{Hidden, Order, OrderByKey};
 use monitor_core::internal::heap::{self, NoMemory};
 use mrcache::{Registrar, RegistrarError, Request};
 use std::any::Any;
 use std::ffi::c_void;
+
+/// A registration is made before anybody gets its key.
+static MADE: OrderByKey = OrderByKey::new();
+/// A key's handles are released, and its retirement is told, before it is deregistered.
+static USED: OrderByKey = OrderByKey::new();
+/// A call that retires or lets go of registrations begins before the registrar hears of that.
+static ASKED: Order = Order::new();
+/// The registrar's calls end before a call that waits for them returns.
+static UNDONE: Order = Order::new();
+
+/// Runs a call that retires or lets go of registrations, and may wait for their deregistration.
+pub(crate) fn deregistering<T>(call: impl FnOnce() -> T) -> T {
+    ASKED.announce();
+    let result = call();
+    UNDONE.observe();
+    result
+}
+
+/// Tells the registrar of a registration's end, perhaps on the background thread.
+fn undoing<T>(call: impl FnOnce() -> T) -> T {
+    let _hidden = Hidden::yes();
+    ASKED.observe();
+    let result = call();
+    UNDONE.announce();
+    result
+}
+
+/// For the registrar's last call, which comes after all others and after the closing.
+pub(super) fn after_all_calls() {
+    ASKED.observe();
+    UNDONE.observe();
+}
 
 /// The key of every handle. It is two words long, so that the cache keeps it inside the entry.
 #[repr(C)]
@@ -25,11 +58,19 @@ impl AnyKey {
     /// What `mrcache_key` returns.
     #[inline]
     pub(crate) fn pointer(&self) -> *mut c_void {
+        MADE.observe(self.pointer.get());
         self.pointer.get()
+    }
+
+    /// For a thread that is about to let go of the registration.
+    #[inline]
+    pub(crate) fn finish_using<'a>(key: impl FnOnce() -> &'a Self) {
+        USED.announce(|| key().pointer.get());
     }
 
     /// The wrapped registrar's key, if it is a `K`.
     pub(crate) fn downcast<K: Any>(&self) -> Option<&K> {
+        MADE.observe(self.pointer.get());
         self.inner.as_ref()?.downcast_ref()
     }
 }
@@ -66,15 +107,17 @@ impl Registrar for AnyRegistrar {
     type Key = AnyKey;
 
     fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
-        self.0.register(request)
+        self.0.register(request).inspect(|key| MADE.announce(|| key.pointer.get()))
     }
 
     fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {
-        self.0.deregister(key)
+        USED.observe(key.pointer());
+        undoing(|| self.0.deregister(key))
     }
 
     fn retired(&self, key: &AnyKey, request: &Request) {
-        self.0.retired(key, request);
+        undoing(|| self.0.retired(key, request));
+        AnyKey::finish_using(|| key);
     }
 
     fn locks_device_memory(&self) -> bool {

@@ -1,8 +1,9 @@
 //! A registrar written in C.
 
-use super::any::AnyKey;
+use super::any::{AnyKey, after_all_calls};
 use crate::boundary::args::{Growable, null, read_struct};
 use crate::boundary::error::Failure;
+use crate::boundary::sanitizer::call_program;
 use crate::location::kind_and_device;
 use mrcache::{Registrar, RegistrarError, Request};
 use std::ffi::{c_int, c_void};
@@ -166,14 +167,14 @@ impl Registrar for Callbacks {
         }
         let mut key = null_mut();
         // SAFETY: the promise made to `new`.
-        check(unsafe { reg(self.table.context, &asked, &mut key) })?;
+        check(call_program(|| unsafe { reg(self.table.context, &asked, &mut key) }))?;
         Ok(AnyKey::bare(key))
     }
 
     fn deregister(&self, key: AnyKey) -> Result<(), RegistrarError> {
         let dereg = self.table.dereg.expect("`new` has checked");
         // SAFETY: the promise made to `new`.
-        check(unsafe { dereg(self.table.context, key.pointer()) })
+        check(call_program(|| unsafe { dereg(self.table.context, key.pointer()) }))
     }
 
     fn locks_device_memory(&self) -> bool {
@@ -183,7 +184,7 @@ impl Registrar for Callbacks {
     fn retired(&self, key: &AnyKey, request: &Request) {
         if let Some(retired) = self.table.retired {
             // SAFETY: the promise made to `new`.
-            unsafe { retired(self.table.context, key.pointer(), &request.into()) };
+            call_program(|| unsafe { retired(self.table.context, key.pointer(), &request.into()) });
         }
     }
 }
@@ -191,8 +192,9 @@ impl Registrar for Callbacks {
 impl Drop for Callbacks {
     fn drop(&mut self) {
         if let Some(destroy) = self.table.destroy.filter(|_| *self.owns_context.get_mut()) {
+            after_all_calls();
             // SAFETY: the promise made to `new`.
-            unsafe { destroy(self.table.context) };
+            call_program(|| unsafe { destroy(self.table.context) });
         }
     }
 }

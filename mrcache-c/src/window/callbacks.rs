@@ -3,6 +3,7 @@
 use crate::boundary::args::{Growable, Opaque, null, read_struct};
 use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::Failure;
+use crate::boundary::sanitizer::call_program;
 use monitor_core::internal::heap;
 use mrcache_window::{Error, ErrorKind, Group, Remote, RemoteRead};
 use std::ffi::{c_int, c_void};
@@ -114,14 +115,15 @@ impl Group for CGroup {
         let call = |reduce: unsafe extern "C" fn(_, _, _) -> _| unsafe {
             reduce(self.0.context, values.as_mut_ptr(), values.len())
         };
-        check(self.0.reduce_min.map(call))
+        check(call_program(|| self.0.reduce_min.map(call)))
     }
 
     fn gather(&self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
         // SAFETY: the promise made to `new`; the windows give `all` room for every rank.
-        check(self.0.gather.map(|gather| unsafe {
+        let call = |gather: unsafe extern "C" fn(_, _, _, _) -> _| unsafe {
             gather(self.0.context, mine.as_ptr().cast(), mine.len(), all.as_mut_ptr().cast())
-        }))
+        };
+        check(call_program(|| self.0.gather.map(call)))
     }
 }
 
@@ -142,8 +144,9 @@ impl RemoteRead for CRead {
     fn read(&self, rank: usize, from: Remote, into: &mut [u8]) -> Result<(), Error> {
         let (context, bytes) = (self.context.get(), into.as_mut_ptr().cast());
         // SAFETY: the header makes the callback last as long as the window.
-        let status =
-            unsafe { (self.read)(context, rank as _, from.addr(), from.key(), bytes, into.len()) };
+        let status = call_program(|| unsafe {
+            (self.read)(context, rank as _, from.addr(), from.key(), bytes, into.len())
+        });
         check(Some(status))
     }
 }

@@ -7,7 +7,7 @@ use crate::boundary::codes::MRCACHE_ERR_FORKED;
 use crate::boundary::error::{Failure, guard, guard_void};
 use crate::boundary::reserve::with_reserve;
 use crate::cache::lifecycle::{mrcache_t, share};
-use crate::registrar::any::{AnyKey, AnyRegistrar};
+use crate::registrar::any::{AnyKey, AnyRegistrar, deregistering};
 use monitor_core::internal::{generation, heap, is_generation};
 use mrcache::Access;
 use mrcache_window::{DynamicWindow, Error, ErrorKind, FixedWindow, ProcessRead, Windows, agree};
@@ -206,10 +206,10 @@ pub unsafe extern "C" fn mrcache_window_free(
         }
         let window = std::mem::replace(agree(group, window)?, null_mut());
         // SAFETY: `make` boxed it, and the caller has given it up.
-        match unsafe { Box::from_raw(window) }.window {
+        deregistering(|| match unsafe { Box::from_raw(window) }.window {
             Window::Fixed(window) => Ok(window.free(group)?),
             Window::Dynamic(window) => Ok(window.free(group)?),
-        }
+        })
     })
 }
 
@@ -222,7 +222,7 @@ pub unsafe extern "C" fn mrcache_window_free(
 pub unsafe extern "C" fn mrcache_window_drop(window: *mut mrcache_window_t) {
     if !window.is_null() {
         // SAFETY: `make` boxed it, and the caller has given it up.
-        guard_void(|| drop(unsafe { Box::from_raw(window) }));
+        deregistering(|| guard_void(|| drop(unsafe { Box::from_raw(window) })));
     }
 }
 

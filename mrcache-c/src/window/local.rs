@@ -6,6 +6,7 @@ use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::{Failure, guard};
 use crate::cache::handle::{acquire_options, lend, mrcache_handle_t};
 use crate::registrar::any::AnyRegistrar;
+use crate::registrar::any::deregistering;
 use mrcache_window::{DynamicWindow, FixedWindow};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -95,8 +96,10 @@ pub unsafe extern "C" fn mrcache_window_detach(
     window: *mut mrcache_window_t,
     addr: *const c_void,
 ) -> c_int {
-    // SAFETY: the header's rules.
-    guard(|| Ok(unsafe { borrow(window, "window") }?.dynamic()?.detach(addr as usize)?))
+    deregistering(|| {
+        // SAFETY: the header's rules.
+        guard(|| Ok(unsafe { borrow(window, "window") }?.dynamic()?.detach(addr as usize)?))
+    })
 }
 
 /// Gives the address of this rank's memory in a fixed window, or null if it has none.

@@ -14,15 +14,25 @@ use testkit::{scratch_dir, workspace_root};
 /// Where the library is installed: `$TESTKIT_PREFIX`, or else a debug build made on first use.
 pub fn prefix() -> &'static Path {
     static PREFIX: OnceLock<PathBuf> = OnceLock::new();
-    PREFIX.get_or_init(|| env::var_os("TESTKIT_PREFIX").map_or_else(install, PathBuf::from))
+    PREFIX.get_or_init(|| install("libmrcache", &["--debug"]))
+}
+
+/// As [`prefix`], with the optimised build that users get.
+fn optimised_prefix() -> &'static Path {
+    static PREFIX: OnceLock<PathBuf> = OnceLock::new();
+    PREFIX.get_or_init(|| install("libmrcache-optimised", &[]))
 }
 
 /// A cold build may take longer than the watchdog allows, so this runs without one.
-fn install() -> PathBuf {
-    let prefix = scratch_dir("libmrcache");
+fn install(folder: &str, flags: &[&str]) -> PathBuf {
+    if let Some(prefix) = env::var_os("TESTKIT_PREFIX") {
+        return prefix.into();
+    }
+    let prefix = scratch_dir(folder);
     let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
-        .args(["xtask", "install", "--debug", "--libraries-only", "--prefix"])
+        .args(["xtask", "install", "--libraries-only", "--prefix"])
         .arg(&prefix)
+        .args(flags)
         .current_dir(workspace_root())
         .env_remove("DESTDIR")
         .output()
@@ -47,7 +57,11 @@ pub fn cc() -> Command {
 
 /// The arguments that link the shared library, and let the program find it.
 pub fn link_shared() -> [String; 3] {
-    let lib = prefix().join("lib");
+    link_from(prefix())
+}
+
+fn link_from(prefix: &Path) -> [String; 3] {
+    let lib = prefix.join("lib");
     [format!("-L{}", lib.display()), format!("-Wl,-rpath,{}", lib.display()), "-lmrcache".into()]
 }
 
@@ -69,17 +83,32 @@ pub fn compile(source: &str, args: &[&str]) -> PathBuf {
 
 /// As [`compile`], and links the shared library.
 pub fn build(source: &str, args: &[&str]) -> PathBuf {
-    let link = link_shared();
+    build_on(prefix(), source, args)
+}
+
+/// As [`build`], for a test that depends on the sizes of frames or on counts of instructions.
+pub fn build_optimised(source: &str, args: &[&str]) -> PathBuf {
+    build_on(optimised_prefix(), source, args)
+}
+
+fn build_on(prefix: &Path, source: &str, args: &[&str]) -> PathBuf {
+    let link = link_from(prefix);
     compile(source, &[&link.each_ref().map(String::as_str), args].concat())
 }
 
 /// Runs each of the `CASES` of a program in a process of its own. None may print, so that this
 /// also shows that the library does not.
 pub fn run_cases(program: &Path) {
+    run_cases_with(program, &[]);
+}
+
+/// As [`run_cases`], with more variables in the environment.
+pub fn run_cases_with(program: &Path, variables: &[(&str, &str)]) {
     let cases = testkit::run(&mut Command::new(program));
     assert!(!cases.is_empty(), "{} has no cases", program.display());
     for case in cases.lines() {
-        assert_eq!(testkit::run(Command::new(program).arg(case)), "", "{case} printed");
+        let said = testkit::run(Command::new(program).arg(case).envs(variables.iter().copied()));
+        assert_eq!(said, "", "{case} printed");
     }
 }
 
