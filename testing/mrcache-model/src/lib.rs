@@ -37,6 +37,7 @@ mod surroundings;
 
 use range::AddrRange;
 use std::cell::Cell;
+use std::sync::RwLock;
 use surroundings::sync;
 
 mod internal {
@@ -67,16 +68,21 @@ fn is_off(step: &str) -> bool {
 
 /// Checks that `model` holds, and that it needs each of `steps`.
 fn check(model: fn(), steps: &[&'static str]) {
+    /// loom swaps the panic hook as it goes, so a child must not be forked while a model runs.
+    static EXPLORING: RwLock<()> = RwLock::new(());
     let explore = || {
         let mut builder = loom::model::Builder::new();
         builder.preemption_bound = builder.preemption_bound.or(Some(3));
         builder.check(model);
     };
+    let exploring = EXPLORING.read();
     explore();
+    drop(exploring);
     for step in steps {
         // loom cannot always unwind from a failure, so each gets a process to end.
         // SAFETY: the child only computes, and glibc's allocator works after a fork.
         let status = unsafe {
+            let alone = EXPLORING.write();
             let child = libc::fork();
             if child == 0 {
                 std::panic::set_hook(Box::new(|_| libc::_exit(1)));
@@ -84,6 +90,7 @@ fn check(model: fn(), steps: &[&'static str]) {
                 explore();
                 libc::_exit(0);
             }
+            drop(alone);
             let mut status = 0;
             assert_eq!(libc::waitpid(child, &mut status, 0), child);
             status
