@@ -15,5 +15,5 @@ pub use ucx::feed_ucx;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::libfabric::feed_loaded_libfabric;
-    pub use crate::ucx::feed_loaded_ucx;
+    pub use crate::ucx::{check_hooks, feed_loaded_ucx};
 }

@@ -7,8 +7,13 @@ use crate::fed::{Fed, not_subscribed};
 use crate::library::{function, load};
 use monitor_core::internal::{Library, heap, keep_library_loaded, keeping_errno};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
+use monitor_core::{Role, Unheard};
 use mrcache::report;
 use std::ffi::c_int;
+use std::fmt;
+
+/// This many cover gigabytes of code.
+const MOST_STEPS: usize = 16;
 
 const UCM_EVENT_VM_UNMAPPED: c_int = 1 << 17;
 
@@ -19,7 +24,7 @@ const USER_SPACE: AddrRange = AddrRange::saturating(0, 1 << 56);
 ///
 /// It starts `memhooks`, and loads `libucs.so.0` unless the process has it. Call it before UCX
 /// makes a context. UCX's own hooks may stay on; with `UCX_MEM_MMAP_HOOK_MODE=none` it patches
-/// nothing. A further call checks the hooks again.
+/// nothing. A further call checks the hooks again, and covers the libraries loaded since.
 ///
 /// UCX's handlers then run inside `munmap` and `free`, as they do under its own hooks, and on the
 /// thread of any other monitor that is running. They take UCX's locks, so this is outside the
@@ -43,6 +48,13 @@ fn feed(library: Library) -> Result<(), Refusal> {
     hooks.start().map_err(|why| {
         Refusal::new(heap::text(format_args!("UCX can only be fed by `memhooks`: {why}")))
     })?;
+    // A step of the search reads a bounded amount of code, and UCX will not ask for the next.
+    for _ in 0..MOST_STEPS {
+        check_hooks();
+        if hooks.blind_spot().is_none_or(|spot| spot.unheard() != Unheard::NotKnownYet) {
+            break;
+        }
+    }
     // SAFETY: the types are those of `ucm/api/ucm.h`.
     let (set_external, vm_munmap): (unsafe extern "C" fn(c_int), VmMunmap) = unsafe {
         (function(library, c"ucm_set_external_event")?, function(library, c"ucm_vm_munmap")?)
@@ -59,8 +71,20 @@ fn feed(library: Library) -> Result<(), Refusal> {
     unsafe { set_external(UCM_EVENT_VM_UNMAPPED) };
     FED.add(place);
     report::note_monitor(hooks.name());
-    report::note_peer("UCX", "fed; it counts its own hits and misses", None);
+    let outcome = fmt::from_fn(|f| match hooks.blind_spot() {
+        Some(spot) if spot.unheard() != Unheard::DiscardsSoon => {
+            write!(f, "fed, but it may have missed changes: {spot}")
+        }
+        _ => f.write_str("fed; it counts its own hits and misses"),
+    });
+    report::note_peer("UCX", outcome, None);
     Ok(())
+}
+
+/// Mends the hooks if another patcher has disturbed them, and has the system calls in new libraries
+/// patched. A cache of ours does that at each miss. It costs a few loads if there is nothing to do.
+pub fn check_hooks() {
+    let _ = monitor_memhooks::MONITOR.watch(USER_SPACE, Role::Sole);
 }
 
 type VmMunmap = unsafe extern "C" fn(usize, usize);

@@ -1,7 +1,7 @@
 //! The answers to libfabric's questions: may a registration be kept, and is a kept one still fresh?
 
 use super::backlog::Backlog;
-use super::sources::Sources;
+use super::witness::Witness;
 use monitor_core::internal::heap::NoMemory;
 use monitor_core::internal::{generation, is_generation};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(super) struct Feed {
-    sources: Sources,
+    witness: Witness,
     backlog: Backlog,
     /// Whether libfabric has a cache. Before its first, its list of them is not initialised.
     is_started: AtomicBool,
@@ -22,10 +22,10 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    pub(super) fn new(sources: Sources) -> Result<Self, NoMemory> {
+    pub(super) fn new(witness: Witness) -> Result<Self, NoMemory> {
         let (is_started, hits, misses, uncached) = Default::default();
         let (backlog, generation) = (Backlog::new()?, generation());
-        Ok(Self { sources, backlog, is_started, generation, hits, misses, uncached })
+        Ok(Self { witness, backlog, is_started, generation, hits, misses, uncached })
     }
 
     /// A forked child may have inherited libfabric's lock from a thread that it does not have. So
@@ -58,14 +58,16 @@ impl Feed {
     pub(super) fn watch(&self, range: AddrRange) -> bool {
         // A second domain can cache while the first has yet to start the monitor.
         self.set_started(true);
-        let is_watched = self.is_ours() && self.sources.watch(range);
+        let is_watched = self.is_ours() && self.witness.watch(range);
         self.misses.fetch_add(1, Relaxed);
         self.uncached.fetch_add((!is_watched).into(), Relaxed);
         is_watched
     }
 
+    /// The witness is not enough: its entry may have been made since, for another domain's.
     pub(super) fn is_fresh(&self, range: AddrRange) -> bool {
-        let is_fresh = self.is_ours() && self.sources.settle() && !self.backlog.touches(range);
+        let is_fresh =
+            self.is_ours() && self.witness.vouches_for(range) && !self.backlog.touches(range);
         self.hits.fetch_add(is_fresh.into(), Relaxed);
         is_fresh
     }
@@ -92,8 +94,24 @@ mod tests {
 
     fn feed_and_page() -> (Feed, AddrRange, Pages) {
         let pages = Pages::new(1);
-        let feed = Feed::new(Sources::start(&Config::default()).unwrap()).unwrap();
+        let feed = Feed::new(Witness::start(&Config::default()).unwrap()).unwrap();
         (feed, AddrRange::saturating(pages.addr, pages.len), pages)
+    }
+
+    #[expect(unsafe_code, reason = "it maps memory")]
+    fn map_file_over(range: AddrRange) -> std::fs::File {
+        use std::os::fd::{AsRawFd, FromRawFd};
+        // SAFETY: the descriptor is new, and the pages are the test's own.
+        unsafe {
+            let file = std::fs::File::from_raw_fd(libc::memfd_create(c"feed".as_ptr(), 0));
+            file.set_len(range.len() as u64).unwrap();
+            let (at, flags) = (range.start() as *mut _, libc::MAP_SHARED | libc::MAP_FIXED);
+            assert_eq!(
+                libc::mmap(at, range.len(), libc::PROT_READ, flags, file.as_raw_fd(), 0),
+                at
+            );
+            file
+        }
     }
 
     #[test]
@@ -104,6 +122,18 @@ mod tests {
             feed.record(Event::new(range, Cause::Unmapped));
             feed.deliver(|range| told.set(Some(range)));
             assert_eq!(told.get(), Some(range));
+        });
+    }
+
+    #[test]
+    fn an_entry_on_a_file_is_not_fresh_once_the_file_was_truncated() {
+        testkit::isolated(|| {
+            let (feed, range, _pages) = feed_and_page();
+            let file = map_file_over(range);
+            testkit::eventually("the file is old enough to be kept", || feed.watch(range));
+            assert!(feed.is_fresh(range));
+            file.set_len(0).and_then(|()| file.set_len(range.len() as u64)).unwrap();
+            assert!(!feed.is_fresh(range));
         });
     }
 

@@ -9,9 +9,9 @@ mod backlog;
 #[deny(unsafe_code)]
 mod feed;
 mod import;
-#[deny(unsafe_code)]
-mod sources;
 mod sys;
+#[deny(unsafe_code)]
+mod witness;
 
 use crate::fed::{Fed, not_subscribed};
 use crate::library::load;
@@ -20,9 +20,9 @@ use import::{Imported, Libfabric};
 use monitor_core::Refusal;
 use monitor_core::internal::{Library, PerProcess, at_exit, heap};
 use mrcache::{Config, report};
-use sources::Sources;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
+use witness::Witness;
 
 /// The monitor that each copy of libfabric has.
 static IMPORTED: Fed<Arc<Imported>> = Fed::new();
@@ -34,7 +34,7 @@ static IMPORTED: Fed<Arc<Imported>> = Fed::new();
 /// domain is opened. libfabric takes one such monitor, so it fails if Open MPI or another copy of
 /// mrcache was first. After a success, a further call does nothing.
 ///
-/// Only `monitors` and `strict` matter in `config`. Memory that cannot be watched is not cached,
+/// Only the options that choose what is watched matter in `config`. Memory that cannot be watched is not cached,
 /// and in a forked child nothing is.
 ///
 /// It relies on libfabric's check before each hit, which the TID cache of the `opx` provider does
@@ -72,7 +72,7 @@ fn feed(libfabric: Libfabric, config: &Config) -> Result<(), Refusal> {
     if is_fed() {
         return Ok(());
     }
-    let monitor = heap::arc(Imported::new(libfabric, Feed::new(Sources::start(config)?)?))?;
+    let monitor = heap::arc(Imported::new(libfabric, Feed::new(Witness::start(config)?)?))?;
     let subscriptions = monitor.listen().map_err(not_subscribed)?;
     let place = Fed::place(monitor.clone())?;
     // libfabric's import takes no lock, and would refuse the second of two racing callers.

@@ -11,6 +11,7 @@ mod sys;
 mod text;
 mod totals;
 
+pub use listing::unlisted;
 pub(crate) use listing::{Listing, Subject};
 pub(crate) use totals::Standing;
 
