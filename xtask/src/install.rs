@@ -1,6 +1,7 @@
-//! `cargo xtask install`: the C library, its header and package files, and `mrcache-info`.
+//! `cargo xtask install`: the C library, its header and package files, and the two commands.
 
 mod archive;
+mod launcher;
 
 use crate::shell::{self, cargo, root, target_dir};
 use anyhow::{Context, Result, bail};
@@ -25,7 +26,7 @@ pub struct Install {
     pub destdir: Option<PathBuf>,
     /// Build without optimisation.
     pub debug: bool,
-    /// Leave out `mrcache-info`.
+    /// Leave out `mrcache-info`, and `mrcache-run` with its libraries.
     pub libraries_only: bool,
 }
 
@@ -62,7 +63,6 @@ impl Install {
         let lib = to.join("lib");
         fs::create_dir_all(&lib).with_context(|| format!("cannot create {}", lib.display()))?;
 
-        let with_info = !self.libraries_only && root().join("mrcache-info").exists();
         let built = target_dir().join(if self.debug { "debug" } else { "release" });
         fs::create_dir_all(&built)?;
         // Tests install at the same time, and cargo's lock ends with its build.
@@ -70,7 +70,9 @@ impl Install {
         lock.lock()?;
         let mut build = cargo();
         build.args(["build", "--package", "mrcache-c", "--target-dir"]).arg(target_dir());
-        build.args(with_info.then_some("--package=mrcache-info"));
+        if !self.libraries_only {
+            build.args(["-pmrcache-info", "-pmrcache-run", "-pmrcache-preload"]);
+        }
         shell::run(build.args((!self.debug).then_some("--release")))?;
 
         let source = root().join("mrcache-c");
@@ -83,8 +85,15 @@ impl Install {
             let header = header?;
             copy(&header.path(), &to.join("include").join(header.file_name()), 0o644)?;
         }
-        if with_info {
-            copy(&built.join("mrcache-info"), &to.join("bin/mrcache-info"), 0o755)?;
+        if !self.libraries_only {
+            for (file, path) in [
+                (built.join("mrcache-info"), "bin/mrcache-info"),
+                (launcher::build_shim(&built)?, "lib/mrcache/libmrcache-shim.so"),
+                (built.join("libmrcache_preload.so"), "lib/mrcache/libmrcache-preload.so"),
+                (built.join("mrcache-run"), "bin/mrcache-run"),
+            ] {
+                copy(&file, &to.join(path), 0o755)?;
+            }
         }
         for (folder, name) in [
             ("pkgconfig", "mrcache.pc"),

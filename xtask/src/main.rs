@@ -22,7 +22,12 @@ type Task = (&'static str, &'static str, &'static str, fn(&[String]) -> Result<(
 const TASKS: &[Task] = &[
     ("test", "run the tests", test::USAGE, test::run),
     ("bench", "compare the cache with UCX and the bare system calls", bench::USAGE, bench::run),
-    ("install", "install the C library: --prefix DIR", install::USAGE, install::run),
+    (
+        "install",
+        "install the C library and the commands: --prefix DIR",
+        install::USAGE,
+        install::run,
+    ),
     (
         "matrix",
         "run every scenario under every monitor set, allocator and registrar",
