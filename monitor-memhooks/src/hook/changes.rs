@@ -11,10 +11,10 @@ use super::pending::Pending;
 use super::{known, news, tripwire};
 use crate::arch;
 use crate::arch::call::Call;
+use crate::sys::file::File;
 use crate::sys::kernel::{self, Outcome};
 use monitor_core::internal::{
-    before_munmap, discards, is_making_harmless_ring, mprotect_moves_pinned_pages, read_file,
-    segment_at,
+    before_munmap, discards, is_making_harmless_ring, mprotect_moves_pinned_pages, segment_at,
 };
 use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -29,8 +29,8 @@ static MPROTECT_MOVES_PAGES: AtomicBool = AtomicBool::new(true);
 pub(crate) fn learn_about_the_kernel() {
     page_size();
     MPROTECT_MOVES_PAGES.store(mprotect_moves_pinned_pages(), Relaxed);
-    let mut buffer = [0; 8192];
-    let text = read_file(c"/proc/meminfo", &mut buffer).unwrap_or_default();
+    let text = File::open(b"/proc/meminfo").and_then(|file| file.read_all()).unwrap_or_default();
+    let text = str::from_utf8(&text).unwrap_or_default();
     let field = text.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
     if let Some(kib) = field.and_then(|field| field.trim_matches([' ', 'k', 'B']).parse().ok()) {
         DEFAULT_HUGE_PAGE.store(usize::saturating_mul(kib, 1024), Relaxed);

@@ -5,6 +5,7 @@
 //! none, so no entry is retired for it here. Instead hits leave their quickest path until one of
 //! them, or a miss, has had the code read.
 
+use monitor_core::internal::heap;
 use monitor_core::support::Doubt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -59,14 +60,13 @@ pub(crate) fn holds_up_hits() -> bool {
 
 /// The news that one survey has to deal with.
 pub(crate) struct News {
-    starts: [usize; ROOM],
-    has_overflowed: bool,
+    starts: Option<Vec<usize>>,
 }
 
 impl News {
-    /// Where each new mapping of code starts, or `None` if there were too many to record.
+    /// Where each new mapping of code starts, or `None` if there was no room to record them all.
     pub(crate) fn code(&self) -> Option<impl Iterator<Item = usize> + Clone> {
-        (!self.has_overflowed).then(|| self.starts.iter().copied().filter(|&start| start != 0))
+        Some(self.starts.as_ref()?.iter().copied())
     }
 
     /// Whether the hooks have ever heard the making of a ring that can give advice.
@@ -81,9 +81,9 @@ impl News {
 pub(crate) fn deal_with(survey: impl FnOnce(&News) -> bool) {
     DOUBT.resolve(|| {
         let count = COUNT.load(SeqCst);
-        let starts = std::array::from_fn(|index| STARTS[index].swap(0, SeqCst));
-        let news = News { starts, has_overflowed: HAS_OVERFLOWED.swap(false, SeqCst) };
-        if survey(&news) {
+        let starts = STARTS.iter().map(|place| place.swap(0, SeqCst)).filter(|&start| start != 0);
+        let (starts, has_overflowed) = (heap::collect(starts), HAS_OVERFLOWED.swap(false, SeqCst));
+        if survey(&News { starts: starts.ok().filter(|_| !has_overflowed) }) {
             SURVEYED.store(count, SeqCst);
         }
     });

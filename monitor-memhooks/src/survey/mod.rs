@@ -37,7 +37,7 @@ impl Budget {
     /// A few milliseconds' worth, which covers most programs.
     pub(crate) const START: Self = Self { bytes: 12 << 20, descriptors: 256 };
     /// Enough for a program with its numerical libraries, so that its first miss is kept.
-    pub(crate) const REQUEST: Self = Self { bytes: 192 << 20, descriptors: usize::MAX };
+    pub(crate) const REQUEST: Self = Self { bytes: 128 << 20, descriptors: usize::MAX };
     const FOR_EACH_OBJECT: usize = 256 << 10;
 }
 

@@ -2,6 +2,8 @@
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "calls into the tests' own assembly")]
 
+#[cfg(target_arch = "x86_64")]
+mod foreign;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "powerpc64", path = "ppc64le.rs")]

@@ -6,7 +6,7 @@
 //! after all, or code such as Go's, whose stacks are too small for a hook.
 
 use super::flow::Paths;
-use super::instruction::{Instruction, boundary, decode_all};
+use super::instruction::{Instruction, LONGEST_INSTRUCTION, boundary, decode_all};
 use super::{JUMP_LEN, LONGEST_RUN, OWN_CALL, SHORTEST_REPLACED, SYSCALL};
 use crate::arch::call::Call;
 use crate::arch::findings::{Findings, Function, FunctionAt};
@@ -15,7 +15,7 @@ use monitor_core::internal::heap::{self, NoMemory};
 use std::ops::Range;
 use yaxpeax_x86::long_mode::Opcode;
 
-/// How far before the bytes a first look starts. Decodings from different starts meet well within it.
+/// How far before the bytes a first look starts. Decodings from different starts mostly meet within it.
 const FIRST_LOOK: usize = 96;
 /// How much is decoded on either side of a call that is in no function.
 const NEIGHBOURHOOD: usize = 512;
@@ -57,8 +57,11 @@ pub(crate) fn survey(
 
 /// A quick test that rules out bytes which lie inside another instruction.
 fn may_start_instruction(code: &[u8], offset: usize) -> bool {
-    let start = boundary(code, offset.saturating_sub(FIRST_LOOK), offset);
-    decode_all(code, start, offset + 1).any(|it| it.offset == offset)
+    let from = offset.saturating_sub(FIRST_LOOK);
+    let start = boundary(code, from, offset);
+    // Where the decodings have not met, any one of them may be the true one.
+    let tries = if from != 0 && start == from { LONGEST_INSTRUCTION } else { 1 };
+    (start..start + tries).any(|at| decode_all(code, at, offset + 1).any(|it| it.offset == offset))
         || plain_load(code, offset).is_some()
 }
 

@@ -4,7 +4,7 @@ use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::behavior::AccessVisitor;
 use yaxpeax_x86::long_mode::{self, InstDecoder, Opcode, Operand, RegSpec, register_class};
 
-const LONGEST_INSTRUCTION: usize = 15;
+pub(super) const LONGEST_INSTRUCTION: usize = 15;
 
 /// Where control goes after an instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]

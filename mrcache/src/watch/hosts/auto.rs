@@ -85,9 +85,9 @@ impl Auto {
 
     #[inline]
     pub(super) fn watch(&self, pages: AddrRange) -> Result<Check, Uncached> {
-        // The hooks alone are the usual case, and asking them twice does no harm.
+        // The hooks alone are the usual case. A watch may itself find a blind spot.
         if let Some(hooks) = self.leader().filter(|it| it.is_hooks()).map(Host::monitor)
-            && self.helper.get().is_none()
+            && hooks.blind_spot().is_none()
             && hooks.watch(pages, Role::Sole).is_ok()
             && hooks.blind_spot().is_none()
         {
