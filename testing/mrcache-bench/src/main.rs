@@ -3,6 +3,7 @@
 
 mod changes;
 mod contender;
+mod defaults;
 mod hits;
 mod mappings;
 mod scale;
@@ -37,6 +38,8 @@ fn main() -> Result<()> {
         "evict" => changes::evict(&open(size)?, size)?,
         "malloc" => changes::malloc(&open(usize::MAX)?)?,
         "start" => vec![open(usize::MAX)?.start_up],
+        "start-beside-code" => defaults::start_beside_code(size, || open(usize::MAX))?,
+        "hit-file" => defaults::hit_on_file(&open(usize::MAX)?)?,
         "entries" => scale::entries_cost(&open(usize::MAX)?, size)?,
         "array" => scale::plain_array(size)?,
         "handles" => scale::handles(options, size)?,

@@ -116,6 +116,29 @@ pub const SECTIONS: &[Section] = &[
         ],
     },
     Section {
+        title: "What never being stale costs, through C, in nanoseconds",
+        columns: &[
+            Column("monitors=memhooks", Who::C, "monitors=memhooks", 1),
+            Column("default", Who::C, "", 1),
+        ],
+        ratios: &[("default / memhooks", 1, 0)],
+        rows: &[
+            HIT,
+            row("map, miss, unmap", "map-miss-unmap", 0),
+            row("hit on a mapped file", "hit-file", 0),
+        ],
+    },
+    Section {
+        title: "Starting beside much code, through C, in nanoseconds",
+        columns: &[Column("no more code", Who::C, "", 0), Column("500 MiB", Who::C, "", 500)],
+        ratios: &[],
+        rows: &[
+            row("beside code: loading and opening", "start-beside-code", 1),
+            row("beside code: requests before the first hit", "start-beside-code", 1).figure(1),
+            row("beside code: the time of those requests", "start-beside-code", 1).figure(2),
+        ],
+    },
+    Section {
         title: "A program that does nothing but malloc and free, in nanoseconds a pair",
         columns: &[
             BARE,
