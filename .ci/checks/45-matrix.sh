@@ -1,5 +1,6 @@
 # The GPU scenarios and the other platforms have checks of their own.
 cargo xtask matrix host table features
-# Emulation is slow: each monitor alone, and the control.
-cargo xtask matrix guest --monitors memhooks,uffd,manual
+# Emulation is slow: the default, which uses both monitors, and the control.
+cargo xtask matrix guest --monitors default,no-hooks,manual
+cargo xtask matrix guest --kernel 5.10 --monitors default,manual
 cargo xtask soak --seconds 15

@@ -67,7 +67,7 @@ pub fn read(command: &Command) -> Result<String> {
 pub fn read_under(kernel: Kernel, command: &Command) -> Result<String> {
     let mut output = Vec::new();
     let status =
-        machine::boot(&Job::command(command)?, kernel, DEFAULT_TIMEOUT_SECONDS, &mut output)?;
+        machine::boot(&Job::command(command)?, kernel, 4 * DEFAULT_TIMEOUT_SECONDS, &mut output)?;
     let output = String::from_utf8_lossy(&output).into_owned();
     ensure!(status == 0, "in the guest, {command:?} ended with status {status}:\n{output}");
     Ok(output)

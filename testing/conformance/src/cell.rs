@@ -77,7 +77,7 @@ impl Cell {
         match self.scenario.expected(self.set) {
             Outcome::NotApplicable => Outcome::NotApplicable,
             // tcmalloc has an `mmap` of its own, which UCX does not hear.
-            _ if self.set.needs_ucx() && self.allocator.name == "tcmalloc" => Outcome::Refused,
+            _ if self.set.name == "ucx" && self.allocator.name == "tcmalloc" => Outcome::Refused,
             outcome => outcome,
         }
     }

@@ -23,7 +23,7 @@ impl MonitorSet {
 
     /// Whether UCX has to be loaded first.
     pub fn needs_ucx(&self) -> bool {
-        self.name == "ucx"
+        self.name.ends_with("ucx")
     }
 
     /// Whether the cache chooses the monitors itself.
@@ -59,6 +59,7 @@ pub const MONITOR_SETS: &[MonitorSet] = &[
     MonitorSet::new("default", "", true, true),
     MonitorSet::new("no-uffd", "", true, false),
     MonitorSet::new("no-hooks", "", false, true),
+    MonitorSet::new("no-hooks+ucx", "", false, true),
     MonitorSet::new("memhooks", "monitors=memhooks", true, false),
     MonitorSet::new("uffd", "monitors=uffd", false, true),
     MonitorSet::new("memhooks+uffd", "monitors=memhooks+uffd", true, true),

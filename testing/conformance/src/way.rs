@@ -62,6 +62,8 @@ pub(crate) struct Way {
     sign: Sign,
     /// Whether the call is one of those that UCX hooks.
     is_ucxs: bool,
+    /// Whether libc forks between the two requests. Before Linux 5.12 that retires every entry.
+    forks: bool,
     pub(crate) since: Linux,
     pub(crate) act: fn(&mut Trial) -> Attempt,
 }
@@ -75,7 +77,7 @@ impl Way {
     ) -> Self {
         let routes = &[Route::Libc, Route::Syscall, Route::Inline, Route::Unpatchable];
         let (memory, sign) = (Memory::Anonymous, Sign::Reported);
-        Self { name, what, routes, memory, sign, is_ucxs: true, since: (0, 0), act }
+        Self { name, what, routes, memory, sign, is_ucxs: true, forks: false, since: (0, 0), act }
     }
 
     pub(crate) const fn by(self, routes: &'static [Route]) -> Self {
@@ -98,6 +100,10 @@ impl Way {
         Self { is_ucxs: false, ..self }
     }
 
+    pub(crate) const fn after_a_fork(self) -> Self {
+        Self { forks: true, ..self }
+    }
+
     pub(crate) const fn since(self, major: u32, minor: u32) -> Self {
         Self { since: (major, minor), ..self }
     }
@@ -118,18 +124,21 @@ impl Way {
             true if set.is_default() => (5, 19),
             true => (5, 15),
         };
+        let is_left_to_hooks = set.is_default() && set.has_hooks() && hooked;
         let watched = set.has_userfaultfd()
             && self.memory.has_userfaultfd(linux)
             && linux >= oldest
-            && !(set.is_default() && hooked);
+            && !is_left_to_hooks;
         let is_cached = if set.is_strict() {
             watched && matches!(self.memory, Memory::Anonymous | Memory::Hugetlb)
         } else if set.is_default() {
-            (hooked || watched) && !matches!(self.memory, Memory::SharedAnonymous | Memory::SystemV)
+            (is_left_to_hooks || watched)
+                && !matches!(self.memory, Memory::SharedAnonymous | Memory::SystemV)
         } else {
             set.has_hooks() || watched || set.needs_ucx() || set.name == "manual"
         };
         let is_noticed = match self.sign {
+            _ if self.forks && linux < (5, 12) => true,
             Sign::Reported => hooked || watched,
             Sign::ReportedLate => hooked || watched && is_sole,
             Sign::Replaced => hooked || watched && (set.is_default() || set.is_strict()),

@@ -94,7 +94,7 @@ impl Grid {
         let margin = self.scenarios.iter().map(String::len).max().unwrap_or_default();
         let mut row = |title: &str, cell: &dyn Fn(usize) -> String| {
             let cells: String =
-                (0..self.columns.len()).map(|at| format!(" {:<11}", cell(at))).collect();
+                (0..self.columns.len()).map(|at| format!(" {:<12}", cell(at))).collect();
             writeln!(f, "{title:<margin$} {}", cells.trim_end())
         };
         for word in 0..3 {

@@ -30,14 +30,16 @@ pub(super) const WAYS: &[Way] = &[
         let primed = trial.prime(Span::of_file(&file, MAP_SHARED)?)?;
         fork(trial.route, || Ok(punch_hole(&file, primed.span)?))?.wait()?;
         primed.verdict()
-    }),
+    })
+    .after_a_fork(),
     way("shared-anonymous", "`MADV_REMOVE` of shared anonymous memory, by a child", |trial| {
         let flags = MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
         let primed = trial.prime(Span::vacant_buffer().map(Route::Unheard, flags, None)?)?;
         fork(trial.route, || Ok(primed.span.advise(trial.route, libc::MADV_REMOVE)?))?.wait()?;
         primed.verdict()
     })
-    .on(Memory::SharedAnonymous),
+    .on(Memory::SharedAnonymous)
+    .after_a_fork(),
     way("second-mapping", "`MADV_REMOVE` through a second mapping", |trial| {
         let file = memory_file()?;
         let (span, other) = (Span::of_file(&file, MAP_SHARED)?, Span::of_file(&file, MAP_SHARED)?);

@@ -46,7 +46,8 @@ pub(super) const WAYS: &[Way] = &[
         span.advise(trial.route, libc::MADV_DONTNEED)?;
         primed.verdict()
     })
-    .by(FORKS),
+    .by(FORKS)
+    .after_a_fork(),
 ];
 
 /// Either the child gets pins of its own, or it is told that it has forked.
