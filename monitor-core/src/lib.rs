@@ -69,7 +69,6 @@ pub mod internal {
     /// Allocations that can fail.
     pub mod heap {
         pub use crate::os::heap::*;
-        pub use crate::os::shared::Shared;
 
         /// `Box::into_raw`, for a pointer that a forked child may find in shared state.
         pub fn publish<T>(value: Box<T>) -> *mut T {

@@ -8,4 +8,3 @@ pub(crate) mod kernel;
 pub(crate) mod lines;
 pub(crate) mod maps;
 pub(crate) mod query;
-pub(crate) mod shared;
