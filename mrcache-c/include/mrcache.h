@@ -170,6 +170,11 @@ struct ibv_mr;
 #define MRCACHE_ERR_SYSTEM -21
 
 /**
+ * The request is longer than the largest registration that the registrar declares.
+ */
+#define MRCACHE_ERR_TOO_LARGE -22
+
+/**
  * For `mrcache_acquire_with`: whatever kind the memory turns out to be.
  */
 #define MRCACHE_MEMORY_UNKNOWN 0
@@ -230,10 +235,27 @@ struct ibv_mr;
 #define MRCACHE_REQUEST_DMABUF 1
 
 /**
+ * In a registrar's `flags`: a registration can do all that one with fewer rights can. This makes
+ * `rights=any` the default.
+ */
+#define MRCACHE_REGISTRAR_NESTED_RIGHTS 1
+
+/**
+ * In a registrar's `flags`: it may be called from a fork handler, because none of its locks is
+ * held across a `fork`. This makes `fork=unpin` the default.
+ */
+#define MRCACHE_REGISTRAR_UNPIN_AT_FORK 2
+
+/**
  * Registers exactly the given bytes, for this request alone: for a key that goes to a peer who
  * must see no more. The last release deregisters at once.
  */
 #define MRCACHE_ACQUIRE_UNCACHED 1
+
+/**
+ * Only in `mrcache_acquire_options_t`: its `dmabuf_fd` and `dmabuf_offset` are set.
+ */
+#define MRCACHE_ACQUIRE_DMABUF 2
 
 /**
  * The caller asked for an uncached registration.
@@ -251,7 +273,7 @@ struct ibv_mr;
 #define MRCACHE_UNCACHED_UNWATCHABLE 3
 
 /**
- * Keeping it would exceed `max_entries` or `max_bytes`.
+ * It alone exceeds `max_entries` or `max_bytes`. While it is held, it serves other requests too.
  */
 #define MRCACHE_UNCACHED_OVER_LIMIT 4
 
@@ -416,7 +438,8 @@ typedef struct {
      */
     size_t struct_size;
     /**
-     * The first byte. A cached registration has whole pages, cut to the allocation on a device.
+     * The first byte. A cached registration has whole pages, cut to the allocation on a device,
+     * unless `reg` has just refused those or the caller has brought a dma-buf.
      */
     void *addr;
     /**
@@ -424,7 +447,8 @@ typedef struct {
      */
     size_t len;
     /**
-     * MRCACHE_ACCESS_ bits, as the caller gave them.
+     * MRCACHE_ACCESS_ bits: the caller's, and under `rights=any` perhaps those of an entry that it
+     * replaces.
      */
     uint32_t access;
     /**
@@ -440,14 +464,22 @@ typedef struct {
      */
     int32_t device;
     /**
-     * Device memory as a dma-buf, or -1: for host memory, when the driver cannot export one,
-     * and in `retired`. The library closes it when `reg` returns.
+     * The caller's dma-buf, or else device memory as one. It is -1 if there is none, and in
+     * `retired`. The library closes it when `reg` returns.
      */
     int dmabuf_fd;
     /**
      * Where `addr` lies in the dma-buf.
      */
     uint64_t dmabuf_offset;
+    /**
+     * The caller's tag, or 0.
+     */
+    uint64_t tag;
+    /**
+     * The caller's argument, or null. It is null in `retired`.
+     */
+    void *argument;
 } mrcache_request_t;
 
 /**
@@ -455,7 +487,10 @@ typedef struct {
  *
  * The callbacks run on any thread that calls the library, and on the cache's background thread,
  * several at once, and never under a lock of the library. They may allocate, unmap and call the
- * cache. A call to any cache may deregister, so make none while holding a lock that `dereg` takes.
+ * cache. A call to this cache or a release may deregister, so make none while holding a lock that
+ * `dereg` or `retired` takes. Calls to other caches never come here.
+ *
+ * The last fields declare what only the registrar knows. Zero declares nothing.
  *
  * In a forked child `reg` is called with the same `context`. What the child inherited is never
  * deregistered or destroyed there.
@@ -471,7 +506,8 @@ typedef struct {
     void *context;
     /**
      * Registers the request, and sets `*key` to any value. Returns 0, or `-errno` with nothing
-     * pinned. After ENOMEM, EAGAIN, ENOSPC, ENOBUFS or EDQUOT the cache evicts and tries again.
+     * pinned. After ENOMEM, EAGAIN, ENOBUFS, ENOSPC or EDQUOT the cache evicts and tries again.
+     * The last two say that the slots are this registrar's own, so that no other cache is asked.
      */
     int (*reg)(void *context, const mrcache_request_t *request, void **key);
     /**
@@ -487,6 +523,28 @@ typedef struct {
      * request. Handles may still hold it. This is the moment to tell peers who have its key.
      */
     void (*retired)(void *context, void *key, const mrcache_request_t *request);
+    /**
+     * A power of two at whose multiples registrations should start and end. The cache rounds
+     * requests out to it, and falls back on less only if `reg` refuses that.
+     */
+    size_t alignment;
+    /**
+     * `reg` is never asked for more bytes. A longer request gives MRCACHE_ERR_TOO_LARGE.
+     */
+    size_t largest_registration;
+    /**
+     * How many registrations the device has room for. It is the default of `max_entries`.
+     */
+    size_t most_registrations;
+    /**
+     * How many times the kernel charges each registration to RLIMIT_MEMLOCK: once for each
+     * protection domain. The default of `max_bytes` allows for that.
+     */
+    uint32_t lock_charges;
+    /**
+     * MRCACHE_REGISTRAR_ bits.
+     */
+    uint32_t flags;
 } mrcache_registrar_t;
 
 /**
@@ -518,7 +576,7 @@ typedef struct {
      */
     int32_t device;
     /**
-     * An MRCACHE_UNCACHED_ reason if it was never in the cache, or else 0.
+     * An MRCACHE_UNCACHED_ reason if the cache will not keep it, or else 0.
      */
     uint32_t uncached;
     /**
@@ -530,6 +588,48 @@ typedef struct {
      */
     uint32_t reserved;
 } mrcache_handle_info_t;
+
+/**
+ * How one request departs from the usual. Zero is the default of each field.
+ */
+typedef struct {
+    /**
+     * `sizeof` this struct.
+     */
+    size_t struct_size;
+    /**
+     * MRCACHE_ACQUIRE_ bits.
+     */
+    uint32_t flags;
+    /**
+     * An MRCACHE_MEMORY_ kind, as for `mrcache_acquire_with`.
+     */
+    uint32_t kind;
+    /**
+     * Keeps the request apart from those with another tag: they neither serve it nor merge with it.
+     * It might stand for a set of NICs, or for flags. The registrar gets it. 0 has the quickest hits.
+     */
+    uint64_t tag;
+    /**
+     * The registrar gets it if the request misses. It plays no part in finding an entry.
+     */
+    void *argument;
+    /**
+     * Where the request's first byte lies in the dma-buf.
+     */
+    uint64_t dmabuf_offset;
+    /**
+     * A dma-buf that has the bytes. It stays yours, and may be closed once the call has returned.
+     * Only a request that names the same dma-buf at the same addresses is served by the entry, so
+     * it is never stale. That costs each request an `fstat`. The entry keeps the memory in use until
+     * it is evicted, or is retired by a monitor, `mrcache_invalidate` or `mrcache_reclaim_freed`.
+     */
+    int dmabuf_fd;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+} mrcache_acquire_options_t;
 
 /**
  * A cache's counts since it was opened, or since the fork that made this process.
@@ -754,7 +854,7 @@ int mrcache_classify(const void *addr, uint32_t *kind, int32_t *device);
  *
  * `options` is null or "key=value,key=value", in at most 4096 bytes. It overrides the
  * environment's MRCACHE_KEY variables. The keys are `monitors`, `max_entries`, `max_bytes`,
- * `strict` and `background`.
+ * `rights`, `fork`, `background`, `trust_files` and `strict`.
  *
  * Ownership: the struct is copied. Its `context` must last until `destroy`, which is not called
  * if this fails. Pass the cache to `mrcache_close`, or just exit.
@@ -817,8 +917,9 @@ int mrcache_options(mrcache_t *cache, char *buffer, size_t size);
 
 /**
  * Gets a handle on a registration that covers `len` bytes of host or device memory at `addr`,
- * and perhaps more, with exactly the MRCACHE_ACCESS_ bits in `access`. Memory that cannot be
- * watched is registered for this request alone. On failure `*handle` is null.
+ * and perhaps more, with the MRCACHE_ACCESS_ bits in `access`. Under `rights=any` it may have more,
+ * but a request that names remote rights gets exactly those. Memory that cannot be watched is
+ * registered for this request alone. On failure `*handle` is null.
  *
  * Ownership: release the handle once. It may outlive its thread and its cache, and its
  * registration stays valid whatever is freed meanwhile.
@@ -856,7 +957,7 @@ MRCACHE_HOT_ void *mrcache_key(const mrcache_handle_t *handle);
 
 /**
  * Lets go of a handle. It may call the registrar, if the registration is uncached or the cache
- * is closed or has no background thread. Null does nothing.
+ * is beyond a limit, is closed or has no background thread. Null does nothing.
  *
  * Ownership: takes the handle.
  * Threads: any, not only the one that acquired it.
@@ -889,12 +990,59 @@ int mrcache_clone(const mrcache_handle_t *handle, mrcache_handle_t **clone);
 int mrcache_handle_info(const mrcache_handle_t *handle, mrcache_handle_info_t *info);
 
 /**
- * Writes why the handle's registration was never in the cache, or "" if it was.
+ * Writes why the cache will not keep the handle's registration, or "" if it is cached.
  *
  * Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
  * Threads: any.
  */
 int mrcache_why_uncached(const mrcache_handle_t *handle, char *buffer, size_t size);
+
+/**
+ * As `mrcache_acquire`, with any of the options. `options` may be null.
+ *
+ * Ownership: as `mrcache_acquire`. The options are not kept.
+ * Threads: as `mrcache_acquire`.
+ */
+int mrcache_acquire_with_options(mrcache_t *cache,
+                                 const void *addr,
+                                 size_t len,
+                                 uint32_t access,
+                                 const mrcache_acquire_options_t *options,
+                                 mrcache_handle_t **handle);
+
+/**
+ * As `mrcache_acquire_with_options` if that would be a hit. Otherwise it registers nothing, counts
+ * no miss, and succeeds with a null `*handle`.
+ *
+ * Ownership: as `mrcache_acquire`. The options are not kept.
+ * Threads: any. It does not wait for a registration that another thread is making.
+ */
+int mrcache_find(mrcache_t *cache,
+                 const void *addr,
+                 size_t len,
+                 uint32_t access,
+                 const mrcache_acquire_options_t *options,
+                 mrcache_handle_t **handle);
+
+/**
+ * Exchanges a handle for the one pointer that all the handles of its registration are exchanged
+ * for. A caller may keep that one pointer, and release it once for each handle that it stands for.
+ * Such handles share a count, so they cost two atomic instructions more. Null gives null.
+ *
+ * Ownership: takes the handle, and gives one.
+ * Threads: any.
+ */
+mrcache_handle_t *mrcache_canonical(mrcache_handle_t *handle);
+
+/**
+ * Deregisters one entry that no handle holds. A retired entry goes first, and otherwise the one
+ * that the cache would evict next. `*evicted` becomes 1 if there was one, and 0 if not or on failure.
+ *
+ * Ownership: handles stay valid.
+ * Threads: any. It calls the registrar on this thread.
+ */
+int mrcache_evict(mrcache_t *cache,
+                  int *evicted);
 
 /**
  * Reads the cache's counters.

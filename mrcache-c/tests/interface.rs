@@ -17,6 +17,18 @@ fn bad_input_gets_a_code_and_a_text() {
 }
 
 #[test]
+fn registrars_declare_their_devices_and_requests_bring_options() {
+    run_cases(&build("mrcache-c/tests/c/declared.c", &[]));
+}
+
+#[test]
+fn the_adapters_stand_in_for_their_peers_caches() {
+    if has_pins() {
+        run_cases(&build("mrcache-c/tests/c/adapters.c", &[]));
+    }
+}
+
+#[test]
 fn the_inline_functions_do_as_the_librarys() {
     run_cases(&build("mrcache-c/tests/c/inline.c", &[]));
     run_cases(&build("mrcache-c/tests/c/inline.c", &["-DMRCACHE_NO_INLINE"]));

@@ -12,15 +12,22 @@ use testkit::{Pages, isolated, page_size};
 
 /// Enough to cross several leaves of the table.
 const PAGES: usize = 1500;
-const RIGHTS: [Access; 3] = [Access::LOCAL_READ, Access::LOCAL_WRITE, Access::REMOTE_READ];
+const RIGHTS: [Access; 4] =
+    [Access::LOCAL_READ, Access::LOCAL_WRITE, Access::REMOTE_READ, Access::REMOTE_WRITE];
+
+fn remote(access: Access) -> u32 {
+    access.bits() & !Access::LOCAL_WRITE.bits()
+}
 
 fn run(seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let max_entries = [3, 40, 100_000][rng.usize(..3)];
+    let max_entries = [0, 3, 40, 100_000][rng.usize(..4)];
     let max_bytes = [64, 700, 1 << 30][rng.usize(..3)] * page_size();
+    let rights_nest = rng.bool();
     let options = format!(
-        "monitors=auto,max_entries={max_entries},max_bytes={max_bytes},background={}",
-        rng.bool()
+        "monitors=auto,max_entries={max_entries},max_bytes={max_bytes},background={},rights={}",
+        rng.bool(),
+        if rights_nest { "any" } else { "exact" }
     );
     let (cache, probe) = open(&options);
     probe.get().slots = rng.bool().then_some(30);
@@ -33,7 +40,8 @@ fn run(seed: u64) {
 
     let memory = Pages::new(PAGES);
     let mut changed_after = [0; PAGES];
-    let mut ever_asked = [false; PAGES];
+    // For each page, the remote rights that have been asked for it, if anything has.
+    let mut ever_asked = [None::<u32>; PAGES];
     let indices = |range: AddrRange| {
         let pages = range.to_pages();
         (pages.start() - memory.addr) / page_size()..(pages.end() - memory.addr) / page_size()
@@ -47,11 +55,14 @@ fn run(seed: u64) {
         let range = AddrRange::new(memory.addr + rng.usize(..=memory.len - len), len).unwrap();
         match rng.usize(..100) {
             0..50 => {
-                let access = RIGHTS[rng.usize(..3)];
+                let access = RIGHTS[rng.usize(..4)];
+                let tag = rng.u64(..5) / 4;
                 let injected = [libc::EIO, libc::ENOSPC].get(rng.usize(..20)).copied().unwrap_or(0);
                 next_errno.store(injected, SeqCst);
-                ever_asked[indices(range)].fill(true);
-                let options = AcquireOptions::new();
+                for asked in &mut ever_asked[indices(range)] {
+                    *asked.get_or_insert(0) |= remote(access);
+                }
+                let options = AcquireOptions::new().tag(tag);
                 let options = if rng.usize(..20) == 0 { options.uncached() } else { options };
                 let result = cache.acquire_with(range.start(), len, access, options);
                 next_errno.store(0, SeqCst);
@@ -59,17 +70,25 @@ fn run(seed: u64) {
                     Ok(handle) => {
                         let request = probe.get().live[handle.key()];
                         assert_eq!(
-                            (request.range(), request.access()),
-                            (handle.range(), access),
+                            (request.range(), request.access(), request.tag()),
+                            (handle.range(), handle.access(), tag),
                             "{context}"
                         );
+                        let (given, granted) = (handle.access(), remote(handle.access()));
+                        assert!(
+                            given == access || rights_nest && given.contains(access),
+                            "{context}"
+                        );
+                        assert!(!access.is_remote() || granted == remote(access), "{context}");
                         assert!(handle.range().contains(range), "{context}");
-                        let is_sound =
-                            |page: usize| changed_after[page] < *handle.key() && ever_asked[page];
+                        let is_sound = |page: usize| {
+                            changed_after[page] < *handle.key()
+                                && ever_asked[page].is_some_and(|asked| granted & !asked == 0)
+                        };
                         assert!(indices(handle.range()).all(is_sound), "{context}");
                         if handle.uncached().is_none() {
                             let misses = cache.counters().misses;
-                            drop(cache.acquire_addr(range.start(), len, access).unwrap());
+                            drop(cache.acquire_with(range.start(), len, access, options).unwrap());
                             assert_eq!(cache.counters().misses, misses, "{context}");
                         }
                         held.push(handle);
@@ -131,13 +150,13 @@ fn run(seed: u64) {
 
 #[test]
 fn the_cache_agrees_with_a_plain_model() {
-    isolated(|| (0..24).for_each(run));
+    isolated(|| (0..40).for_each(run));
 }
 
 #[test]
 fn threads_that_share_entries_never_get_an_old_or_a_dead_one() {
     isolated(|| {
-        let (cache, probe) = open("max_entries=24");
+        let (cache, probe) = open("max_entries=8");
         let changed_after = [const { AtomicU64::new(0) }; 64];
         let work = |seed| {
             let mut rng = fastrand::Rng::with_seed(seed);

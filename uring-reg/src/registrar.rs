@@ -6,7 +6,7 @@ use crate::{FixedBuffer, explain};
 use io_uring::opcode::{ReadFixed, WriteFixed};
 use io_uring::types::Fd;
 use mrcache::monitor::internal::{Published, heap};
-use mrcache::{AddrRange, Registrar, RegistrarError, Request};
+use mrcache::{AddrRange, Capabilities, Registrar, RegistrarError, Request};
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -145,6 +145,11 @@ impl Registrar for Uring {
             return Err(RegistrarError::forked("the buffer is the parent's"));
         }
         table.unpin(key)
+    }
+
+    /// A fixed buffer is always pinned for both reading and writing, so it has every right.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new().most_registrations(self.slots).nested_rights().unpin_at_fork()
     }
 }
 

@@ -76,6 +76,16 @@ impl Domain {
         if transport == sys::TRANSPORT_IWARP { Access::REMOTE_WRITE } else { Access::LOCAL_WRITE }
     }
 
+    /// The length of the device's largest registration, and how many it has room for. `None` if
+    /// the device does not answer.
+    pub(crate) fn limits(&self) -> Option<(usize, usize)> {
+        let mut attributes = sys::DeviceAttributes::default();
+        // SAFETY: the domain is allocated, and starts with a pointer to its context.
+        let errno = unsafe { (self.0.library.query_device)(*self.0.pd.cast(), &mut attributes) };
+        let most = attributes.max_mr.try_into().ok().filter(|_| errno == 0)?;
+        Some((attributes.max_mr_size.try_into().unwrap_or(usize::MAX), most))
+    }
+
     pub(crate) fn library(&self) -> &Library {
         &self.0.library
     }

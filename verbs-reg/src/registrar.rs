@@ -7,7 +7,7 @@ use crate::routes::Route;
 use crate::{Domain, Error, Key, Region, fork, rights, routes, sys};
 use monitor_core::internal::heap;
 use mrcache::monitor::Refusal;
-use mrcache::{DmaBuf, Registrar, RegistrarError, Request};
+use mrcache::{Capabilities, DmaBuf, Registrar, RegistrarError, Request};
 use std::ffi::c_uint;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io, slice};
@@ -45,8 +45,8 @@ impl Verbs {
 
     /// Adds a domain, usually on another NIC. A request is registered with all or with none.
     ///
-    /// The kernel charges the pages to the lock limit once for each domain, and the cache counts
-    /// them once: under a lock limit, divide `max_bytes` by the number of domains.
+    /// The kernel charges the pages to the lock limit once for each domain, and the default of
+    /// `max_bytes` allows for that.
     pub fn with_domain(mut self, domain: Domain) -> Result<Self, Error> {
         let first = self.several.is_empty().then(|| self.first.clone());
         heap::extend(&mut self.several, first.into_iter().chain([domain])).map_err(no_memory)?;
@@ -66,7 +66,8 @@ impl Verbs {
     /// retired and before it is deregistered: the moment to tell the peers who have its rkey.
     ///
     /// It runs on the cache's background thread or inside a call to a cache, never inside `free`
-    /// or `munmap`. It may allocate, lock and post, within the rules of [`Registrar`].
+    /// or `munmap`. It may allocate, lock and post, within the rules of [`Registrar`]. The cache
+    /// cannot know which locks it takes, so with a notice the default is `fork=keep`.
     pub fn on_retire(
         mut self,
         notice: impl Fn(&Key, &Request) + Send + Sync + 'static,
@@ -130,9 +131,9 @@ impl Verbs {
         };
         Err(match cause {
             Cause::Full if export.is_some() => {
-                error(libc::ENOSPC, format_args!("the NIC or the GPU has no room for it"))
+                error(libc::ENOBUFS, format_args!("the NIC or the GPU has no room for it"))
             }
-            Cause::Full => error(libc::ENOSPC, format_args!("the NIC has no room for it")),
+            Cause::Full => error(libc::ENOBUFS, format_args!("the NIC has no room for it")),
             Cause::Unmapped => error(libc::EFAULT, format_args!("the range has a hole")),
             Cause::Lacks(rights) => error(
                 libc::EOPNOTSUPP,
@@ -150,7 +151,8 @@ impl Registrar for Verbs {
 
     fn register(&self, request: &Request) -> Result<Key, RegistrarError> {
         self.refuse_if_forked()?;
-        let export = (!request.location().kind.is_host()).then(|| request.export_dmabuf());
+        let export = (!request.location().kind.is_host() || request.has_dmabuf())
+            .then(|| request.export_dmabuf());
         let mut is_locked = false;
         let mut register = |index: usize| {
             let result = self.register_in(index, request, export.as_ref());
@@ -190,6 +192,26 @@ impl Registrar for Verbs {
             }
         }
         result
+    }
+
+    /// Verbs take any address and length, so there is no alignment to declare.
+    fn capabilities(&self) -> Capabilities {
+        let (mut largest, mut most) = (0, 0);
+        // Zero declares nothing, so it must not pass for the least.
+        let least = |one: usize, other: usize| {
+            if one == 0 || other == 0 { one | other } else { one.min(other) }
+        };
+        if self.refuse_if_forked().is_ok() {
+            for (size, count) in self.domains().iter().filter_map(Domain::limits) {
+                (largest, most) = (least(largest, size), least(most, count));
+            }
+        }
+        let declared = Capabilities::new()
+            .largest_registration(largest)
+            .most_registrations(most)
+            .lock_charges(self.domains().len())
+            .nested_rights();
+        if self.notice.is_none() { declared.unpin_at_fork() } else { declared }
     }
 
     fn locks_device_memory(&self) -> bool {

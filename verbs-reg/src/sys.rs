@@ -23,6 +23,17 @@ pub struct Device {
     pub transport_type: c_int,
 }
 
+/// `struct ibv_device_attr`, of which we read two fields.
+#[repr(C)]
+#[derive(Default)]
+pub struct DeviceAttributes {
+    before: [u64; 10],
+    pub max_mr_size: u64,
+    between: [u64; 6],
+    pub max_mr: c_int,
+    after: [u32; 23],
+}
+
 /// `struct ibv_mr`.
 #[repr(C)]
 pub struct Mr {
@@ -42,6 +53,7 @@ pub struct Library {
     pub get_device_name: unsafe extern "C" fn(Opaque) -> *const c_char,
     pub open_device: unsafe extern "C" fn(Opaque) -> Opaque,
     pub close_device: unsafe extern "C" fn(Opaque) -> c_int,
+    pub query_device: unsafe extern "C" fn(Opaque, *mut DeviceAttributes) -> c_int,
     pub alloc_pd: unsafe extern "C" fn(Opaque) -> Opaque,
     pub dealloc_pd: unsafe extern "C" fn(Opaque) -> c_int,
     pub reg_mr: unsafe extern "C" fn(Opaque, *mut c_void, usize, c_int) -> *mut Mr,
@@ -77,6 +89,7 @@ impl Library {
                 get_device_name: library.function(c"ibv_get_device_name").map_err(missing)?,
                 open_device: library.function(c"ibv_open_device").map_err(missing)?,
                 close_device: library.function(c"ibv_close_device").map_err(missing)?,
+                query_device: library.function(c"ibv_query_device").map_err(missing)?,
                 alloc_pd: library.function(c"ibv_alloc_pd").map_err(missing)?,
                 dealloc_pd: library.function(c"ibv_dealloc_pd").map_err(missing)?,
                 reg_mr: library.function(c"ibv_reg_mr").map_err(missing)?,
@@ -111,6 +124,11 @@ impl Library {
         }
         const _: () = {
             use std::mem::offset_of;
+            assert!(size_of::<DeviceAttributes>() == size_of::<rdma_sys::ibv_device_attr>());
+            assert!(
+                offset_of!(DeviceAttributes, max_mr)
+                    == offset_of!(rdma_sys::ibv_device_attr, max_mr)
+            );
             assert!(offset_of!(Mr, lkey) == offset_of!(rdma_sys::ibv_mr, lkey));
             assert!(offset_of!(Mr, rkey) == offset_of!(rdma_sys::ibv_mr, rkey));
         };
@@ -120,6 +138,7 @@ impl Library {
             get_device_name: adapt!(ibv_get_device_name(device: Opaque) -> *const c_char),
             open_device: adapt!(ibv_open_device(device: Opaque) -> Opaque),
             close_device: adapt!(ibv_close_device(context: Opaque) -> c_int),
+            query_device: adapt!(ibv_query_device(context: Opaque, attributes: *mut DeviceAttributes) -> c_int),
             alloc_pd: adapt!(ibv_alloc_pd(context: Opaque) -> Opaque),
             dealloc_pd: adapt!(ibv_dealloc_pd(pd: Opaque) -> c_int),
             reg_mr: adapt!(

@@ -47,6 +47,8 @@ pub const MRCACHE_ERR_FORKED: c_int = -19;
 pub const MRCACHE_ERR_STILL_HELD: c_int = -20;
 /// The system denied the library memory or a thread.
 pub const MRCACHE_ERR_SYSTEM: c_int = -21;
+/// The request is longer than the largest registration that the registrar declares.
+pub const MRCACHE_ERR_TOO_LARGE: c_int = -22;
 
 /// A code, and what `mrcache_strerror` says of it.
 pub(crate) type Meaning = (c_int, &'static CStr);
@@ -74,6 +76,7 @@ pub(crate) const MEANINGS: &[Meaning] = &[
     (MRCACHE_ERR_FORKED, c"process has forked"),
     (MRCACHE_ERR_STILL_HELD, c"registration still held"),
     (MRCACHE_ERR_SYSTEM, c"system resource denied"),
+    (MRCACHE_ERR_TOO_LARGE, c"request too large"),
 ];
 
 pub(crate) fn code_of(kind: ErrorKind) -> c_int {
@@ -93,6 +96,7 @@ pub(crate) fn code_of(kind: ErrorKind) -> c_int {
         ErrorKind::Forked => MRCACHE_ERR_FORKED,
         ErrorKind::StillHeld => MRCACHE_ERR_STILL_HELD,
         ErrorKind::System => MRCACHE_ERR_SYSTEM,
+        ErrorKind::TooLarge => MRCACHE_ERR_TOO_LARGE,
         // Only the library's own registrars can panic.
         _ => MRCACHE_ERR_INTERNAL,
     }

@@ -12,7 +12,7 @@ pub const MRCACHE_UNCACHED_REQUESTED: u32 = 1;
 pub const MRCACHE_UNCACHED_NO_MONITOR: u32 = 2;
 /// The monitors cannot watch this memory.
 pub const MRCACHE_UNCACHED_UNWATCHABLE: u32 = 3;
-/// Keeping it would exceed `max_entries` or `max_bytes`.
+/// It alone exceeds `max_entries` or `max_bytes`. While it is held, it serves other requests too.
 pub const MRCACHE_UNCACHED_OVER_LIMIT: u32 = 4;
 /// An event, or another thread's miss, got in the way.
 pub const MRCACHE_UNCACHED_RACED: u32 = 5;

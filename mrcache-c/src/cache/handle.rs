@@ -50,7 +50,7 @@ pub struct mrcache_handle_info_t {
     pub kind: u32,
     /// The driver's ordinal of the device, or -1 for host memory.
     pub device: i32,
-    /// An MRCACHE_UNCACHED_ reason if it was never in the cache, or else 0.
+    /// An MRCACHE_UNCACHED_ reason if the cache will not keep it, or else 0.
     pub uncached: u32,
     /// 1 if it was cached and serves no new request. It is still valid, unless inherited by a fork.
     pub retired: u32,
@@ -91,8 +91,9 @@ pub(crate) unsafe fn borrow_handle(
 }
 
 /// Gets a handle on a registration that covers `len` bytes of host or device memory at `addr`,
-/// and perhaps more, with exactly the MRCACHE_ACCESS_ bits in `access`. Memory that cannot be
-/// watched is registered for this request alone. On failure `*handle` is null.
+/// and perhaps more, with the MRCACHE_ACCESS_ bits in `access`. Under `rights=any` it may have more,
+/// but a request that names remote rights gets exactly those. Memory that cannot be watched is
+/// registered for this request alone. On failure `*handle` is null.
 ///
 /// Ownership: release the handle once. It may outlive its thread and its cache, and its
 /// registration stays valid whatever is freed meanwhile.
@@ -182,7 +183,7 @@ pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_
 }
 
 /// Lets go of a handle. It may call the registrar, if the registration is uncached or the cache
-/// is closed or has no background thread. Null does nothing.
+/// is beyond a limit, is closed or has no background thread. Null does nothing.
 ///
 /// Ownership: takes the handle.
 /// Threads: any, not only the one that acquired it.
@@ -254,7 +255,7 @@ pub unsafe extern "C" fn mrcache_handle_info(
     })
 }
 
-/// Writes why the handle's registration was never in the cache, or "" if it was.
+/// Writes why the cache will not keep the handle's registration, or "" if it is cached.
 ///
 /// Ownership: the caller's `size` bytes get a C string, also with MRCACHE_ERR_TRUNCATED.
 /// Threads: any.

@@ -5,4 +5,6 @@ pub mod lifecycle;
 
 pub mod handle;
 
+pub mod requests;
+
 pub mod counters;

@@ -3,7 +3,7 @@
 use crate::boundary::args::Opaque;
 use crate::boundary::sanitizer::{Hidden, Order, OrderByKey};
 use monitor_core::internal::heap::{self, NoMemory};
-use mrcache::{Registrar, RegistrarError, Request};
+use mrcache::{Capabilities, Registrar, RegistrarError, Request};
 use std::any::Any;
 use std::ffi::c_void;
 
@@ -120,6 +120,10 @@ impl Registrar for AnyRegistrar {
         AnyKey::finish_using(|| key);
     }
 
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
     fn locks_device_memory(&self) -> bool {
         self.0.locks_device_memory()
     }
@@ -149,6 +153,10 @@ impl<R: Registrar> Registrar for Wrapped<R> {
 
     fn retired(&self, key: &AnyKey, request: &Request) {
         self.registrar.retired(key.downcast().expect("`register` made the key"), request);
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.registrar.capabilities()
     }
 
     fn locks_device_memory(&self) -> bool {

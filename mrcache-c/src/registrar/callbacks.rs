@@ -2,10 +2,12 @@
 
 use super::any::{AnyKey, after_all_calls};
 use crate::boundary::args::{Growable, null, read_struct};
+use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::Failure;
 use crate::boundary::sanitizer::call_program;
 use crate::location::kind_and_device;
-use mrcache::{Registrar, RegistrarError, Request};
+use monitor_core::internal::heap;
+use mrcache::{Capabilities, Registrar, RegistrarError, Request};
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
@@ -26,16 +28,25 @@ pub const MRCACHE_ACCESS_REMOTE_ATOMIC: u32 = 8;
 /// In a request's `flags`: `dmabuf_fd` and `dmabuf_offset` are set.
 pub const MRCACHE_REQUEST_DMABUF: u32 = 1;
 
+/// In a registrar's `flags`: a registration can do all that one with fewer rights can. This makes
+/// `rights=any` the default.
+pub const MRCACHE_REGISTRAR_NESTED_RIGHTS: u32 = 1;
+/// In a registrar's `flags`: it may be called from a fork handler, because none of its locks is
+/// held across a `fork`. This makes `fork=unpin` the default.
+pub const MRCACHE_REGISTRAR_UNPIN_AT_FORK: u32 = 2;
+
 /// What a registrar is asked to register. It lasts until the callback returns.
 #[repr(C)]
 pub struct mrcache_request_t {
     /// The library's size of this struct, which may grow.
     pub struct_size: usize,
-    /// The first byte. A cached registration has whole pages, cut to the allocation on a device.
+    /// The first byte. A cached registration has whole pages, cut to the allocation on a device,
+    /// unless `reg` has just refused those or the caller has brought a dma-buf.
     pub addr: *mut c_void,
     /// The number of bytes.
     pub len: usize,
-    /// MRCACHE_ACCESS_ bits, as the caller gave them.
+    /// MRCACHE_ACCESS_ bits: the caller's, and under `rights=any` perhaps those of an entry that it
+    /// replaces.
     pub access: u32,
     /// MRCACHE_REQUEST_ bits. Ignore those that you do not know.
     pub flags: u32,
@@ -43,11 +54,15 @@ pub struct mrcache_request_t {
     pub kind: u32,
     /// The driver's ordinal of the device, or -1 for host memory.
     pub device: i32,
-    /// Device memory as a dma-buf, or -1: for host memory, when the driver cannot export one,
-    /// and in `retired`. The library closes it when `reg` returns.
+    /// The caller's dma-buf, or else device memory as one. It is -1 if there is none, and in
+    /// `retired`. The library closes it when `reg` returns.
     pub dmabuf_fd: c_int,
     /// Where `addr` lies in the dma-buf.
     pub dmabuf_offset: u64,
+    /// The caller's tag, or 0.
+    pub tag: u64,
+    /// The caller's argument, or null. It is null in `retired`.
+    pub argument: *mut c_void,
 }
 
 impl From<&Request> for mrcache_request_t {
@@ -63,6 +78,8 @@ impl From<&Request> for mrcache_request_t {
             device,
             dmabuf_fd: -1,
             dmabuf_offset: 0,
+            tag: request.tag(),
+            argument: request.argument() as *mut c_void,
         }
     }
 }
@@ -71,7 +88,10 @@ impl From<&Request> for mrcache_request_t {
 ///
 /// The callbacks run on any thread that calls the library, and on the cache's background thread,
 /// several at once, and never under a lock of the library. They may allocate, unmap and call the
-/// cache. A call to any cache may deregister, so make none while holding a lock that `dereg` takes.
+/// cache. A call to this cache or a release may deregister, so make none while holding a lock that
+/// `dereg` or `retired` takes. Calls to other caches never come here.
+///
+/// The last fields declare what only the registrar knows. Zero declares nothing.
 ///
 /// In a forked child `reg` is called with the same `context`. What the child inherited is never
 /// deregistered or destroyed there.
@@ -83,7 +103,8 @@ pub struct mrcache_registrar_t {
     /// Passed to each callback.
     pub context: *mut c_void,
     /// Registers the request, and sets `*key` to any value. Returns 0, or `-errno` with nothing
-    /// pinned. After ENOMEM, EAGAIN, ENOSPC, ENOBUFS or EDQUOT the cache evicts and tries again.
+    /// pinned. After ENOMEM, EAGAIN, ENOBUFS, ENOSPC or EDQUOT the cache evicts and tries again.
+    /// The last two say that the slots are this registrar's own, so that no other cache is asked.
     pub reg: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -104,9 +125,21 @@ pub struct mrcache_registrar_t {
             request: *const mrcache_request_t,
         ),
     >,
+    /// A power of two at whose multiples registrations should start and end. The cache rounds
+    /// requests out to it, and falls back on less only if `reg` refuses that.
+    pub alignment: usize,
+    /// `reg` is never asked for more bytes. A longer request gives MRCACHE_ERR_TOO_LARGE.
+    pub largest_registration: usize,
+    /// How many registrations the device has room for. It is the default of `max_entries`.
+    pub most_registrations: usize,
+    /// How many times the kernel charges each registration to RLIMIT_MEMLOCK: once for each
+    /// protection domain. The default of `max_bytes` allows for that.
+    pub lock_charges: u32,
+    /// MRCACHE_REGISTRAR_ bits.
+    pub flags: u32,
 }
 
-// SAFETY: a size, and then pointers that may be null.
+// SAFETY: a size, pointers that may be null, and integers that fill whole words.
 unsafe impl Growable for mrcache_registrar_t {
     const MIN_SIZE: usize = offset_of!(Self, destroy);
 }
@@ -132,6 +165,13 @@ impl Callbacks {
         let table = unsafe { read_struct(table, "registrar") }?;
         table.reg.ok_or_else(|| null("registrar->reg"))?;
         table.dereg.ok_or_else(|| null("registrar->dereg"))?;
+        if table.flags & !(MRCACHE_REGISTRAR_NESTED_RIGHTS | MRCACHE_REGISTRAR_UNPIN_AT_FORK) != 0 {
+            let text = format_args!(
+                "the flags {:#x} have a bit that is no MRCACHE_REGISTRAR_",
+                table.flags
+            );
+            return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
+        }
         Ok(Self { table, owns_context: false.into(), lacks_dmabuf: false.into() })
     }
 
@@ -153,7 +193,7 @@ impl Registrar for Callbacks {
     fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
         let reg = self.table.reg.expect("`new` has checked");
         let mut asked = mrcache_request_t::from(request);
-        let dmabuf = (asked.device >= 0).then(|| request.export_dmabuf());
+        let dmabuf = (asked.device >= 0 || request.has_dmabuf()).then(|| request.export_dmabuf());
         if let Some(exported) = &dmabuf {
             self.lacks_dmabuf.store(exported.is_err(), Relaxed);
         }
@@ -161,6 +201,9 @@ impl Registrar for Callbacks {
             Some(Ok(dmabuf)) => {
                 asked.flags |= MRCACHE_REQUEST_DMABUF;
                 (asked.dmabuf_fd, asked.dmabuf_offset) = (dmabuf.fd.as_raw_fd(), dmabuf.offset);
+            }
+            Some(Err(why)) if request.has_dmabuf() => {
+                return Err(RegistrarError::new(libc::EMFILE, heap::text(why)));
             }
             Some(Err(why)) => tracing::debug!(range = %request.range(), %why, "no dma-buf"),
             None => {}
@@ -175,6 +218,18 @@ impl Registrar for Callbacks {
         let dereg = self.table.dereg.expect("`new` has checked");
         // SAFETY: the promise made to `new`.
         check(call_program(|| unsafe { dereg(self.table.context, key.pointer()) }))
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let has = |flag: u32| self.table.flags & flag != 0;
+        let declared = Capabilities::new()
+            .alignment(self.table.alignment)
+            .largest_registration(self.table.largest_registration)
+            .most_registrations(self.table.most_registrations)
+            .lock_charges(self.table.lock_charges as usize);
+        let declared =
+            if has(MRCACHE_REGISTRAR_NESTED_RIGHTS) { declared.nested_rights() } else { declared };
+        if has(MRCACHE_REGISTRAR_UNPIN_AT_FORK) { declared.unpin_at_fork() } else { declared }
     }
 
     fn locks_device_memory(&self) -> bool {

@@ -4,6 +4,10 @@
 //! them all, and *spares* one when eviction finds it held: the entry goes on serving requests, but
 //! is neither charged nor looked at again. The last counted holder of a spared entry reports its
 //! release. One that only a slot holds is *watched* instead, by a look at that slot now and then.
+//!
+//! Evicting an entry that has been warm takes a barrier, which interrupts every core of the job.
+//! In a large cache one barrier serves many evictions, and in any cache most cold entries never get
+//! warm. Where that is not enough, new entries are frozen until the barriers have been worked off.
 
 use super::budget::{Aim, Budget, Charge, Limits};
 use super::part::Part;
@@ -13,6 +17,9 @@ use crate::index::{Entry, Surveyor, Warmth};
 
 /// The slots are looked at once in this many evictions, and more often at first.
 const GLANCE_PERIOD: u64 = 1024;
+
+/// Each barrier is worked off by this many evictions after its own.
+const EVICTIONS_PER_BARRIER: u64 = 20;
 
 /// What a step of eviction has done.
 pub(super) enum Step {
@@ -28,12 +35,14 @@ pub(super) struct Keeper {
     queues: [Replacement; 2],
     watched: Queue,
     steps: u64,
+    /// How many evictions must come before another barrier is due.
+    debt: u64,
 }
 
 impl Keeper {
     pub(super) fn new(limits: Limits) -> Self {
         let (budget, watched) = (Budget::new(limits), Queue::new(Name::Watched));
-        Self { budget, queues: Default::default(), watched, steps: 0 }
+        Self { budget, queues: Default::default(), watched, steps: 0, debt: 0 }
     }
 
     pub(super) fn budget(&self) -> &Budget {
@@ -49,6 +58,7 @@ impl Keeper {
     pub(super) fn warmth(&self) -> Warmth {
         match self.queues.iter().any(Replacement::is_steady) {
             _ if self.budget.keeps_nothing() => Warmth::Frozen,
+            true if self.debt > 0 => Warmth::Frozen,
             true => Warmth::Chilled,
             false => Warmth::Warm,
         }
@@ -100,7 +110,11 @@ impl Keeper {
         let is_on_device =
             [true, false].into_iter().filter(|it| weigh(*it) > 0).max_by_key(|it| weigh(*it))?;
         let entry = self.queues[usize::from(is_on_device)].next(self.budget.measure(), surveyor)?;
-        if !self.claim(entry, surveyor) {
+        let barriers = surveyor.barriers();
+        let is_claimed = self.claim(entry, surveyor);
+        self.debt = self.debt.saturating_sub(is_claimed.into());
+        self.debt += (surveyor.barriers() - barriers) * EVICTIONS_PER_BARRIER;
+        if !is_claimed {
             return Some(Step::Passed);
         }
         self.queue_of(entry).evicted(entry);

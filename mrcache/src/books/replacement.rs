@@ -188,6 +188,10 @@ impl Replacement {
         if was_used {
             surveyor.chill(entry);
             let standing = Standing::of(entry);
+            // It has now been in use for two laps or more, so it is worth the barrier that it may cost.
+            if standing.tier.get() != Tier::FirstLap {
+                entry.life().thaw();
+            }
             standing.used_after.set(standing.used_before.replace(self.now));
         }
         was_used

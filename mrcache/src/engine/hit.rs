@@ -78,6 +78,12 @@ impl<'a> Finder<'a> {
             release(hold);
             return Err(confirmed.err());
         }
+        if entry.state().is_frozen()
+            && Profile::of(entry).uncached().is_none()
+            && self.store.is_thawing()
+        {
+            entry.life().thaw();
+        }
         self.seat.map_or_else(|| self.store.count_stray_hit(), OwnSeat::count_hit);
         Ok(hold)
     }

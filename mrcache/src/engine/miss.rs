@@ -265,11 +265,14 @@ impl Miss<'_> {
             Ok(hold) => hold,
             Err(registered) => return self.serve_uncached(registered, true, SPOILED),
         };
+        if hold.entry().state().is_frozen() {
+            self.store.note_frozen_entry();
+        }
         if let Some(why) = Profile::of(hold.entry()).uncached() {
             self.store.lock().count_uncached(why);
             tracing::debug!(range = %hold.entry().range(), %why, "served uncached");
         }
-        if plan.replaces_entries() {
+        if plan.replaces_entries() || plan.is_wider_than(wish) {
             let mut work = Work::on(self.store);
             work.desk().absorb(wish, plan, Some(&hold));
             work.pay_share();

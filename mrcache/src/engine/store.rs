@@ -8,6 +8,7 @@ use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Arena;
 use crate::base::thread::thread_pointer;
+use crate::base::time::now;
 use crate::books::{Books, Need, Terms};
 use crate::index::{Entry, Index};
 use crate::terms::Counters;
@@ -19,6 +20,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
+
+/// Hits thaw a frozen entry once no other has been made for this long.
+const FROST: Duration = Duration::from_millis(200);
 
 /// Who deregisters what nobody is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,6 +94,8 @@ struct Signals {
     stray_hits: AtomicU64,
     invalidations: AtomicU64,
     nanoseconds_registering: AtomicU64,
+    /// When the latest frozen entry was made, in milliseconds.
+    frozen_at: AtomicU64,
     /// Counts the events on everything. A monitor that stops sends one, which voids its watches.
     upheavals: AtomicU64,
 }
@@ -215,6 +221,15 @@ impl Store {
     #[inline]
     pub(super) fn upheavals(&self) -> u64 {
         self.signals.upheavals.load(SeqCst)
+    }
+
+    pub(super) fn note_frozen_entry(&self) {
+        self.signals.frozen_at.store(now().as_millis() as u64, Relaxed);
+    }
+
+    /// Whether the eviction for whose sake entries were frozen has stopped.
+    pub(super) fn is_thawing(&self) -> bool {
+        now() > Duration::from_millis(self.signals.frozen_at.load(Relaxed)) + FROST
     }
 
     pub(super) fn count_stray_hit(&self) {

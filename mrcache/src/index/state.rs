@@ -23,7 +23,7 @@ const PHASE: u64 = 0b111 << 4;
 const CARE: u64 = 1 << 7;
 /// The entry does not count against the limits, so its last counted release must be reported.
 const SPARED: u64 = 1 << 8;
-/// Hits never warm the entry, so that every hold of it is counted.
+/// Hits leave the last of the chill, so that every hold of the entry is counted.
 const FROZEN: u64 = 1 << 9;
 const ONE_HOLDER: u64 = 1 << 10;
 const ONE_LIFE: u64 = 1 << 37;
@@ -53,7 +53,7 @@ pub(crate) enum Warmth {
     Warm,
     /// By count, until they have warmed it.
     Chilled,
-    /// Always by count.
+    /// By count, until it is thawed.
     Frozen,
 }
 
@@ -117,6 +117,11 @@ impl State {
     #[inline]
     pub(crate) fn is_warm(self) -> bool {
         self.0 & CHILL_LEFT == 0
+    }
+
+    #[inline]
+    pub(crate) fn is_frozen(self) -> bool {
+        self.0 & FROZEN != 0
     }
 
     /// Whether it has been hit since it was last chilled, or has never been chilled.
@@ -205,7 +210,7 @@ impl Life {
     /// Takes a counted hold if the entry is live, and warms it a little.
     #[inline]
     pub(super) fn hold_if_live(&self) -> bool {
-        let warming = |state: State| u64::from(!state.is_warm() && state.0 & FROZEN == 0);
+        let warming = |state: State| u64::from(state.0 & CHILL_LEFT > u64::from(state.is_frozen()));
         self.update(|state| state.is_live().then(|| state.with_holder() - warming(state))).is_some()
     }
 
@@ -246,6 +251,12 @@ impl Life {
     /// Asks for a [`Duty::Report`] from the last counted holder. Returns `false` if there is none.
     pub(crate) fn spare(&self) -> bool {
         self.update(|state| state.has_holders().then_some(state.0 | SPARED)).is_some()
+    }
+
+    /// Lets hits warm the entry.
+    #[inline]
+    pub(crate) fn thaw(&self) {
+        self.update(|state| state.is_frozen().then_some(state.0 & !FROZEN));
     }
 
     /// Chills the entry in full, and returns whether it was warm.

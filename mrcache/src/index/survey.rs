@@ -94,6 +94,7 @@ pub(crate) struct Surveyor {
     latest_deep: u64,
     /// How many entries there are whose holders may pass no more than a light barrier.
     quick_entries: usize,
+    barriers: u64,
 }
 
 impl Surveyor {
@@ -105,7 +106,18 @@ impl Surveyor {
     ) -> Self {
         let (used, awake, rings) = (Numbers::NONE, Numbers::NONE, Arena::default());
         let (latest, latest_deep, quick_entries) = (1, 1, 0);
-        Self { seats, sighting, generation, rings, used, awake, latest, latest_deep, quick_entries }
+        Self {
+            seats,
+            sighting,
+            generation,
+            rings,
+            used,
+            awake,
+            latest,
+            latest_deep,
+            quick_entries,
+            barriers: 0,
+        }
     }
 
     /// Seats the calling thread. It takes over the rings of a thread that has ended, if there is
@@ -139,6 +151,11 @@ impl Surveyor {
     /// All the hits that the seats have ever counted.
     pub(crate) fn hits(&self) -> u64 {
         self.used.members().fold(0, |sum, at| sum.wrapping_add(self.seats.at(at).hits()))
+    }
+
+    /// How many heavy barriers the surveys have ever passed.
+    pub(crate) fn barriers(&self) -> u64 {
+        self.barriers
     }
 
     /// Takes note of a new placeholder.
@@ -251,6 +268,7 @@ impl Surveyor {
         if has_company || step!("barrier for releases", pairs_with_releases, else false) {
             // The states and the tokens must be visible before the slots are read.
             step!("reclaimer's barrier", barrier::heavy(self.quick_entries > 0));
+            self.barriers += 1;
         }
         self.latest += 1;
         self.latest_deep += u64::from(is_deep);

@@ -22,7 +22,7 @@ pub(crate) fn note_device_registration() {
 pub(crate) enum Shortage {
     /// Something that only its own registrations use.
     Slots,
-    /// Something that every registration in the process uses.
+    /// Something that other caches' registrations use too.
     Memory,
     /// The window through which a NIC reaches a GPU's memory, its BAR1.
     DeviceWindow,
@@ -87,8 +87,8 @@ impl Failure {
     pub(crate) fn shortage(&self, request: &Request, is_locked: bool) -> Option<Shortage> {
         if self.is_exhaustion() {
             let limit = self.lock_limit(is_locked);
-            let is_shared = matches!(self.errno(), Some(libc::ENOMEM | libc::EAGAIN));
-            let shortage = if is_shared { Shortage::Memory } else { Shortage::Slots };
+            let is_own = matches!(self.errno(), Some(libc::ENOSPC | libc::EDQUOT));
+            let shortage = if is_own { Shortage::Slots } else { Shortage::Memory };
             return limit.is_none_or(|it| request.range().len() <= it).then_some(shortage);
         }
         self.is_full_window(request).then_some(Shortage::DeviceWindow)

@@ -9,7 +9,8 @@ use std::{error, fmt, io};
 /// | `errno` | the cache |
 /// |---|---|
 /// | `ENOMEM`, `EAGAIN` | evicts, in other caches too, and retries, then names the lock limit if one binds |
-/// | `ENOSPC`, `ENOBUFS`, `EDQUOT` | evicts its own entries and retries, then says that the registrar is full |
+/// | `ENOBUFS` | does the same, then says that the registrar is full: for a device that several share |
+/// | `ENOSPC`, `EDQUOT` | evicts only its own entries and retries, then says that the registrar is full |
 /// | `EFAULT`, `EACCES` | looks whether the range is unmapped or protected |
 /// | `EFAULT` on CUDA memory that can be pinned | takes it for a full BAR1, evicts device memory and retries |
 /// | any other | passes it on |

@@ -1,7 +1,7 @@
 //! A registrar that pins nothing and remembers everything.
 #![allow(dead_code, reason = "each test program uses a part")]
 
-use mrcache::{AddrRange, Cache, Config, Registrar, RegistrarError, Request};
+use mrcache::{AddrRange, Cache, Capabilities, Config, Registrar, RegistrarError, Request};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -17,6 +17,7 @@ pub struct Record {
     pub faults: Vec<String>,
     pub slots: Option<usize>,
     pub dropped: bool,
+    pub declared: Capabilities,
     before_register: Option<Hook>,
     before_deregister: Option<Hook>,
 }
@@ -93,6 +94,10 @@ impl Registrar for Recorder {
         result
     }
 
+    fn capabilities(&self) -> Capabilities {
+        self.0.get().declared
+    }
+
     fn retired(&self, key: &u64, _request: &Request) {
         let mut record = self.0.get();
         if !record.live.contains_key(key) {
@@ -110,9 +115,14 @@ impl Drop for Recorder {
 
 /// Unless `options` say otherwise, nothing is hooked and nothing bounds the bytes.
 pub fn open(options: &str) -> (Cache<Recorder>, Probe) {
+    open_declaring(Capabilities::new(), options)
+}
+
+pub fn open_declaring(declared: Capabilities, options: &str) -> (Cache<Recorder>, Probe) {
     let config =
         Config::default().with_options(&format!("monitors=manual,max_bytes=inf,{options}"));
     let probe = Probe::default();
+    probe.get().declared = declared;
     (Cache::new(probe.recorder(), config.unwrap()).unwrap(), probe)
 }
 

@@ -45,8 +45,9 @@ static inline void ledger_retired(void *context, void *key, const mrcache_reques
 }
 
 static inline mrcache_registrar_t ledger_registrar(ledger_t *ledger) {
-    return (mrcache_registrar_t){sizeof(mrcache_registrar_t), ledger, ledger_reg,
-                                 ledger_dereg, ledger_destroy, ledger_retired};
+    return (mrcache_registrar_t){.struct_size = sizeof(mrcache_registrar_t), .context = ledger,
+                                 .reg = ledger_reg, .dereg = ledger_dereg,
+                                 .destroy = ledger_destroy, .retired = ledger_retired};
 }
 
 static inline mrcache_t *ledger_open(ledger_t *ledger, const char *options) {

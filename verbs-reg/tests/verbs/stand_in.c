@@ -107,6 +107,12 @@ int ibv_close_device(struct ibv_context *context) {
     return 0;
 }
 
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attributes) {
+    int is_first = context->device == devices;
+    *attributes = (struct ibv_device_attr){.max_mr_size = is_first ? 1UL << 40 : 1UL << 32, .max_mr = is_first ? 50000 : 60000};
+    return 0;
+}
+
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
     if (called("alloc_pd %s", context->device->name)) return NULL;
     struct ibv_pd *pd = calloc(1, sizeof *pd);

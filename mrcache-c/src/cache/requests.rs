@@ -1,0 +1,148 @@
+//! The calls with which a transport replaces a cache of its own: requests with options, lookups
+//! that register nothing, one handle for each registration, and eviction on demand.
+
+use super::handle::{acquire_options, borrow_handle, lend, mrcache_handle_t};
+use super::lifecycle::mrcache_t;
+use crate::boundary::args::{self, Growable, borrow, output, read_struct};
+use crate::boundary::error::{Failure, guard};
+use crate::location::stated_kind;
+use mrcache::AcquireOptions;
+use std::ffi::{c_int, c_void};
+use std::mem::{ManuallyDrop, offset_of};
+use std::ptr::null_mut;
+
+/// Only in `mrcache_acquire_options_t`: its `dmabuf_fd` and `dmabuf_offset` are set.
+pub const MRCACHE_ACQUIRE_DMABUF: u32 = 2;
+
+/// How one request departs from the usual. Zero is the default of each field.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct mrcache_acquire_options_t {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// MRCACHE_ACQUIRE_ bits.
+    pub flags: u32,
+    /// An MRCACHE_MEMORY_ kind, as for `mrcache_acquire_with`.
+    pub kind: u32,
+    /// Keeps the request apart from those with another tag: they neither serve it nor merge with it.
+    /// It might stand for a set of NICs, or for flags. The registrar gets it. 0 has the quickest hits.
+    pub tag: u64,
+    /// The registrar gets it if the request misses. It plays no part in finding an entry.
+    pub argument: *mut c_void,
+    /// Where the request's first byte lies in the dma-buf.
+    pub dmabuf_offset: u64,
+    /// A dma-buf that has the bytes. It stays yours, and may be closed once the call has returned.
+    /// Only a request that names the same dma-buf at the same addresses is served by the entry, so
+    /// it is never stale. That costs each request an `fstat`. The entry keeps the memory in use until
+    /// it is evicted, or is retired by a monitor, `mrcache_invalidate` or `mrcache_reclaim_freed`.
+    pub dmabuf_fd: c_int,
+    /// Zero.
+    pub reserved: u32,
+}
+
+// SAFETY: a size, a pointer and integers that fill whole words.
+unsafe impl Growable for mrcache_acquire_options_t {
+    const MIN_SIZE: usize = offset_of!(Self, reserved) + size_of::<u32>();
+}
+
+/// # Safety
+/// `options` is null or keeps the header's rules, and its descriptor outlasts the result.
+#[inline]
+unsafe fn read(options: *const mrcache_acquire_options_t) -> Result<AcquireOptions, Failure> {
+    if options.is_null() {
+        return Ok(AcquireOptions::new());
+    }
+    // SAFETY: the caller's promise.
+    let given = unsafe { read_struct(options, "options") }?;
+    let options = acquire_options(given.flags & !MRCACHE_ACQUIRE_DMABUF)?;
+    let options = stated_kind(given.kind)?.map_or(options, |kind| options.kind(kind));
+    let options = options.tag(given.tag).argument(given.argument as usize);
+    Ok(match given.flags & MRCACHE_ACQUIRE_DMABUF {
+        0 => options,
+        // SAFETY: the caller's promise.
+        _ => unsafe { options.dmabuf(given.dmabuf_fd, given.dmabuf_offset) },
+    })
+}
+
+/// As `mrcache_acquire`, with any of the options. `options` may be null.
+///
+/// Ownership: as `mrcache_acquire`. The options are not kept.
+/// Threads: as `mrcache_acquire`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_acquire_with_options(
+    cache: *mut mrcache_t,
+    addr: *const c_void,
+    len: usize,
+    access: u32,
+    options: *const mrcache_acquire_options_t,
+    handle: *mut *mut mrcache_handle_t,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (handle, cache, options) = unsafe {
+            (output(handle, "handle", null_mut())?, borrow(cache, "cache")?, read(options)?)
+        };
+        *handle = lend(cache.acquire_with(addr as usize, len, args::access(access)?, options)?);
+        Ok(())
+    })
+}
+
+/// As `mrcache_acquire_with_options` if that would be a hit. Otherwise it registers nothing, counts
+/// no miss, and succeeds with a null `*handle`.
+///
+/// Ownership: as `mrcache_acquire`. The options are not kept.
+/// Threads: any. It does not wait for a registration that another thread is making.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_find(
+    cache: *mut mrcache_t,
+    addr: *const c_void,
+    len: usize,
+    access: u32,
+    options: *const mrcache_acquire_options_t,
+    handle: *mut *mut mrcache_handle_t,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (handle, cache, options) = unsafe {
+            (output(handle, "handle", null_mut())?, borrow(cache, "cache")?, read(options)?)
+        };
+        let found = cache.find(addr as usize, len, args::access(access)?, options)?;
+        *handle = found.map_or(null_mut(), lend);
+        Ok(())
+    })
+}
+
+/// Exchanges a handle for the one pointer that all the handles of its registration are exchanged
+/// for. A caller may keep that one pointer, and release it once for each handle that it stands for.
+/// Such handles share a count, so they cost two atomic instructions more. Null gives null.
+///
+/// Ownership: takes the handle, and gives one.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_canonical(handle: *mut mrcache_handle_t) -> *mut mrcache_handle_t {
+    let mut canonical = null_mut();
+    if !handle.is_null() {
+        guard(|| {
+            // SAFETY: the header's rules.
+            canonical =
+                lend(ManuallyDrop::into_inner(unsafe { borrow_handle(handle) }?).canonical());
+            Ok(())
+        });
+    }
+    canonical
+}
+
+/// Deregisters one entry that no handle holds. A retired entry goes first, and otherwise the one
+/// that the cache would evict next. `*evicted` becomes 1 if there was one, and 0 if not or on failure.
+///
+/// Ownership: handles stay valid.
+/// Threads: any. It calls the registrar on this thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mrcache_evict(cache: *mut mrcache_t, evicted: *mut c_int) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (evicted, cache) = unsafe { (output(evicted, "evicted", 0)?, borrow(cache, "cache")?) };
+        *evicted = cache.evict()?.into();
+        Ok(())
+    })
+}
