@@ -46,7 +46,7 @@ pub extern "C" fn mrcache_feed_ucx() -> c_int {
 /// Makes our monitors the monitor of libfabric's registration caches. Call it before the first
 /// domain is opened. It loads libfabric.so.1 unless the process has it.
 ///
-/// `options` is as for `mrcache_open`; `monitors` and `strict` matter. libfabric's locks are then
+/// `options` is as for `mrcache_open`, but its limits do not matter. libfabric's locks are then
 /// taken on a thread of ours, which is outside the promise that no monitor takes part in a lock
 /// cycle. The TID cache of the `opx` provider can go stale when fed: set FI_OPX_TID_DISABLE=1.
 ///

@@ -37,7 +37,7 @@ pub fn feed_ucx() -> Result<(), Refusal> {
 /// As [`feed_ucx`], for the copy of UCX that `library` is part of. A process may have several.
 pub fn feed_loaded_ucx(library: Library) -> Result<(), Refusal> {
     feed(library).inspect_err(|why| {
-        report::note_peer("UCX", heap::text(format_args!("not fed: {why}")), None);
+        report::note_peer("UCX", heap::text(format_args!("not fed: {why}")));
     })
 }
 
@@ -77,7 +77,7 @@ fn feed(library: Library) -> Result<(), Refusal> {
         }
         _ => f.write_str("fed; it counts its own hits and misses"),
     });
-    report::note_peer("UCX", outcome, None);
+    report::note_peer("UCX", outcome);
     Ok(())
 }
 

@@ -20,7 +20,7 @@ pub(crate) fn libfabric(library: Library, function: usize) {
     let is_fed = match Config::from_env() {
         Ok(config) => feed_loaded_libfabric(library, &config).is_ok(),
         Err(why) => {
-            report::note_peer("libfabric", heap::text(format_args!("not fed: {why}")), None);
+            report::note_peer("libfabric", heap::text(format_args!("not fed: {why}")));
             false
         }
     };

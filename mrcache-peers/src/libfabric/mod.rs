@@ -51,7 +51,7 @@ pub fn feed_libfabric(config: &Config) -> Result<(), Refusal> {
 pub fn feed_loaded_libfabric(library: Library, config: &Config) -> Result<(), Refusal> {
     refuse_if_overridden()?;
     let outcome = Libfabric::new(library).and_then(|libfabric| feed(libfabric, config));
-    outcome.inspect_err(|why| note_refusal(why, None))
+    outcome.inspect_err(note_refusal)
 }
 
 fn refuse_if_overridden() -> Result<(), Refusal> {
@@ -59,12 +59,13 @@ fn refuse_if_overridden() -> Result<(), Refusal> {
         return Ok(());
     }
     let why = Refusal::new("FI_MR_CACHE_MONITOR can override an imported monitor: unset it");
-    note_refusal(&why, Some("unset FI_MR_CACHE_MONITOR, so that libfabric can be fed"));
+    note_refusal(&why);
+    report::note_advice("unset FI_MR_CACHE_MONITOR, so that libfabric can be fed");
     Err(why)
 }
 
-fn note_refusal(why: &Refusal, advice: Option<&'static str>) {
-    report::note_peer("libfabric", heap::text(format_args!("not fed: {why}")), advice);
+fn note_refusal(why: &Refusal) {
+    report::note_peer("libfabric", heap::text(format_args!("not fed: {why}")));
 }
 
 fn feed(libfabric: Libfabric, config: &Config) -> Result<(), Refusal> {
@@ -87,7 +88,7 @@ fn feed(libfabric: Libfabric, config: &Config) -> Result<(), Refusal> {
     drop(alone);
     let _ = at_exit(withdraw); // The feed works without it.
     let outcome = fmt::from_fn(move |f| write!(f, "fed; {}", monitor.feed().counts()));
-    report::note_peer("libfabric", outcome, None);
+    report::note_peer("libfabric", outcome);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use monitor_core::{AddrRange, Refusal};
 use mrcache::{
     Access, AcquireOptions, Cache, Config, MemoryKind, Registrar, RegistrarError, Request,
 };
-use mrcache::{available_monitors, report};
+use mrcache::{UncachedReason, available_monitors, report};
 
 /// libfabric has monitors of its own for the memory of devices.
 const ON_HOST: AcquireOptions = AcquireOptions::new().kind(MemoryKind::Host);
@@ -33,7 +33,11 @@ impl Witness {
     /// Whether a registration of `range` may be kept.
     pub(super) fn watch(&self, range: AddrRange) -> bool {
         let handle = self.0.acquire_with(range.start(), range.len(), Access::LOCAL_READ, ON_HOST);
-        handle.is_ok_and(|handle| handle.uncached().is_none())
+        let Ok(uncached) = handle.map(|handle| handle.uncached()) else { return false };
+        if let Some(why) = uncached.filter(|why| why.reason() == UncachedReason::Unwatchable) {
+            report::note_advice(why.detail());
+        }
+        uncached.is_none()
     }
 
     /// Whether `range` is still watched, once the events of all earlier calls are published.

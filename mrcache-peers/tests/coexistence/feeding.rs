@@ -30,7 +30,7 @@ fn churn(cache: &dyn Looks, rounds: usize) {
 
 /// With no call that a hook could hear, only the feed can make the peer register again.
 fn hears_of_missed_events(cache: &dyn Looks) {
-    let case = ways::WAYS[ways::INLINE - 1].1();
+    let case = ways::discard_from_generated_code();
     cache.prime(case.addr);
     (case.change)();
     assert!(!cache.is_fresh(case.addr));

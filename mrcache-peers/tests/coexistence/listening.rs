@@ -89,7 +89,7 @@ fn auto_takes_it_second_and_moves_on_when_it_stops() {
         let _ucx = Peer::OldUcx.open();
         testkit::deny(libc::SYS_mremap, libc::EPERM); // `memhooks` patches with it.
         let cache = ours("auto");
-        assert_eq!(Vec::from_iter(cache.monitors()), ["ucx"]);
+        assert_eq!(Vec::from_iter(cache.monitors()), ["ucx", "uffd"]);
         let _mpi = stays_fresh_across(&cache, || Peer::OpenMpi.open());
         assert_eq!(Vec::from_iter(cache.monitors()), ["uffd"]);
         stays_fresh_across(&cache, || ());

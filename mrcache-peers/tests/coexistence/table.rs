@@ -165,15 +165,14 @@ fn check<J: Judge>(peer: Peer, more: &[Arrangement]) {
             faults.extend((!holds).then(|| format!("{}: {fault}", arrangement.name())));
         };
         if arrangement == Alone {
-            require(there.contains(&INLINE), "the judge sees no staleness");
+            require(there.contains(&INLINE) != (peer == Peer::Mrcache), "the judge is wrong");
             alone = there;
             continue;
         }
         require(there.is_subset(&alone), "theirs is staler than without us");
-        require(arrangement == Listening || here.is_subset(&[INLINE].into()), "ours is stale");
-        require(arrangement != Thorough || here.is_empty(), "ours is stale");
+        require(arrangement == Listening || here.is_empty(), "ours is stale");
         if matches!(arrangement, FedUcx { .. } | FedLibfabric { .. }) {
-            require(there.len() < alone.len(), "feeding gains nothing");
+            require(there.is_empty(), "a fed cache is stale");
         }
     }
     assert!(faults.is_empty(), "{faults:#?}\n{rows}");
@@ -215,7 +214,7 @@ fn libfabric() {
 #[test]
 fn every_way_is_heard_between_a_peers_patching_and_the_next_request() {
     let peers = [Peer::OldUcx, Peer::NewUcx, Peer::OpenMpi, Peer::Mrcache];
-    let rounds = peers.map(|peer| (1..INLINE).map(move |way| (peer, way))).into_iter().flatten();
+    let rounds = peers.map(|peer| (1..=INLINE).map(move |way| (peer, way))).into_iter().flatten();
     let rounds: Vec<_> = rounds.filter(|&(peer, way)| !is_broken(peer, way)).collect();
     if are_ready(&peers) {
         for (part, &(peer, _)) in rounds.iter().enumerate() {

@@ -40,7 +40,7 @@ pub const WAYS: [(&str, Way); 16] = [
     ("an inline `madvise`", || on_page(discard_inline)),
 ];
 pub const MOVE_ONTO: usize = 6;
-/// The one way that no hook on libc can hear.
+/// The one way that goes past libc altogether.
 pub const INLINE: usize = 16;
 
 /// An address far from those that the kernel hands out, so that no other thread fills a hole.
@@ -173,4 +173,17 @@ fn unmap_inline_and_map(addr: usize) {
 
 fn discard_inline(addr: usize) {
     assert_eq!(inline(libc::SYS_madvise, [addr, PAGE, libc::MADV_DONTNEED as usize, 0]), 0);
+}
+
+/// No hook hears this, because only code that is mapped from a file is patched.
+pub fn discard_from_generated_code() -> Case {
+    on_page(|addr| unsafe {
+        // `mov eax, SYS_madvise`, `syscall` and `ret`.
+        let code = [0xb8, libc::SYS_madvise as u8, 0, 0, 0, 0x0f, 0x05, 0xc3_u8];
+        let page = map(unused(), PAGE, PRIVATE) as *mut c_void;
+        page.cast::<[u8; 8]>().write(code);
+        assert_eq!(libc::mprotect(page, PAGE, libc::PROT_READ | libc::PROT_EXEC), 0);
+        let advise: extern "C" fn(usize, usize, c_int) -> c_long = std::mem::transmute(page);
+        assert_eq!(advise(addr, PAGE, libc::MADV_DONTNEED), 0);
+    })
 }

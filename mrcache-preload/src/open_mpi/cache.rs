@@ -20,11 +20,10 @@ pub(super) fn open<R: Registrar>(
         Cache::new(registrar(), if leaves_pinned { config } else { config.with_max_entries(0) })
     };
     if !leaves_pinned {
-        let advice = "unset mpi_leave_pinned, so that registrations are kept";
-        report::note_peer("mpi_leave_pinned", "0, so nothing is kept", Some(advice));
+        report::note_advice("unset mpi_leave_pinned, so that registrations are kept");
     }
     Config::from_env().and_then(open).or_else(|why| {
-        report::note_peer("settings", heap::text(format_args!("nothing is cached: {why}")), None);
+        report::note_peer("settings", heap::text(format_args!("nothing is cached: {why}")));
         open(Config::default().with_monitors("none")?)
     })
 }

@@ -38,11 +38,11 @@ pub(crate) unsafe fn replace(opal: Library, grdma: *mut Component) {
             let outcome = fmt::from_fn(|f| {
                 write!(f, "grdma replaced; caches made by its transports: {}", CACHES.load(Relaxed))
             });
-            report::note_peer(name, outcome, None);
+            report::note_peer(name, outcome);
         }
         Err(why) => {
             let outcome = heap::text(format_args!("the plug-in stands aside: {why}"));
-            report::note_peer(name, outcome, None);
+            report::note_peer(name, outcome);
         }
     }
 }

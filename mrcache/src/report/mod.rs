@@ -66,20 +66,23 @@ pub fn start() {
 }
 
 /// Says what has become of a peer, in place of what was said before. `outcome` is shown at exit,
-/// so it may have counts in it. `advice` names a setting that would give a better outcome.
-pub fn note_peer(
-    name: impl Display,
-    outcome: impl Display + Send + 'static,
-    advice: Option<&'static str>,
-) {
+/// so it may have counts in it.
+pub fn note_peer(name: impl Display, outcome: impl Display + Send + 'static) {
     tracing::info!("{name}: {outcome}");
     // Without memory the report lacks the line.
     let _ = record().and_then(|record| {
         let Some(mut record) = record else { return Ok(()) };
-        let peer = Peer::new(heap::string(name)?, heap::boxed(outcome)?, advice);
+        let peer = Peer::new(heap::string(name)?, heap::boxed(outcome)?);
         record.peers.retain(|known| known.name() != peer.name());
         heap::push(&mut record.peers, peer)
     });
+}
+
+/// Names a setting that would let a peer cache more. It goes before any that the counts suggest.
+pub fn note_advice(advice: &'static str) {
+    if let Ok(Some(mut record)) = record() {
+        record.totals.advise_for_peer(advice);
+    }
 }
 
 /// Names a monitor that runs for a peer and not for a cache.

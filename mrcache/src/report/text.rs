@@ -10,16 +10,11 @@ use std::fmt::{self, Arguments, Display};
 pub(super) struct Peer {
     name: String,
     outcome: Box<dyn Display + Send>,
-    advice: Option<&'static str>,
 }
 
 impl Peer {
-    pub(super) fn new(
-        name: String,
-        outcome: Box<dyn Display + Send>,
-        advice: Option<&'static str>,
-    ) -> Self {
-        Self { name, outcome, advice }
+    pub(super) fn new(name: String, outcome: Box<dyn Display + Send>) -> Self {
+        Self { name, outcome }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -62,10 +57,6 @@ pub(super) fn report(totals: &Totals, peers: &[Peer]) -> impl Display {
             sums.registering.as_secs_f64() * 1e3
         ))?;
 
-        match (peers.iter().find_map(|peer| peer.advice), totals.advice()) {
-            (Some(advice), _) => line(format_args!("advice: {advice}")),
-            (None, Some(advice)) => line(format_args!("advice: {advice}")),
-            (None, None) => line(format_args!("advice: none")),
-        }
+        line(format_args!("advice: {}", totals.advice()))
     })
 }

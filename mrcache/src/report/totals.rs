@@ -3,6 +3,7 @@
 use super::advice::Advice;
 use crate::terms::{Counters, UncachedReason};
 use monitor_core::internal::heap;
+use std::fmt::Display;
 use std::time::Duration;
 
 /// One cache's counts, and the limits under which it made them.
@@ -34,6 +35,7 @@ pub(super) struct Totals {
     monitors: Vec<&'static str>,
     /// The advice that would have saved any one cache the most registrations.
     advice: Option<Advice>,
+    for_peer: Option<&'static str>,
     /// Why memory was last found unwatchable.
     unwatchable: Option<&'static str>,
 }
@@ -74,7 +76,15 @@ impl Totals {
         &self.monitors
     }
 
-    pub(super) fn advice(&self) -> Option<Advice> {
-        self.advice
+    pub(super) fn advise_for_peer(&mut self, advice: &'static str) {
+        self.for_peer.get_or_insert(advice);
+    }
+
+    pub(super) fn advice(&self) -> &dyn Display {
+        match (&self.for_peer, &self.advice) {
+            (Some(advice), _) => advice,
+            (None, Some(advice)) => advice,
+            (None, None) => &"none",
+        }
     }
 }

@@ -20,7 +20,8 @@ static int dereg(void *context, void *key) {
 void peer_open(const struct pins *given) {
     mrcache_registrar_t registrar = {.struct_size = sizeof registrar, .reg = reg, .dereg = dereg};
     pins = given;
-    MUST(mrcache_open(&registrar, NULL, &cache));
+    /* The default would take the test's ring of io_uring for one that can give advice. */
+    MUST(mrcache_open(&registrar, "monitors=memhooks", &cache));
 }
 
 struct sight peer_look(void *addr, size_t len) {
