@@ -4,7 +4,7 @@ use super::handle::Handle;
 use super::owned::{Owned, Refused};
 use crate::base::link::Tie;
 use crate::config::Config;
-use crate::engine::{AcquireOptions, Instance, join_host, release};
+use crate::engine::{AcquireOptions, Instance, Query, join_host, release};
 use crate::index::{Hold, Index};
 use crate::registrar::{Failure, Registrar};
 use crate::terms::{Access, Counters, Error, ErrorKind};
@@ -112,7 +112,7 @@ impl<R: Registrar> Cache<R> {
         if let Some(hold) = attempt.0 {
             release(hold);
         }
-        self.acquire_slowly(addr, len, access, AcquireOptions::new())
+        self.acquire_slowly(addr, len, access, &const { AcquireOptions::new() })
     }
 
     /// As [`acquire_addr`](Self::acquire_addr), with options.
@@ -125,7 +125,7 @@ impl<R: Registrar> Cache<R> {
         options: AcquireOptions,
     ) -> Result<Handle<R>, Error> {
         self.plain_hit(addr, len, access, &options)
-            .map_or_else(|| self.acquire_slowly(addr, len, access, options), Ok)
+            .map_or_else(|| self.acquire_slowly(addr, len, access, &options), Ok)
     }
 
     /// As [`acquire_with`](Self::acquire_with) if that would be a hit. Otherwise it returns `None`,
@@ -141,8 +141,8 @@ impl<R: Registrar> Cache<R> {
         if let Some(handle) = self.plain_hit(addr, len, access, &options) {
             return Ok(Some(handle));
         }
-        let query = options.query(checked(addr, len)?, access)?;
-        Ok(self.ours()?.find(&query).map(Handle::new))
+        let find = |query: &mut Query| Ok(self.ours()?.find(query).map(Handle::new));
+        Query::with(checked(addr, len)?, access, &options, find)
     }
 
     #[inline]
@@ -163,10 +163,10 @@ impl<R: Registrar> Cache<R> {
         addr: usize,
         len: usize,
         access: Access,
-        options: AcquireOptions,
+        options: &AcquireOptions,
     ) -> Result<Handle<R>, Error> {
-        let query = options.query(checked(addr, len)?, access)?;
-        self.ours()?.acquire(&query).map(Handle::new)
+        let acquire = |query: &mut Query| self.ours()?.acquire(query).map(Handle::new);
+        Query::with(checked(addr, len)?, access, options, acquire)
     }
 
     /// Retires this cache's entries that overlap `range`, for a change that no monitor can see.
@@ -250,7 +250,7 @@ impl<R: Registrar> fmt::Debug for Cache<R> {
 }
 
 /// The range of a request, which can also be rounded up to a page without wrapping.
-#[inline]
+#[inline(always)]
 fn checked(addr: usize, len: usize) -> Result<AddrRange, Error> {
     let range = AddrRange::new(addr, len)
         .filter(|range| range.end().checked_add(page_size() - 1).is_some());

@@ -104,6 +104,17 @@ impl Numbers {
         let start = NonNull::new(start as *mut u64).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self(NonNull::slice_from_raw_parts(start, len)))
     }
+
+    /// Has the processor start to fetch a number, where it has a way to be asked.
+    #[inline]
+    pub(crate) fn prefetch(&self, _at: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, which takes any address and reads nothing.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.as_ptr().wrapping_add(_at).cast());
+        }
+    }
 }
 
 impl Deref for Numbers {

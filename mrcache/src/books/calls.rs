@@ -46,7 +46,7 @@ impl<R: Registrar> Backend for R {
         // SAFETY: the caller's promise, and `register` stored a key of this type.
         let key: &R::Key = unsafe { entry.key().get() };
         Failure::catch(|| {
-            Registrar::retired(self, key, &Profile::of(entry).request());
+            Registrar::retired(self, key, &Profile::of(entry).request().without_loans());
             Ok(())
         })
     }
@@ -80,15 +80,17 @@ impl Draft {
         self.0
     }
 
+    pub(crate) fn request(&self) -> Request {
+        Profile::of(self.0.entry()).request()
+    }
+
     /// Calls the registrar of the entry's books.
     #[inline]
-    pub(crate) fn register(
-        self,
-        backend: &dyn Backend,
-        request: &Request,
-    ) -> Result<Registered, (Self, Failure)> {
-        // SAFETY: nobody looks at a placeholder's key, and there is one draft of it.
-        match unsafe { backend.register(self.0.entry(), request) } {
+    pub(crate) fn register(self, backend: &dyn Backend) -> Result<Registered, (Self, Failure)> {
+        let entry = self.0.entry();
+        // SAFETY: nobody looks at a placeholder's key, and there is one draft of it. The entry is
+        // held, so its request stays.
+        match unsafe { backend.register(entry, &*Profile::of(entry).request_in_place()) } {
             Ok(()) => Ok(Registered(self.0)),
             Err(failure) => Err((self, failure)),
         }
@@ -98,6 +100,11 @@ impl Draft {
 impl Registered {
     pub(super) fn entry(&self) -> &'static Entry {
         self.0.entry()
+    }
+
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        Profile::of(self.entry()).is_on_device()
     }
 
     /// Lets hits have the entry, unless an event has spoiled it.

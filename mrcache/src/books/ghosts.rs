@@ -44,11 +44,21 @@ impl Ghosts {
     }
 
     #[inline]
+    pub(super) fn prefetch(&self, fingerprint: u64) {
+        self.0.as_ref().inspect(|words| words.prefetch(first_word(fingerprint, words)));
+    }
+
+    #[inline]
     fn bucket(&mut self, fingerprint: u64) -> Option<&mut [u64]> {
         let words = self.0.as_mut()?;
-        let first = (fingerprint as usize).wrapping_mul(WAYS) & (words.len() - 1);
+        let first = first_word(fingerprint, words);
         words.get_mut(first..first + WAYS)
     }
+}
+
+#[inline]
+fn first_word(fingerprint: u64, words: &[u64]) -> usize {
+    (fingerprint as usize).wrapping_mul(WAYS) & (words.len() - 1)
 }
 
 #[inline]

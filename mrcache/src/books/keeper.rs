@@ -64,6 +64,12 @@ impl Keeper {
         }
     }
 
+    /// Starts to fetch what [`admit`](Self::admit) will read for a request in host memory.
+    #[inline]
+    pub(super) fn expect(&self, fingerprint: u64) {
+        self.queues[0].expect(fingerprint);
+    }
+
     /// Takes in a placeholder. If there is no room for it, it is spared until its release.
     #[inline]
     pub(super) fn admit(

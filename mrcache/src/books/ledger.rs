@@ -12,11 +12,12 @@ use super::record::{Entries, Home};
 use crate::base::barrier;
 use crate::index::{Entry, Hold, Index, Offer, Queued, Sighting, Surveyor, Warmth, Writer};
 use crate::registrar::Request;
-use crate::terms::{AccessSet, Counters, Uncached, UncachedReason};
+use crate::terms::{Access, AccessSet, Counters, Uncached, UncachedReason};
 use crate::watch::Check;
+use monitor_core::AddrRange;
 use monitor_core::internal::event_readers;
-use std::io;
 use std::sync::Arc;
+use std::{io, mem};
 
 const BEYOND_LIMITS: Uncached = UncachedReason::OverLimit.because(
     "the request alone exceeds max_bytes or max_entries, so it is shared only while it is held",
@@ -105,8 +106,10 @@ impl Books {
         self.counters.pinned_bytes
     }
 
-    pub(crate) fn count_miss(&mut self) {
-        self.counters.misses += 1;
+    /// Counts a request as one miss, however many times it goes to the registrar.
+    #[inline]
+    pub(crate) fn count_miss(&mut self, is_counted: &mut bool) {
+        self.counters.misses += u64::from(!mem::replace(is_counted, true));
     }
 
     pub(crate) fn count_uncached(&mut self, why: Uncached) {
@@ -127,7 +130,13 @@ impl Books {
 impl Books {
     /// Decides what to register. It merges only where nothing has to be evicted for that.
     #[inline]
-    pub(crate) fn plan(&mut self, wish: &Wish, may_widen: bool) -> Result<Plan, Obstacle> {
+    pub(crate) fn plan(
+        &mut self,
+        wish: &Wish<'_>,
+        may_widen: bool,
+        plan: &mut Plan,
+    ) -> Result<(), Obstacle> {
+        self.keeper.expect(wish.fingerprint());
         let budget = self.keeper.budget();
         let has_room = |len: usize, replaced: usize| {
             budget.could_keep(budget.cost_of(len, wish.is_exempt))
@@ -135,8 +144,8 @@ impl Books {
                     != Some(Aim::Bytes)
         };
         loop {
-            match self.planner.plan(wish, may_widen, has_room) {
-                Ok(plan) => return Ok(plan),
+            match self.planner.plan(wish, may_widen, has_room, plan) {
+                Ok(()) => return Ok(()),
                 Err(rival)
                     if rival.state().is_placeholder() && Errand::of(rival).is_this_threads() =>
                 {
@@ -155,11 +164,11 @@ impl Books {
     pub(crate) fn begin(
         &mut self,
         home: Home,
-        wish: &Wish,
+        wish: &Wish<'_>,
         plan: &Plan,
     ) -> io::Result<Option<Draft>> {
-        let request = plan.request(wish);
-        let entry = self.new_entry(home, &request, wish.check, self.keeper.warmth())?;
+        let entry =
+            self.new_entry(home, wish.request, plan.extent(), wish.check, self.keeper.warmth())?;
         let published = self.index.publish(&mut self.writer, entry, plan.merged());
         if !matches!(published, Ok(true)) {
             self.unpin(entry);
@@ -168,7 +177,7 @@ impl Books {
         }
         Credit::of(entry).begin(wish);
         self.to_sweep += usize::from(wish.check.needs_sweeps());
-        let cost = self.budget().cost_of(request.range().len(), wish.is_exempt);
+        let cost = self.budget().cost_of(plan.extent().0.len(), wish.is_exempt);
         self.budget().price(entry, cost);
         if !self.budget().could_keep(cost) {
             Profile::of(entry).set_uncached(BEYOND_LIMITS);
@@ -179,28 +188,34 @@ impl Books {
     }
 
     /// A placeholder that stays out of the table.
-    pub(crate) fn begin_alone(&mut self, home: Home, request: &Request) -> io::Result<Draft> {
-        self.new_entry(home, request, Check::default(), Warmth::Frozen).map(Draft::new)
+    pub(crate) fn begin_alone(
+        &mut self,
+        home: Home,
+        request: &Request,
+        range: AddrRange,
+    ) -> io::Result<Draft> {
+        self.new_entry(home, request, (range, request.access()), Check::default(), Warmth::Frozen)
+            .map(Draft::new)
     }
 
-    #[inline]
+    #[inline(always)]
     fn new_entry(
         &mut self,
         home: Home,
         request: &Request,
+        (range, access): (AddrRange, Access),
         check: Check,
         warmth: Warmth,
     ) -> io::Result<&'static Entry> {
-        let (entry, served) = (self.entries.take(home)?, self.planner.served_by(request.access()));
-        Profile::of(entry).begin(request, check, served);
+        let (entry, served) = (self.entries.take(home)?, self.planner.served_by(access));
+        Profile::of(entry).begin(request, (range, access), check, served);
         Errand::of(entry).begin();
-        let plain = if request.identity() == [0; 4] { served } else { AccessSet::default() };
+        let plain = if request.is_plain() { served } else { AccessSet::default() };
         let needs_care = !check.is_quick() || !barrier::is_asymmetric();
-        entry.begin(Offer { range: request.range(), plain, warmth, needs_care });
+        entry.begin(Offer { range, plain, warmth, needs_care });
         self.surveyor.entry_begins(entry);
         self.counters.registrations += 1;
-        self.counters.pinned_bytes =
-            self.counters.pinned_bytes.wrapping_add(request.range().len() as u64);
+        self.counters.pinned_bytes = self.counters.pinned_bytes.wrapping_add(range.len() as u64);
         Ok(entry)
     }
 
@@ -211,10 +226,18 @@ impl Books {
     }
 
     /// Retires the entries that a new live one replaces. `None` stands for one that has failed.
-    pub(crate) fn absorb(&mut self, wish: &Wish, plan: &Plan, new: Option<&Hold>) {
-        let (index, range) = (self.index, plan.request(wish).range());
-        self.planner.absorb(wish, plan, new.map(Hold::entry), |old| _ = index.retire(old, range));
-        self.counters.merges += u64::from(new.is_some() && range != wish.request.range());
+    pub(crate) fn absorb(&mut self, wish: &Wish<'_>, plan: &Plan, new: Option<&Hold>) {
+        let (index, (range, _)) = (self.index, plan.extent());
+        let retire = |old: &'static Entry| _ = new.is_some() && index.retire(old, range);
+        self.planner.absorb(wish, plan, new.map(Hold::entry), retire);
+        self.counters.merges += u64::from(new.is_some() && range != wish.range);
+    }
+
+    /// Retires the entries that a plan would replace, because there is no room for both.
+    #[cold]
+    pub(crate) fn make_way(&mut self, wish: &Wish<'_>, plan: &Plan) {
+        let (index, (range, _)) = (self.index, plan.extent());
+        self.planner.absorb(wish, plan, None, |old| _ = index.retire(old, range));
     }
 
     /// Keeps a registration for its one request. `is_listed` says that it came from `begin`.

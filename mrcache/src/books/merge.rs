@@ -23,21 +23,21 @@ use std::ptr;
 const CONSIDERED: usize = 16;
 
 /// A request on its way into the cache.
-pub(crate) struct Wish {
-    /// Rounded as the registrar is to get it.
-    pub(crate) request: Request,
-    /// The caller's own bytes.
-    pub(crate) asked: AddrRange,
+pub(crate) struct Wish<'a> {
+    /// It has the caller's own bytes.
+    pub(crate) request: &'a Request,
+    /// Those bytes, rounded as the registrar is to get them.
+    pub(crate) range: AddrRange,
     pub(crate) check: Check,
     /// It is device memory that the kernel does not charge to the lock limit.
     pub(crate) is_exempt: bool,
 }
 
-impl Wish {
+impl Wish<'_> {
     /// What the miss earns. A small one costs more than its bytes, because the call has a price.
     #[inline]
     fn credit(&self) -> usize {
-        let len = self.request.range().len();
+        let len = self.range.len();
         len.saturating_add(len.saturating_mul(3).min(16 << 20))
     }
 
@@ -45,7 +45,7 @@ impl Wish {
     #[inline]
     pub(super) fn fingerprint(&self) -> u64 {
         let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let first = self.request.range().start() as u64 ^ u64::from(self.request.access().bits());
+        let first = self.range.start() as u64 ^ u64::from(self.request.access().bits());
         let mixed = mix(mix(first) ^ self.request.tag());
         mixed ^ mixed >> 32
     }
@@ -55,7 +55,7 @@ impl Wish {
     fn is_kin(&self, entry: &Entry) -> bool {
         let profile = Profile::of(entry);
         profile.check() == self.check
-            && Credit::of(entry).asked.get().overlaps(self.asked)
+            && Credit::of(entry).asked.get().overlaps(self.request.range())
             && profile.request().origin().allocation() == self.request.origin().allocation()
     }
 }
@@ -74,24 +74,32 @@ pub(crate) struct Plan {
 impl Plan {
     /// Registers the request as it is.
     #[inline]
-    pub(super) fn plain(request: &Request) -> Self {
-        Self { range: request.range(), access: request.access(), merged: [None; 2], replaces: 0 }
+    pub(crate) fn plain(wish: &Wish<'_>) -> Self {
+        Self { range: wish.range, access: wish.request.access(), merged: [None; 2], replaces: 0 }
     }
 
+    /// The bytes and the rights.
     #[inline]
-    pub(crate) fn request(&self, wish: &Wish) -> Request {
-        wish.request.with_range(self.range).with_access(self.access)
+    pub(super) fn extent(&self) -> (AddrRange, Access) {
+        (self.range, self.access)
     }
 
     /// Whether it has more bytes or rights than were wished for.
     #[inline]
-    pub(crate) fn is_wider_than(&self, wish: &Wish) -> bool {
-        self.range != wish.request.range() || self.access != wish.request.access()
+    pub(crate) fn is_wider_than(&self, wish: &Wish<'_>) -> bool {
+        self.range != wish.range || self.access != wish.request.access()
     }
 
+    /// Whether there may be entries that it makes needless.
     #[inline]
-    pub(crate) fn replaces_entries(&self) -> bool {
-        self.replaces > 0
+    pub(crate) fn may_replace(&self, wish: &Wish<'_>) -> bool {
+        self.replaces > 0 || self.is_wider_than(wish)
+    }
+
+    /// Whether it rests on entries that must still be live when it is published.
+    #[inline]
+    pub(crate) fn is_merge(&self) -> bool {
+        self.merged[0].is_some()
     }
 
     pub(super) fn merged(&self) -> [Option<&'static Entry>; 2] {
@@ -111,8 +119,8 @@ pub(super) struct Credit {
 
 impl Credit {
     #[inline]
-    pub(super) fn begin(&self, wish: &Wish) {
-        self.asked.set(wish.asked);
+    pub(super) fn begin(&self, wish: &Wish<'_>) {
+        self.asked.set(wish.request.range());
         self.bytes.set(wish.credit());
     }
 }
@@ -159,26 +167,26 @@ impl Planner {
     #[inline]
     pub(super) fn plan(
         &mut self,
-        wish: &Wish,
+        wish: &Wish<'_>,
         may_widen: bool,
         has_room: impl Fn(usize, usize) -> bool,
-    ) -> Result<Plan, &'static Entry> {
-        if self.table.is_clear(wish.request.range(), |entry| entry.state().can_retire()) {
-            return Ok(Plan::plain(&wish.request));
+        plan: &mut Plan,
+    ) -> Result<(), &'static Entry> {
+        *plan = Plan::plain(wish);
+        if !self.table.is_clear(wish.range, |entry| entry.state().can_retire()) {
+            let around = self.look_around(wish);
+            around.rival.map_or(Ok(()), Err)?;
+            plan.replaces = around.replaced;
+            if may_widen {
+                *plan = self.widest(*plan, &around, has_room);
+            }
         }
-        let around = self.look_around(wish);
-        let plain = Plan { replaces: around.replaced, ..Plan::plain(&wish.request) };
-        match around.rival {
-            Some(rival) => Err(rival),
-            None if may_widen => Ok(self.widest(plain, &around, has_room)),
-            None => Ok(plain),
-        }
+        Ok(())
     }
 
     #[inline(never)]
-    fn look_around(&mut self, wish: &Wish) -> Surroundings {
-        let (own, access, identity) =
-            (wish.request.range(), wish.request.access(), wish.request.identity());
+    fn look_around(&mut self, wish: &Wish<'_>) -> Surroundings {
+        let (own, access, identity) = (wish.range, wish.request.access(), wish.request.identity());
         let (served, rights_nest) = (self.served_by(access), self.rights_nest);
         let (mut around, mut count) =
             (Surroundings { credit: wish.credit(), ..Default::default() }, 0);
@@ -188,7 +196,7 @@ impl Planner {
                 return;
             }
             let theirs = profile.request();
-            if range.contains(wish.asked)
+            if range.contains(wish.request.range())
                 && profile.serves(access, &identity)
                 && theirs.location() == wish.request.location()
             {
@@ -257,16 +265,16 @@ impl Planner {
     }
 
     /// Gives `retire` each live entry that `new` replaces, and gives `new` what is left of their
-    /// credit. If the plan has failed, `new` is `None` and the credit is simply spent, so that the
-    /// next miss does not try the same.
+    /// credit. Without a `new` the credit is simply spent, so that the next miss does not try
+    /// a plan that has failed.
     pub(super) fn absorb(
         &mut self,
-        wish: &Wish,
+        wish: &Wish<'_>,
         plan: &Plan,
         new: Option<&'static Entry>,
         mut retire: impl FnMut(&'static Entry),
     ) {
-        let (mut asked, mut credit) = (wish.asked, wish.credit());
+        let (mut asked, mut credit) = (wish.request.range(), wish.credit());
         let (served, identity) = (self.served_by(plan.access), wish.request.identity());
         self.walk(plan.range, |old| {
             if old.state().is_live()
@@ -277,11 +285,11 @@ impl Planner {
             {
                 asked = asked.hull(Credit::of(old).asked.get());
                 credit = credit.saturating_add(Credit::of(old).bytes.take());
-                new.inspect(|_| retire(old));
+                retire(old);
             }
         });
         if let Some(new) = new {
-            let spent = if plan.range == wish.request.range() { 0 } else { plan.range.len() };
+            let spent = if plan.range == wish.range { 0 } else { plan.range.len() };
             Credit::of(new).asked.set(asked);
             Credit::of(new).bytes.set(credit.saturating_sub(spent));
         }

@@ -9,10 +9,10 @@ use crate::watch::Check;
 use monitor_core::AddrRange;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 pub(crate) struct Profile {
-    served: AtomicU16,
+    served: AtomicU32,
     identity: [AtomicU64; 4],
     check: Cell<Check>,
     uncached: Cell<Option<Uncached>>,
@@ -28,13 +28,26 @@ impl Default for Profile {
 }
 
 impl Profile {
-    #[inline]
-    pub(super) fn begin(&self, request: &Request, check: Check, served: AccessSet) {
+    /// The registrar is to be asked for `request`, with `range` and `access` in place of its own.
+    #[inline(always)]
+    pub(super) fn begin(
+        &self,
+        request: &Request,
+        (range, access): (AddrRange, Access),
+        check: Check,
+        served: AccessSet,
+    ) {
         self.served.store(served.bits(), Relaxed);
         self.identity.iter().zip(request.identity()).for_each(|(word, it)| word.store(it, Relaxed));
         self.check.set(check);
         self.uncached.set(None);
-        self.request.set(request.without_loans());
+        self.request.set(request.with_range(range).with_access(access));
+    }
+
+    /// The request in its place. It does not change before the entry's next life.
+    #[inline]
+    pub(super) fn request_in_place(&self) -> *const Request {
+        self.request.as_ptr()
     }
 
     pub(super) fn set_uncached(&self, why: Uncached) {

@@ -86,6 +86,12 @@ impl Replacement {
         self.now < self.steady_until
     }
 
+    /// Starts to fetch the ghost of a request.
+    #[inline]
+    pub(super) fn expect(&self, fingerprint: u64) {
+        self.ghosts.prefetch(fingerprint);
+    }
+
     /// Decides where a new entry belongs. `fingerprint` stands for the request that made it.
     #[inline]
     pub(super) fn arrive(&mut self, entry: &Entry, fingerprint: u64, surveyor: &mut Surveyor) {
@@ -152,6 +158,7 @@ impl Replacement {
         let (standing, kept) = (Standing::of(entry), self.len());
         self.ghosts.remember(standing.fingerprint.get(), standing.used_after.get(), self.now, kept);
         self.steady_until = self.now + LULL;
+        self.probation.first().inspect(|next| self.expect(Standing::of(next).fingerprint.get()));
     }
 
     /// Demotes the main queue's oldest entry if it has not been used since `time`.

@@ -8,6 +8,7 @@ use crate::books::{Part, Profile};
 use crate::index::{Entry, Hold, OwnSeat};
 use crate::terms::{Uncached, UncachedReason};
 use crate::watch::{Monitors, Verdict};
+use monitor_core::MemoryKind;
 
 const REQUESTED: Uncached =
     UncachedReason::Requested.because("the caller asked for an uncached registration");
@@ -50,17 +51,20 @@ impl<'a> Finder<'a> {
         if query.is_uncached {
             return Err(Some(REQUESTED));
         }
-        if query.extras.dmabuf.is_some_and(|dmabuf| !dmabuf.is_unique()) {
+        if !query.request.has_own_identity() {
             return Err(Some(NAMELESS));
         }
-        let identity = query.extras.identity();
-        let is_plain = identity == [0; 4];
+        let (identity, access) = (query.request.identity(), query.request.access());
+        let is_plain = query.request.is_plain();
         let suits = |entry: &Entry| match is_plain {
-            true => entry.serves_plain(query.access),
-            false => Profile::of(entry).serves(query.access, &identity),
+            true => entry.serves_plain(access),
+            false => Profile::of(entry).serves(access, &identity),
         };
         self.accept(
-            self.store.index().hold(self.seat, query.range, suits, release).ok_or(None)?,
+            self.store
+                .index()
+                .hold(self.seat, query.request.range(), suits, release)
+                .ok_or(None)?,
             query,
         )
     }
@@ -70,7 +74,7 @@ impl<'a> Finder<'a> {
     #[inline]
     pub(super) fn accept(&self, hold: Hold, query: &Query) -> Result<Hold, Option<Uncached>> {
         let entry = hold.entry();
-        let is_as_stated = |kind: monitor_core::MemoryKind| {
+        let is_as_stated = |kind: MemoryKind| {
             kind.is_host() || kind == Profile::of(entry).request().location().kind
         };
         let confirmed = self.confirm(entry, query);
@@ -95,7 +99,11 @@ impl<'a> Finder<'a> {
             return Ok(());
         }
         let profile = Profile::of(entry);
-        match self.monitors.confirm(profile.check(), profile.request().origin(), query.range) {
+        match self.monitors.confirm(
+            profile.check(),
+            profile.request().origin(),
+            query.request.range(),
+        ) {
             Verdict::Fresh => {}
             Verdict::Stale => self.store.retire(entry),
             Verdict::Unknown(why) => return Err(why),

@@ -2,9 +2,10 @@
 
 use super::background::Background;
 use super::hit::Finder;
-use super::miss::Registry;
+use super::miss::miss;
 use super::options::Query;
 use super::process::{reclaim, take_store};
+use super::registry::Registry;
 use super::store::{Stage, Store, Subscriber};
 use super::work::Work;
 use crate::base::barrier;
@@ -57,7 +58,7 @@ impl Instance {
         };
         store.open(terms, config.unpins_at_fork());
 
-        let registry = Registry::new(backend, config, is_inherited);
+        let registry = Registry::new(backend, device, is_inherited);
         let mut instance = Box::write(
             room,
             Self {
@@ -115,9 +116,9 @@ impl Instance {
 
     /// Such a hit, or a miss.
     #[inline]
-    pub(crate) fn acquire(&self, query: &Query) -> Result<Hold, Error> {
+    pub(crate) fn acquire(&self, query: &mut Query) -> Result<Hold, Error> {
         let finder = self.finder();
-        finder.find(query).or_else(|uncached| self.registry.miss(finder, query, uncached))
+        finder.find(query).or_else(|uncached| miss(&self.registry, finder, query, uncached))
     }
 
     /// Safe inside an allocator or a signal handler.

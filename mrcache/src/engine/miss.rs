@@ -4,27 +4,23 @@
 //! it. The wait is bounded, so it cannot close a cycle with a lock that the other's registrar wants.
 
 use super::hit::Finder;
-use super::host::renew_exit_handler;
-use super::neighbours::ask_for_room;
 use super::options::Query;
+use super::placement::{Placement, place};
+use super::registry::Registry;
 use super::release::release;
 use super::relief::Relief;
 use super::shapes::shapes;
 use super::store::Store;
 use super::work::Work;
-use crate::base::time::{now, timed, wait_until};
-use crate::books::{Backend, Books, Draft, Obstacle, Part, Plan, Profile, Registered, Wish};
-use crate::config::Config;
+use crate::base::time::{now, wait_until};
+use crate::books::{Part, Plan, Profile, Registered, Wish};
 use crate::index::Hold;
-use crate::registrar::{Capabilities, Failure, Request, note_device_registration};
+use crate::registrar::Failure;
 use crate::terms::{Error, ErrorKind, Uncached, UncachedReason};
 use crate::watch::{Check, Place};
-use monitor_core::AddrRange;
 use monitor_core::internal::heap;
+use monitor_core::{AddrRange, MemoryKind};
 use std::mem;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// A miss waits for other threads' registrations for a second, and one more for each GiB that they
@@ -32,85 +28,44 @@ use std::time::Duration;
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// It gives up on sharing after this many of them have come to nothing.
 const MOST_RIVALS: u32 = 8;
-/// So many of a cache's first registrations are timed exactly, and the rest by the coarse clock.
-const TIMED_EXACTLY: u32 = 1024;
 
-const TOO_DEEP: Uncached = UncachedReason::OverLimit.because(
-    "the cache is at its limit, and cannot evict from so deep inside its registrar's callbacks",
-);
-const NO_TABLE: Uncached =
-    UncachedReason::OverLimit.because("there is no memory for the cache's table");
 const RIVAL: Uncached =
     UncachedReason::Raced.because("another registration of the same pages did not finish in time");
 const SPOILED: Uncached =
     UncachedReason::Raced.because("an event arrived while the pages were being registered");
 
-/// What a cache's misses need to know of its registrar.
-pub(super) struct Registry {
-    backend: Arc<dyn Backend>,
-    device: Capabilities,
-    /// Whether `monitors` is `none`, under which not even a dma-buf is kept.
-    keeps_nothing: bool,
-    /// How many registrations have been timed exactly.
-    timed: AtomicU32,
-}
-
-impl Registry {
-    /// A forked child adds no exit handler, as it may have inherited their lock.
-    pub(super) fn new(backend: Arc<dyn Backend>, config: &Config, is_inherited: bool) -> Self {
-        let (device, keeps_nothing) = (config.declared(), config.monitors().is_none());
-        Self { backend, device, keeps_nothing, timed: u32::from(is_inherited).into() }
+/// Registers a request, for itself alone if there is already a reason in `uncached`.
+#[inline]
+pub(super) fn miss(
+    registry: &Registry,
+    finder: Finder<'_>,
+    query: &mut Query,
+    uncached: Option<Uncached>,
+) -> Result<Hold, Error> {
+    let (asked, largest) = (query.request.range(), registry.device().largest());
+    if asked.len() > largest {
+        let text = format_args!(
+            "the device registers at most {largest} bytes at once; ask for smaller parts"
+        );
+        return Err(Error::new(ErrorKind::TooLarge, heap::text(text)).on(asked));
     }
-
-    /// Registers the request, for itself alone if there is already a reason in `uncached`.
-    #[inline]
-    pub(super) fn miss(
-        &self,
-        finder: Finder<'_>,
-        query: &Query,
-        uncached: Option<Uncached>,
-    ) -> Result<Hold, Error> {
-        let (asked, largest) = (query.range, self.device.largest());
-        if asked.len() > largest {
-            let text = format_args!(
-                "the device registers at most {largest} bytes at once; ask for smaller parts"
-            );
-            return Err(Error::new(ErrorKind::TooLarge, heap::text(text)).on(asked));
-        }
-        let place = finder.monitors().locate(asked, query.kind)?;
-        let request = Request::new(asked, query.access)
-            .with_origin(*place.origin())
-            .with_extras(query.extras);
-        tracing::debug!(range = %asked, access = ?query.access, kind = %request.location().kind, "miss");
-        let (store, relief) = (finder.store(), Relief::default());
-        let mut miss =
-            Miss { registry: self, finder, store, query, request, relief, is_counted: false };
-        match uncached.map_or_else(|| miss.keep(&place), |why| Err(Setback::Uncached(why))) {
-            Ok(hold) => Ok(hold),
-            Err(setback) => miss.fall_back(setback),
-        }
+    let located = finder.monitors().locate(asked, query.kind);
+    let place = match located {
+        Ok(ref place) => place,
+        Err(error) => return Err(error),
+    };
+    let kind = place.origin().location().kind;
+    if kind != MemoryKind::Host {
+        query.request = query.request.with_origin(*place.origin());
     }
-
-    /// Whether the kernel charges a registration of this memory to the lock limit.
-    #[inline]
-    fn is_locked(&self, request: &Request) -> bool {
-        request.origin().device().is_none() || self.backend.locks_device_memory()
+    tracing::debug!(range = %asked, access = ?query.request.access(), %kind, "miss");
+    let (store, relief) = (finder.store(), Relief::default());
+    let mut miss =
+        Miss { registry, finder, store, query, relief, is_counted: false, uncached, refusal: None };
+    match miss.keep(place) {
+        Some(hold) => Ok(hold),
+        None => miss.fall_back(),
     }
-}
-
-/// Why a request has not got an entry in the table.
-enum Setback {
-    Uncached(Uncached),
-    /// The registrar has refused this request.
-    Refused(Failure, AddrRange),
-    /// There is no memory even for an uncached registration.
-    Error(Error),
-}
-
-/// What came of looking for a place in the table.
-enum Placement {
-    Placed(Draft, Plan),
-    Rival(Hold),
 }
 
 struct Miss<'a> {
@@ -118,71 +73,81 @@ struct Miss<'a> {
     finder: Finder<'a>,
     store: &'static Store,
     query: &'a Query,
-    /// For the caller's own bytes.
-    request: Request,
     relief: Relief,
     is_counted: bool,
+    /// Why the request must be served uncached, once that is known.
+    uncached: Option<Uncached>,
+    /// The registrar's latest refusal, and of which bytes.
+    refusal: Option<(Failure, AddrRange)>,
 }
 
 impl Miss<'_> {
-    /// Gets the request an entry in the table.
+    /// Gets the request an entry in the table, or else notes why not.
     #[inline]
-    fn keep(&mut self, place: &Place) -> Result<Hold, Setback> {
-        let (asked, is_dmabuf) = (self.query.range, self.request.has_dmabuf());
-        let mut outcome = Err(Setback::Uncached(NO_TABLE));
-        for range in shapes(asked, !is_dmabuf, self.registry.device, |range| place.clip(range)) {
-            let (check, upheavals) = self.watch(place, range).map_err(Setback::Uncached)?;
-            let request = self.request.with_range(range);
-            let wish =
-                Wish { request, asked, check, is_exempt: !self.registry.is_locked(&request) };
-            outcome = self.keep_shape(&wish, upheavals);
-            if !matches!(outcome, Err(Setback::Refused(..))) {
+    fn keep(&mut self, place: &Place) -> Option<Hold> {
+        let request = &self.query.request;
+        for range in shapes(request.range(), !request.has_dmabuf(), self.registry.device(), |it| {
+            place.clip(it)
+        }) {
+            if self.uncached.is_some() {
                 break;
             }
+            let (check, upheavals) = self.watch(place, range)?;
+            let wish = Wish { request, range, check, is_exempt: !self.registry.is_locked(request) };
+            if let Some(hold) = self.keep_shape(&wish, upheavals) {
+                return Some(hold);
+            }
         }
-        outcome
+        None
     }
 
     /// Has the pages watched. Returns what a hit must check, and the store's upheavals till then.
     #[inline]
-    fn watch(&self, place: &Place, range: AddrRange) -> Result<(Check, u64), Uncached> {
-        let mut may_repeat = true;
+    fn watch(&mut self, place: &Place, range: AddrRange) -> Option<(Check, u64)> {
+        let (monitors, mut may_repeat) = (self.finder.monitors(), true);
         loop {
             let upheavals = self.store.upheavals();
-            let watched = match self.finder.monitors().watch(place, place.clip(range.to_pages())) {
-                // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
-                Err(_) if self.request.has_dmabuf() && !self.registry.keeps_nothing => {
-                    Ok(Check::default())
-                }
-                watched => watched,
-            };
+            let watched = monitors.watch(place, place.clip(range.to_pages()));
             // If the count has moved, most likely the watch found something amiss, and mended it.
-            if upheavals == self.store.upheavals() || !mem::take(&mut may_repeat) {
-                return watched.map(|check| (check, upheavals));
+            if upheavals != self.store.upheavals() && mem::take(&mut may_repeat) {
+                continue;
+            }
+            match watched {
+                Ok(check) => return Some((check, upheavals)),
+                // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
+                Err(_) if self.query.request.has_dmabuf() && !monitors.are_off() => {
+                    return Some((Check::default(), upheavals));
+                }
+                Err(why) => return self.give_up(why),
             }
         }
     }
 
     #[inline]
-    fn keep_shape(&mut self, wish: &Wish, upheavals: u64) -> Result<Hold, Setback> {
+    fn keep_shape(&mut self, wish: &Wish<'_>, upheavals: u64) -> Option<Hold> {
         let (mut may_widen, mut rivals, mut deadline) = (true, 0..MOST_RIVALS, None);
+        let mut plan = Plan::plain(wish);
         loop {
-            let (draft, plan) = match self.place(wish, may_widen).map_err(Setback::Uncached)? {
-                Placement::Placed(draft, plan) => (draft, plan),
+            let draft = match place(self.store, wish, &mut plan, may_widen, &mut self.is_counted) {
+                Placement::Placed(draft) => draft,
+                Placement::Denied(why) => return self.give_up(*why),
                 Placement::Rival(rival) => match self.share(rival, &mut deadline) {
-                    Ok(hold) => return Ok(hold),
+                    Ok(hold) => return Some(hold),
                     Err(None) if rivals.next().is_some() => continue,
-                    Err(why) => return Err(Setback::Uncached(why.unwrap_or(RIVAL))),
+                    Err(why) => return self.give_up(why.unwrap_or(RIVAL)),
                 },
             };
+            // Nothing is evicted for the sake of more than was wished for.
             let is_wider = plan.is_wider_than(wish);
-            match self.register(draft, &plan.request(wish), !is_wider) {
-                Ok(registered) => return Ok(self.conclude(registered, wish, &plan, upheavals)),
+            match self.registry.register(self.store, draft, (!is_wider).then_some(&mut self.relief))
+            {
+                Ok(registered) => return Some(self.conclude(registered, wish, &plan, upheavals)),
                 Err((draft, failure)) => {
+                    self.refusal = Some((failure, wish.range));
                     let mut desk = self.store.lock();
                     desk.abandon(draft, true);
                     if !is_wider {
-                        return Err(Setback::Refused(failure, wish.request.range()));
+                        return None;
                     }
                     desk.absorb(wish, &plan, None);
                     may_widen = false;
@@ -191,47 +156,10 @@ impl Miss<'_> {
         }
     }
 
-    /// Pays a share of the backlog, makes room, and publishes a placeholder.
-    #[inline(never)]
-    fn place(&mut self, wish: &Wish, mut may_widen: bool) -> Result<Placement, Uncached> {
-        let (mut work, mut may_evict) = (Work::on(self.store), true);
-        work.pay_share();
-        let placement = loop {
-            let plan = match work.desk().plan(wish, may_widen) {
-                Ok(plan) => plan,
-                Err(Obstacle::Rival(rival)) => break Ok(Placement::Rival(rival)),
-                Err(Obstacle::Itself) => break Err(RIVAL),
-            };
-            let (budget, len) = (work.desk().budget(), wish.request.range().len());
-            let cost = budget.cost_of(len, wish.is_exempt);
-            let lack = |books: &Books| books.budget().lack(1, cost);
-            // An entry that replaces others makes its own room, and one that could never be kept
-            // needs none. Neither counts against the limits until its release.
-            if budget.lack(1, cost).is_some() && mem::take(&mut may_evict) {
-                let (could_keep, is_crowded_out) =
-                    (budget.could_keep(cost), budget.is_crowded_out(cost));
-                if work.is_too_deep() {
-                    break Err(TOO_DEEP);
-                }
-                if could_keep && !plan.replaces_entries() {
-                    if is_crowded_out {
-                        work.unlocked(|| ask_for_room(self.store, cost));
-                    }
-                    work.make_room(len, lack);
-                    continue;
-                }
-            }
-            match work.desk().begin(self.store, wish, &plan) {
-                Ok(Some(draft)) => {
-                    self.count(work.desk());
-                    break Ok(Placement::Placed(draft, plan));
-                }
-                Ok(None) => may_widen = false,
-                Err(_) => break Err(NO_TABLE),
-            }
-        };
-        work.end();
-        placement
+    #[cold]
+    fn give_up<T>(&mut self, why: Uncached) -> Option<T> {
+        self.uncached = Some(why);
+        None
     }
 
     /// Waits for another thread's registration, and takes it as a hit.
@@ -244,9 +172,8 @@ impl Miss<'_> {
         let entry = rival.entry();
         let patience =
             Duration::from_secs(1 + (entry.range().len() >> 30) as u64).min(LONGEST_WAIT);
-        let has_ended = wait_until(*deadline.get_or_insert_with(|| now() + patience), || {
-            !entry.state().is_placeholder()
-        });
+        let deadline = *deadline.get_or_insert_with(|| now() + patience);
+        let has_ended = wait_until(deadline, || !entry.state().is_placeholder());
         if entry.state().is_live() {
             return self.finder.accept(rival, self.query);
         }
@@ -256,8 +183,14 @@ impl Miss<'_> {
 
     /// Lets hits have a new registration, unless an event has got in the way.
     #[inline]
-    fn conclude(&self, registered: Registered, wish: &Wish, plan: &Plan, upheavals: u64) -> Hold {
-        if wish.is_exempt && self.registry.is_locked(&wish.request) {
+    fn conclude(
+        &self,
+        registered: Registered,
+        wish: &Wish<'_>,
+        plan: &Plan,
+        upheavals: u64,
+    ) -> Hold {
+        if wish.is_exempt && self.registry.is_locked(wish.request) {
             self.store.lock().end_exemption(&registered);
         }
         let is_watched = self.store.upheavals() == upheavals;
@@ -272,7 +205,7 @@ impl Miss<'_> {
             self.store.lock().count_uncached(why);
             tracing::debug!(range = %hold.entry().range(), %why, "served uncached");
         }
-        if plan.replaces_entries() || plan.is_wider_than(wish) {
+        if plan.may_replace(wish) {
             let mut work = Work::on(self.store);
             work.desk().absorb(wish, plan, Some(&hold));
             work.pay_share();
@@ -287,40 +220,40 @@ impl Miss<'_> {
     /// Serves a request that the cache cannot keep, or refuses it.
     #[cold]
     #[inline(never)]
-    fn fall_back(&mut self, mut setback: Setback) -> Result<Hold, Error> {
-        if let Setback::Uncached(why) = setback {
-            for range in shapes(self.query.range, false, self.registry.device, |range| range) {
-                match self.register_alone(&self.request.with_range(range), why) {
-                    Ok(hold) => return Ok(hold),
-                    Err(latest) => setback = latest,
+    fn fall_back(&mut self) -> Result<Hold, Error> {
+        let request = &self.query.request;
+        if let Some(why) = self.uncached {
+            for range in shapes(request.range(), false, self.registry.device(), |range| range) {
+                if let Some(hold) = self.register_alone(range, why)? {
+                    return Ok(hold);
                 }
             }
         }
-        let error = match setback {
-            Setback::Refused(failure, range) => failure
-                .explain(&self.request.with_range(range), self.registry.is_locked(&self.request)),
-            Setback::Error(error) => error,
-            Setback::Uncached(why) => Error::new(ErrorKind::RegistrarFailed, why.detail()),
-        };
-        let error = error.on(self.query.range);
+        // The last shape is always the caller's own bytes, so there has been a refusal.
+        let (failure, range) =
+            self.refusal.take().unwrap_or((heap::NoMemory.into(), request.range()));
+        let error = failure.explain(&request.with_range(range), self.registry.is_locked(request));
+        let error = error.on(request.range());
         tracing::debug!(%error, "refused");
         Err(error)
     }
 
-    fn register_alone(&mut self, request: &Request, why: Uncached) -> Result<Hold, Setback> {
-        let mut work = Work::on(self.store);
+    /// `None` means that the registrar has refused.
+    fn register_alone(&mut self, range: AddrRange, why: Uncached) -> Result<Option<Hold>, Error> {
+        let (mut work, request) = (Work::on(self.store), &self.query.request);
         work.pay_share();
-        self.count(work.desk());
-        let draft = work.desk().begin_alone(self.store, request);
+        work.desk().count_miss(&mut self.is_counted);
+        let draft = work.desk().begin_alone(self.store, request, range);
         work.end();
-        let draft = draft.map_err(|cause| {
-            Setback::Error(Error::system("there is no memory for an entry", &cause))
-        })?;
-        match self.register(draft, request, true) {
-            Ok(registered) => Ok(self.serve_uncached(registered, false, why)),
+        let no_memory =
+            |cause| Error::system("there is no memory for an entry", &cause).on(request.range());
+        match self.registry.register(self.store, draft.map_err(no_memory)?, Some(&mut self.relief))
+        {
+            Ok(registered) => Ok(Some(self.serve_uncached(registered, false, why))),
             Err((draft, failure)) => {
                 self.store.lock().abandon(draft, false);
-                Err(Setback::Refused(failure, request.range()))
+                self.refusal = Some((failure, range));
+                Ok(None)
             }
         }
     }
@@ -331,49 +264,5 @@ impl Miss<'_> {
         crate::report::note_uncached(why);
         tracing::debug!(range = %hold.entry().range(), %why, "served uncached");
         hold
-    }
-
-    /// Calls the registrar. If it has run out and we `insist`, unpins other memory and retries.
-    #[inline(always)]
-    fn register(
-        &mut self,
-        mut draft: Draft,
-        request: &Request,
-        insist: bool,
-    ) -> Result<Registered, (Draft, Failure)> {
-        let Registry { backend, timed: count, .. } = self.registry;
-        loop {
-            let unpins = self.store.commons().unpins();
-            let number = (count.load(Relaxed) < TIMED_EXACTLY).then(|| count.fetch_add(1, Relaxed));
-            let (outcome, time) = timed(number.is_some(), || draft.register(&**backend, request));
-            self.store.count_registering(time);
-            if number == Some(0) {
-                renew_exit_handler(); // Many registrars set themselves up on their first call.
-            }
-            let failure;
-            (draft, failure) = match outcome {
-                Ok(registered) => {
-                    request.origin().device().inspect(|_| note_device_registration());
-                    return Ok(registered);
-                }
-                Err(refused) => refused,
-            };
-            let shortage = insist
-                .then(|| failure.shortage(request, self.registry.is_locked(request)))
-                .flatten();
-            if !shortage.is_some_and(|it| {
-                self.relief.relieve(self.store, it, request.range().len(), unpins)
-            }) {
-                return Err((draft, failure));
-            }
-        }
-    }
-
-    /// Counts the request as a miss, however many times it goes to the registrar.
-    #[inline]
-    fn count(&mut self, books: &mut Books) {
-        if !mem::replace(&mut self.is_counted, true) {
-            books.count_miss();
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The options of one request.
 
-use crate::registrar::{Extras, Lent};
+use crate::registrar::{Extras, Lent, Request};
 use crate::terms::{Access, Error, ErrorKind};
 use monitor_core::{AddrRange, MemoryKind};
 use std::os::fd::RawFd;
@@ -73,27 +73,35 @@ impl AcquireOptions {
             && self.dmabuf.is_none()
             && self.kind.is_none_or(MemoryKind::is_host)
     }
-
-    #[inline]
-    pub(crate) fn query(self, range: AddrRange, access: Access) -> Result<Query, Error> {
-        let identify = |(fd, offset): (RawFd, u64)| {
-            Lent::identify(fd, range.start(), offset).map_err(|cause| {
-                let error =
-                    Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
-                error.caused_by("".into(), cause.raw_os_error()).on(range)
-            })
-        };
-        let dmabuf = self.dmabuf.map(identify).transpose()?;
-        let extras = Extras { tag: self.tag, argument: self.argument, dmabuf };
-        Ok(Query { range, access, kind: self.kind, is_uncached: self.uncached, extras })
-    }
 }
 
 /// A request as the caller has made it.
 pub(crate) struct Query {
-    pub(super) range: AddrRange,
-    pub(super) access: Access,
+    pub(super) request: Request,
     pub(super) kind: Option<MemoryKind>,
     pub(super) is_uncached: bool,
-    pub(super) extras: Extras,
+}
+
+impl Query {
+    /// Runs `serve` on the query for a request. It is lent, and not returned, because it is large.
+    #[inline(always)]
+    pub(crate) fn with<T>(
+        range: AddrRange,
+        access: Access,
+        options: &AcquireOptions,
+        serve: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let extras = Extras { tag: options.tag, argument: options.argument, dmabuf: None };
+        let request = Request::new(range, access).with_extras(extras);
+        let mut query = Self { request, kind: options.kind, is_uncached: options.uncached };
+        if let Some((fd, offset)) = options.dmabuf {
+            let dmabuf = Lent::identify(fd, range.start(), offset).map_err(|cause| {
+                let error =
+                    Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
+                error.caused_by("".into(), cause.raw_os_error()).on(range)
+            })?;
+            query.request = request.with_extras(Extras { dmabuf: Some(dmabuf), ..extras });
+        }
+        serve(&mut query)
+    }
 }

@@ -10,7 +10,7 @@ use monitor_core::{AddrRange, page_size};
 pub(super) fn shapes(
     asked: AddrRange,
     in_pages: bool,
-    device: Capabilities,
+    device: &Capabilities,
     clip: impl Fn(AddrRange) -> AddrRange,
 ) -> impl Iterator<Item = AddrRange> {
     let page = if in_pages { page_size() } else { 1 };

@@ -9,7 +9,7 @@ use crate::base::key::KeyCell;
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Blank;
-use crate::base::sync::{AtomicPtr, AtomicU16, AtomicUsize};
+use crate::base::sync::{AtomicPtr, AtomicU32, AtomicUsize};
 use crate::terms::{Access, AccessSet};
 use monitor_core::AddrRange;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,8 +33,8 @@ pub(crate) struct Entry {
     /// Written by the miss that makes the entry, before anyone else can hold it or find it live.
     key: KeyCell,
     start: AtomicUsize,
-    end: AtomicUsize,
-    plain: AtomicU16,
+    len: AtomicUsize,
+    plain: AtomicU32,
     link: Link<Entry>,
     /// The layer above keeps the rest of what it knows here, so that entries lie close together.
     attachment: AtomicPtr<()>,
@@ -75,8 +75,7 @@ impl Entry {
     /// The bytes that it serves. While the entry is being reused this is nonsense, but harmless.
     #[inline]
     pub(crate) fn range(&self) -> AddrRange {
-        let start = self.start.load(Relaxed);
-        AddrRange::saturating(start, self.end.load(Relaxed).wrapping_sub(start))
+        AddrRange::saturating(self.start.load(Relaxed), self.len.load(Relaxed))
     }
 
     /// Whether it serves a request that has these rights and no other distinction.
@@ -89,19 +88,19 @@ impl Entry {
     /// shows that the request has some bytes, and that they do not wrap around.
     #[inline(always)]
     pub(super) fn serves_at_once(&self, start: usize, len: usize, access: Access) -> bool {
+        // An earlier start makes the offset wrap, to more than any entry's length.
+        let room =
+            || self.len.load(Relaxed).checked_sub(start.wrapping_sub(self.start.load(Relaxed)));
         self.state().allows_quick_hit()
             && self.serves_plain(access)
-            && self.start.load(Relaxed) <= start
-            && start
-                .checked_add(len.wrapping_sub(1))
-                .is_some_and(|last| last < self.end.load(Relaxed))
+            && room().is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
     /// Makes a free entry a placeholder, with the caller as its one counted holder.
     #[inline]
     pub(crate) fn begin(&self, offer: Offer) {
         self.start.store(offer.range.start(), Relaxed);
-        self.end.store(offer.range.end(), Relaxed);
+        self.len.store(offer.range.len(), Relaxed);
         self.plain.store(offer.plain.bits(), Relaxed);
         self.life.begin(offer.warmth, offer.needs_care);
     }

@@ -19,7 +19,7 @@ use std::{io, iter, ptr};
 /// Each ring is this many times as long as the one before.
 const GROWTH: usize = 4;
 /// A thread that comes round a shorter ring gets a longer one, as each lap costs it a slow hit.
-const BUSY_RING: usize = 256;
+const BUSY_RING: usize = 1024;
 /// Handles that do not fit a ring of this length are held by count.
 const LONGEST_RING: usize = 16384;
 /// A ring is crowded if more than one hit in this many finds its slot taken.

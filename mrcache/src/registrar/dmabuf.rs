@@ -35,7 +35,7 @@ impl Lent {
     }
 
     /// Whether its [`identity`](Self::identity) tells it from every other dma-buf.
-    pub(crate) fn is_unique(self) -> bool {
+    pub(super) fn is_unique(self) -> bool {
         self.is_unique
     }
 

@@ -18,14 +18,6 @@ pub(crate) struct Extras {
     pub(crate) dmabuf: Option<Lent>,
 }
 
-impl Extras {
-    #[inline]
-    pub(crate) fn identity(&self) -> Identity {
-        let [device, inode, base] = self.dmabuf.map_or([0; 3], Lent::identity);
-        [self.tag, device, inode, base]
-    }
-}
-
 /// What a registrar is asked to register.
 #[derive(Clone, Copy)]
 pub struct Request {
@@ -57,7 +49,7 @@ impl Request {
         Self { extras, ..self }
     }
 
-    /// The request as it is remembered, without what the caller has only lent to it.
+    /// The request as `retired` gets it, without what the caller has only lent to it.
     #[inline]
     pub(crate) fn without_loans(self) -> Self {
         let dmabuf = self.extras.dmabuf.map(Lent::returned);
@@ -66,7 +58,20 @@ impl Request {
 
     #[inline]
     pub(crate) fn identity(&self) -> Identity {
-        self.extras.identity()
+        let [device, inode, base] = self.extras.dmabuf.map_or([0; 3], Lent::identity);
+        [self.extras.tag, device, inode, base]
+    }
+
+    /// Whether it has no tag and no dma-buf.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.extras.tag == 0 && !self.has_dmabuf()
+    }
+
+    /// Whether no request for other memory can have the same identity.
+    #[inline]
+    pub(crate) fn has_own_identity(&self) -> bool {
+        self.extras.dmabuf.is_none_or(Lent::is_unique)
     }
 
     pub(crate) fn origin(&self) -> &Origin {

@@ -69,7 +69,7 @@ impl Access {
 
 /// The rights of each of the requests that one registration serves.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct AccessSet(u16);
+pub(crate) struct AccessSet(u32);
 
 impl AccessSet {
     /// What a registration with `rights` serves. Where rights nest, that includes a request that
@@ -82,15 +82,15 @@ impl AccessSet {
 
     #[inline(always)]
     pub(crate) fn has(self, access: Access) -> bool {
-        u32::from(self.0) >> access.0 & 1 != 0
+        self.0 >> access.0 & 1 != 0
     }
 
     #[inline(always)]
-    pub(crate) fn from_bits(bits: u16) -> Self {
+    pub(crate) fn from_bits(bits: u32) -> Self {
         Self(bits)
     }
 
-    pub(crate) fn bits(self) -> u16 {
+    pub(crate) fn bits(self) -> u32 {
         self.0
     }
 }

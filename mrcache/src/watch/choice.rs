@@ -37,7 +37,7 @@ impl Choice {
         self.named.is_none()
     }
 
-    pub(crate) fn is_none(&self) -> bool {
+    pub(super) fn is_none(&self) -> bool {
         matches!(self.named, Some([None, ..]))
     }
 

@@ -34,6 +34,7 @@ pub(crate) struct Monitors {
     /// It refuses the kinds of memory that can change unheard. A user who names the monitors takes
     /// their word instead, and then there is none.
     memory: Option<Memory>,
+    are_off: bool,
 }
 
 impl Monitors {
@@ -42,7 +43,12 @@ impl Monitors {
         // Under `strict` the monitors themselves refuse every file, so none needs a check.
         let is_wary = choice.is_auto() || strict && !choice.is_none();
         let memory = is_wary.then(|| Memory::new(trusts_files || strict)).transpose()?;
-        Ok(Self { hosts, devices, memory })
+        Ok(Self { hosts, devices, memory, are_off: choice.is_none() })
+    }
+
+    /// Whether the user has asked for no monitor, and so for nothing to be cached.
+    pub(crate) fn are_off(&self) -> bool {
+        self.are_off
     }
 
     /// The names of the monitors that are in use now.

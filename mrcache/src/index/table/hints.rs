@@ -16,7 +16,7 @@ use crate::base::pool::{Blank, Pool};
 use crate::base::sync::{AtomicU16, BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use crate::index::entry::Entry;
 use std::array;
-use std::hint::{cold_path, select_unpredictable};
+use std::hint::select_unpredictable;
 use std::sync::atomic::Ordering::Relaxed;
 
 const SLOTS: usize = 1 << BRANCH_BITS;
@@ -40,15 +40,12 @@ impl Default for Hints {
 }
 
 impl Hints {
+    /// An entry, a fan, or the empty word.
     #[inline(always)]
-    pub(super) fn at(&self, addr: usize) -> Option<&'static Entry> {
+    pub(super) fn at(&self, addr: usize) -> Word {
         let (slot, offset) = ((addr >> SLOT_BITS) % SLOTS, (addr % (1 << SLOT_BITS)) as u16);
         let ([below, above], split) = (&self.pairs[slot], self.splits[slot].load(Relaxed));
-        let word = select_unpredictable(offset < split, below.get(), above.get());
-        word.to().or_else(|| {
-            cold_path();
-            word.to::<Fan>()?.hints[(addr >> GRANULE_BITS) % GRANULES].get().to()
-        })
+        select_unpredictable(offset < split, below.get(), above.get())
     }
 
     /// Makes one entry, or the empty word, the hint for the whole slot in which `granule` lies.
@@ -116,6 +113,13 @@ impl Best {
 pub(super) struct Fan {
     hints: [Slot; GRANULES],
     spare: Link<Self>,
+}
+
+impl Fan {
+    #[inline(always)]
+    pub(super) fn at(&self, addr: usize) -> Word {
+        self.hints[(addr >> GRANULE_BITS) % GRANULES].get()
+    }
 }
 
 impl Default for Fan {

@@ -24,10 +24,12 @@ pub(crate) use writer::Writer;
 
 use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use crate::index::entry::Entry;
+use hints::Fan;
 use leaf::Leaf;
 use monitor_core::AddrRange;
 use node::{Branch, Root};
 use span::Span;
+use std::hint::cold_path;
 use word::{Joint, Word};
 
 /// All zeroes is the empty table.
@@ -40,12 +42,20 @@ impl Table {
     /// The entry that is likeliest to serve a request that starts at `addr`.
     #[inline(always)]
     pub(super) fn hint(&self, addr: usize) -> Option<&'static Entry> {
-        let word = self.root.at(addr >> GRANULE_BITS);
-        let Some(branch) = word.to::<Branch>() else {
-            std::hint::cold_path();
-            return word.to().or_else(|| word.to::<Joint>()?.entry().get().to());
-        };
-        branch.hints().at(addr)
+        // The usual case runs straight through, with no jump taken.
+        let mut word = self.root.at(addr >> GRANULE_BITS);
+        match word.to::<Branch>() {
+            Some(branch) => word = branch.hints().at(addr),
+            None => cold_path(),
+        }
+        if let Some(entry) = word.to() {
+            return Some(entry);
+        }
+        cold_path();
+        match word.to::<Fan>() {
+            Some(fan) => fan.at(addr).to(),
+            None => word.to::<Joint>()?.entry().get().to(),
+        }
     }
 
     /// An entry at `addr` that `accept` likes.
