@@ -2,7 +2,6 @@
 
 #include <ucm/api/ucm.h>
 #include <ucs/memory/rcache.h>
-#include <unistd.h>
 
 typedef struct {
     ucs_rcache_region_t super;
@@ -11,20 +10,19 @@ typedef struct {
 
 static ucs_rcache_t *cache;
 static size_t page_size;
-static _Alignas(128) size_t registrations[16];
 
 static ucs_status_t reg(void *context, ucs_rcache_t *rcache, void *arg, ucs_rcache_region_t *region,
                         uint16_t flags)
 {
     (void)context, (void)rcache, (void)arg, (void)flags;
-    registrations[0]++;
-    ((region_t *)region)->key = 1;
+    ((region_t *)region)->key = count_registration(region->super.end - region->super.start);
     return UCS_OK;
 }
 
 static void dereg(void *context, ucs_rcache_t *rcache, ucs_rcache_region_t *region)
 {
-    (void)context, (void)rcache, (void)region;
+    (void)context, (void)rcache;
+    count_deregistration(((region_t *)region)->key);
 }
 
 static void merge(void *context, ucs_rcache_t *rcache, void *arg, ucs_rcache_region_t *region)
@@ -49,25 +47,24 @@ int contender_open(const char *options, size_t max_entries)
     params.ucm_events = UCM_EVENT_VM_UNMAPPED;
     params.ops = &ops;
     params.flags = UCS_RCACHE_FLAG_NEED_LRU_LOCK;
-    params.max_regions = max_entries;
+    params.max_regions = max_entries ? max_entries : SIZE_MAX;
     params.max_unreleased = 512 << 20; /* The default of UCX_RCACHE_MAX_UNRELEASED. */
     return ucs_rcache_create(&params, "bench", NULL, &cache);
 }
 
-size_t contender_use(const uintptr_t *addresses, size_t count, size_t len)
+static inline void *acquire(uintptr_t addr, size_t len, int writes)
 {
-    size_t sum = 0;
-    for (size_t i = 0; i < count; i++) {
-        ucs_rcache_region_t *region;
-        if (ucs_rcache_get(cache, (void *)addresses[i], len, page_size, PROT_READ | PROT_WRITE, NULL, &region))
-            break;
-        sum += ((region_t *)region)->key;
-        ucs_rcache_region_put(cache, region);
-    }
-    return sum;
+    ucs_rcache_region_t *region;
+    int protection = writes ? PROT_READ | PROT_WRITE : PROT_READ;
+    return ucs_rcache_get(cache, (void *)addr, len, page_size, protection, NULL, &region) ? NULL : region;
 }
 
-size_t contender_registrations(void)
+static inline size_t key_of(void *handle)
 {
-    return registrations[0];
+    return ((region_t *)handle)->key;
+}
+
+static inline void release(void *handle)
+{
+    ucs_rcache_region_put(cache, handle);
 }

@@ -41,12 +41,14 @@ pub fn map_miss_unmap(contender: &Contender, touch: bool) -> Result<Vec<f64>> {
     contender.expect_misses(RUNS * ROUNDS, || Ok(vec![repeat(|| map_use_unmap(contender, touch))?]))
 }
 
-/// Cycles through four times as many entries as the cache may keep.
+/// Streams buffers that are used once through a cache that is at its limit.
 pub fn evict(contender: &Contender, limit: usize) -> Result<Vec<f64>> {
-    let (_memory, entries) = entries(4 * limit);
-    contender.use_all(&entries, ENTRY)?;
-    let pass = || contender.use_all(&entries, ENTRY);
-    contender.expect_misses(5 * entries.len(), || Ok(vec![best(5, entries.len(), pass)?]))
+    const PASSES: usize = 8;
+    let (_memory, entries) = entries((PASSES + 1) * 2 * limit);
+    let mut passes = entries.chunks(2 * limit);
+    let mut pass = || contender.use_all(passes.next().unwrap_or_default(), ENTRY);
+    pass()?;
+    contender.expect_misses(PASSES * 2 * limit, || Ok(vec![best(PASSES, 2 * limit, pass)?]))
 }
 
 /// Replaces random blocks of 16 bytes to 256 KiB, and writes to each. One buffer from the same

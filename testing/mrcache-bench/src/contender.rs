@@ -1,9 +1,9 @@
-//! The cache under test, behind the three functions of `contenders/contender.h`.
+//! The cache under test: none, the Rust crate, or a library built from `contenders`.
 
+use crate::library::Library;
 use crate::{ENTRY, time};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use mrcache::{Access, Cache, Config, Registrar, RegistrarError, Request};
-use std::ffi::{CString, c_char, c_int};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use testkit::{Pages, page_size};
 
@@ -33,10 +33,7 @@ enum Kind {
     /// No cache: what is left is the system calls, or the clock.
     Bare,
     Rust(Box<Cache<Counting>>),
-    Library {
-        use_all: unsafe extern "C" fn(*const usize, usize, usize) -> usize,
-        registrations: extern "C" fn() -> usize,
-    },
+    Library(Library),
 }
 
 pub struct Contender {
@@ -52,25 +49,17 @@ impl Contender {
             match name {
                 "bare" => {}
                 "rust" => kind = Kind::Rust(counting_cache(options, max_entries)?.into()),
-                // SAFETY: the library is built from `contenders`, whose header gives these types,
-                // and is never unloaded.
-                path => unsafe {
-                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(path)?);
-                    let open = library.get::<unsafe extern "C" fn(*const c_char, usize) -> c_int>(
-                        b"contender_open",
-                    )?;
-                    let code = open(CString::new(options)?.as_ptr(), max_entries);
-                    ensure!(code == 0, "{path} failed to open, with code {code}");
-                    let use_all = *library.get(b"contender_use")?;
-                    kind = Kind::Library {
-                        use_all,
-                        registrations: *library.get(b"contender_registrations")?,
-                    };
-                },
+                path => kind = Kind::Library(Library::open(path, options, max_entries)?),
             }
             Ok(())
         })?;
         Ok(Self { kind, start_up })
+    }
+
+    /// For the workloads that run only through C.
+    pub fn library(&self) -> Result<&Library> {
+        let Kind::Library(library) = &self.kind else { bail!("this workload needs a library") };
+        Ok(library)
     }
 
     /// Acquires, reads the key of, and releases `len` bytes at each address.
@@ -83,10 +72,7 @@ impl Contender {
                     sum += *cache.acquire_addr(addr, len, Access::LOCAL_WRITE)?.key();
                 }
             }
-            Kind::Library { use_all, .. } => {
-                // SAFETY: the pointer and the count are a slice's.
-                sum = unsafe { use_all(addresses.as_ptr(), addresses.len(), len) }
-            }
+            Kind::Library(library) => sum = library.use_all(addresses, len),
         }
         ensure!(sum == addresses.len(), "a request failed");
         Ok(())
@@ -97,7 +83,7 @@ impl Contender {
         let count = || match &self.kind {
             Kind::Bare => None,
             Kind::Rust(cache) => Some(cache.registrar().0.load(Relaxed)),
-            Kind::Library { registrations, .. } => Some(registrations()),
+            Kind::Library(library) => Some(library.registrations()),
         };
         let (before, result) = (count(), body()?);
         let misses = count().zip(before).map_or(expected, |(after, before)| after - before);

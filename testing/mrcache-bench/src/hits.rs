@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-const REQUESTS: usize = 1 << 19;
+pub const REQUESTS: usize = 1 << 19;
 /// Enough for one pass to fall in a quiet moment, on a shared machine.
 pub const PASSES: usize = 16;
 
@@ -65,6 +65,19 @@ pub fn shifted(contender: &Contender, count: usize, offset: usize) -> Result<Vec
     }
     contender.expect_misses(0, || {
         Ok(vec![best(PASSES, REQUESTS, || contender.use_all(&requests, len))?])
+    })
+}
+
+/// The time of a hit on entries that have a gap of one request between them, so that they start at
+/// every multiple of that.
+pub fn spaced(contender: &Contender, count: usize) -> Result<Vec<f64>> {
+    let (memory, _) = entries(count + count / 16 + 2);
+    let start = |index: usize| first_entry(&memory) + REQUEST + index * (ENTRY + REQUEST);
+    contender.use_all(&(0..count).map(start).collect::<Vec<usize>>(), ENTRY)?;
+    let spread = |offset: usize| start(offset / ENTRY) + offset % ENTRY;
+    let requests: Vec<usize> = requests(0, count).into_iter().map(spread).collect();
+    contender.expect_misses(0, || {
+        Ok(vec![best(PASSES, REQUESTS, || contender.use_all(&requests, REQUEST))?])
     })
 }
 

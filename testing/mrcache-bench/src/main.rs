@@ -4,7 +4,10 @@
 mod changes;
 mod contender;
 mod defaults;
+mod flight;
 mod hits;
+mod kept;
+mod library;
 mod mappings;
 mod scale;
 mod transfers;
@@ -32,6 +35,12 @@ fn main() -> Result<()> {
         "hit-shared" => hits::hit(&open(usize::MAX)?, size, 2, true)?,
         "hit-apart" => hits::hit(&open(usize::MAX)?, size, 2, false)?,
         "hit-beside-churn" => hits::beside_churn(&open(usize::MAX)?, size)?,
+        "spaced" => hits::spaced(&open(usize::MAX)?, size)?,
+        "in-order" => flight::packed(&open(usize::MAX)?, flight::LARGE, size, true)?,
+        "any-order" => flight::packed(&open(usize::MAX)?, flight::LARGE, size, false)?,
+        "small" => flight::packed(&open(usize::MAX)?, flight::SMALL, size, true)?,
+        "progress-thread" => flight::with_a_progress_thread(&open(usize::MAX)?)?,
+        _ if workload.starts_with("kept-") => kept::run(open(0)?.library()?, &workload[5..])?,
         "discard-far" => changes::discard(&open(usize::MAX)?, size, false)?,
         "discard-near" => changes::discard(&open(usize::MAX)?, size, true)?,
         "map-miss-unmap" => changes::map_miss_unmap(&open(usize::MAX)?, size > 0)?,

@@ -6,14 +6,20 @@ use super::workloads::SECTIONS;
 
 const ROW_HEIGHT: usize = 24;
 /// Where a ratio of 1 is, and how far each doubling goes.
-const EVEN: f64 = 520.0;
+const EVEN: f64 = 640.0;
 const DOUBLING: f64 = 48.0;
 
 /// The scale is logarithmic, so a loss points left by as much as a win points right.
 pub fn draw(results: &Results) -> String {
     let mut bars = Vec::new();
-    for (section, suffix) in SECTIONS.iter().zip(["", " (memhooks+uffd)"]) {
-        let (_, top, bottom) = section.ratios[0];
+    for section in SECTIONS {
+        let Some(&(heading, top, bottom)) = section.ratios.first() else { continue };
+        let suffix = match heading {
+            "unlocked / C" => " (against the unlocked table)",
+            "UCX / C" => "",
+            "UCX / memhooks+uffd" => " (memhooks+uffd)",
+            _ => continue,
+        };
         for row in section.rows {
             bars.extend(
                 ratio(results, section, row, top, bottom).map(|ratio| (row.label, suffix, ratio)),
@@ -22,7 +28,7 @@ pub fn draw(results: &Results) -> String {
     }
     let height = (bars.len() + 2) * ROW_HEIGHT;
     let mut svg = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='900' height='{height}' font-family='sans-serif' font-size='13'>\n\
+        "<svg xmlns='http://www.w3.org/2000/svg' width='1020' height='{height}' font-family='sans-serif' font-size='13'>\n\
          <rect width='100%' height='100%' fill='white'/>\n\
          <text x='10' y='20' font-weight='bold'>Times as fast as UCX, through the C interface (logarithmic)</text>\n"
     );

@@ -12,6 +12,8 @@ use std::{env, fs};
 pub enum Who {
     Bare,
     Ucx,
+    /// UCX's page table, with no lock.
+    Unlocked,
     C,
     Rust,
     /// With the `cuda` and `hip` features compiled in.
@@ -61,7 +63,10 @@ impl Contenders {
         let places = ucx.map_or_else(usual_places, |prefix| vec![prefix]);
         let found = places.iter().find_map(|prefix| Some((prefix, ucx_version(prefix)?)));
         match &found {
-            Some((prefix, _)) => compile(&dir, "ucx", prefix, &["-lucs", "-lucm"])?,
+            Some((prefix, _)) => {
+                compile(&dir, "ucx", prefix, &["-lucs", "-lucm"])?;
+                compile(&dir, "unlocked", prefix, &["-lucs"])?;
+            }
             None => {
                 let advice = format!(
                     "no UCX was found whose rcache.h has UCS_RCACHE_FLAG_NEED_LRU_LOCK. Pass `--ucx PREFIX`, or get one:\n  \
@@ -79,7 +84,7 @@ impl Contenders {
 
     /// The job's figures; none if it needs something that is not installed.
     pub fn run(&self, job: &Job) -> Result<Vec<f64>> {
-        if job.who == Who::Ucx && self.ucx_version.is_none()
+        if matches!(job.who, Who::Ucx | Who::Unlocked) && self.ucx_version.is_none()
             || job.jemalloc && self.jemalloc.is_none()
             || job.who == Who::RustWithCuda && self.cuda.is_none()
         {
@@ -93,6 +98,7 @@ impl Contenders {
         worker.arg(match job.who {
             Who::Bare => "bare".into(),
             Who::Ucx => self.dir.join("ucx.so"),
+            Who::Unlocked => self.dir.join("unlocked.so"),
             Who::C => self.dir.join("mrcache.so"),
             Who::Rust | Who::RustWithGpu | Who::RustWithCuda => "rust".into(),
         });

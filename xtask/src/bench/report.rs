@@ -58,9 +58,11 @@ fn cells(results: &Results, section: &Section, row: &Row) -> Option<Vec<String>>
     let figures = Some(figures(results, section, row))
         .filter(|figures| figures.iter().any(Option::is_some))?;
     let mark = if matches!(row.base, Base::Subtracted(_)) { " *" } else { "" };
-    let figures = figures
-        .into_iter()
-        .map(|figure| figure.map(|figure| format!("{figure:.*}", usize::from(figure < 100.0))));
+    let figures = figures.into_iter().map(|figure| {
+        figure.map(|figure| {
+            format!("{figure:.*}", usize::from(figure < 100.0 && !section.ratios.is_empty()))
+        })
+    });
     let ratios =
         section.ratios.iter().map(|&(_, top, bottom)| ratio(results, section, row, top, bottom));
     let cells = figures.chain(ratios.map(|ratio| ratio.map(|ratio| format!("{ratio:.2}"))));

@@ -3,6 +3,8 @@
 use super::Job;
 use super::contenders::Who;
 
+/// The label of a row that goes with the one before it.
+const PINNED: &str = "... MiB pinned";
 const BOTH: &str = "monitors=memhooks+uffd";
 
 /// What a row's figures mean.
@@ -72,10 +74,58 @@ const UCX: Column = Column("UCX", Who::Ucx, "", 1);
 const HIT: Row = row("hit, 1,000 entries", "hit", 1000);
 const MISS: Row = row("map, miss, unmap", "map-miss-unmap", 0).base(Base::Included);
 
+const C: Column = Column("C", Who::C, "", 1);
+
 pub const SECTIONS: &[Section] = &[
     Section {
+        title: "Hits on one thread, through C, in nanoseconds",
+        columns: &[UCX, Column("unlocked", Who::Unlocked, "", 1), C],
+        ratios: &[("unlocked / C", 1, 2), ("UCX / C", 0, 2)],
+        rows: &[
+            row("packed buffers, 1 in flight", "in-order", 1),
+            row("packed buffers, 16 in flight in order", "in-order", 16),
+            row("packed buffers, 128 in flight in order", "in-order", 128),
+            row("packed buffers, 1,024 in flight in order", "in-order", 1024),
+            row("packed buffers, 16 in flight in any order", "any-order", 16),
+            row("packed buffers, 1,024 in flight in any order", "any-order", 1024),
+            row("packed small buffers that share pages", "small", 1),
+            row("spaced entries, 1", "spaced", 1),
+            row("spaced entries, 1,000", "spaced", 1000),
+            row("spaced entries, 100,000", "spaced", 100_000),
+        ],
+    },
+    Section {
+        title: "Handles that another thread releases, in nanoseconds",
+        columns: &[UCX, C],
+        ratios: &[("UCX / C", 0, 1)],
+        rows: &[row("packed buffers, with a progress thread", "progress-thread", 0)],
+    },
+    Section {
+        title: "Registrations made, and MiB pinned at the peak, under the default limits",
+        columns: &[
+            UCX,
+            Column("verbs' defaults", Who::C, "rights=any,max_entries=262144", 1),
+            Column("nothing declared", Who::C, "", 1),
+        ],
+        ratios: &[],
+        rows: &[
+            row("kept: 3,500 MiB, sent and received 100 times", "kept-both-ways", 0),
+            row(PINNED, "kept-both-ways", 0).figure(1),
+            row("kept: a vector that grows to 64 MiB", "kept-growing", 0),
+            row(PINNED, "kept-growing", 0).figure(1),
+            row("kept: 400,000 requests for 40,000 blocks", "kept-blocks", 0),
+            row(PINNED, "kept-blocks", 0).figure(1),
+            row("kept: the same in a held pool of 10,000 MiB", "kept-pool", 0),
+            row(PINNED, "kept-pool", 0).figure(1),
+            row("kept: 8 threads ask for 256 MiB at once", "kept-threads", 0),
+            row(PINNED, "kept-threads", 0).figure(1),
+            row("kept: 512 held slices, then the whole array", "kept-slices", 0),
+            row(PINNED, "kept-slices", 0).figure(1),
+        ],
+    },
+    Section {
         title: "Default monitors, in nanoseconds",
-        columns: &[BARE, UCX, Column("C", Who::C, "", 1), Column("Rust", Who::Rust, "", 1)],
+        columns: &[BARE, UCX, C, Column("Rust", Who::Rust, "", 1)],
         ratios: &[("UCX / C", 1, 2), ("UCX / Rust", 1, 3)],
         rows: &[
             row("hit, 1 entry", "hit", 1),
