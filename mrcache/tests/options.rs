@@ -111,6 +111,7 @@ fn a_variable_of_a_build_system_or_a_module_file_is_no_option() {
             LDFLAGS LIBRARY LIBRARIES FOUND STATIC SCRIPT MAX_VERSION MODULE ROOT_DIR SRC";
         let mut variables: Vec<_> = names.split(' ').map(|name| (name, "1")).collect();
         variables.extend([("STRICT_CFLAGS", "-Wall"), ("MONITORS_DIR", "/opt/monitors")]);
+        variables.extend([("FORT", "gfortran"), ("WORK", "build")]);
         for (name, value) in variables {
             let config = with_variable(&format!("MRCACHE_{name}"), value).unwrap();
             assert!(config.settings().all(|setting| setting.source() == Source::Default));
@@ -135,6 +136,7 @@ fn a_misspelt_variable_is_an_error_that_names_the_key() {
             let text = with_variable(name, "1").unwrap_err();
             assert!(text.contains(name) && text.contains(&format!("`{key}` meant")), "{text}");
         }
+        assert!(with_variable("MRCACHE_FROK", "unpin").unwrap_err().contains("`fork` meant"));
     });
 }
 

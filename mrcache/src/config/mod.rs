@@ -168,7 +168,12 @@ impl Config {
     pub fn from_env() -> Result<Self, Error> {
         let mut config = Self::default();
         environment::for_each_of_ours(|name, key, value| {
-            let is_slip = || key_near(key).is_some() && !spelling::is_for_a_build(value);
+            // Many words are a letter away from a short key, so there the value must fit it too.
+            let is_meant = |near: &str| match near.len() {
+                ..=4 => Self::default().set(near, value, Source::Environment, "").is_ok(),
+                _ => !spelling::is_for_a_build(value),
+            };
+            let is_slip = || key_near(key).is_some_and(is_meant);
             if key_named(key).is_none() && !is_slip() {
                 tracing::debug!(name, "the variable is no option, and is ignored");
                 return Ok(());
