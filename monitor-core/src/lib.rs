@@ -30,7 +30,7 @@ pub mod support {
     pub use crate::monitor::rings::make_harmless_ring;
     pub use crate::monitor::unmapping::{before_munmap, on_munmap};
     pub use crate::os::changes::{discards, segment_at};
-    pub use crate::subscribers::notify::changing_pages;
+    pub use crate::subscribers::notify::before_discard;
 }
 
 /// Shared by this workspace's crates, which are released in step. Not a stable interface.
@@ -46,34 +46,23 @@ pub mod internal {
     pub use crate::host::library::Library;
     pub use crate::host::panic::panic_message;
     pub use crate::host::resident::{at_exit, keep_library_loaded};
+    pub use crate::host::stack::with_stack_room;
     pub use crate::host::thread::Thread;
     pub use crate::lockfree::bell::Bell;
     pub use crate::lockfree::readers::{Grace, Readers};
     pub use crate::monitor::registry::{Registered, registered_monitors};
     pub use crate::monitor::rings::{has_advising_ring, is_making_harmless_ring};
-    pub use crate::monitor::unmapping::before_munmap;
-    pub use crate::os::changes::{discards, segment_at};
     pub use crate::os::descriptors::{for_each_descriptor, status_of};
+    pub use crate::os::heap;
     pub use crate::os::hmm::{may_use_hmm, note_hmm};
     pub use crate::os::kernel::{
         keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap, read_file,
     };
     pub use crate::os::lines::{for_each_line, size_in_file};
-    pub use crate::os::maps::{Mapping, for_each_mapping, parse_line, parse_mappings};
+    pub use crate::os::maps::{Mapping, for_each_mapping, parse_line};
     pub use crate::os::query::{for_each_mapping_of, query_mapping};
     pub use crate::subscribers::dispatch::is_inside_subscriber;
     pub use crate::subscribers::notify::on_event_path;
     pub use crate::sync::fence_after_rmw;
     pub use inventory;
-
-    /// Allocations that can fail.
-    pub mod heap {
-        pub use crate::os::heap::*;
-
-        /// `Box::into_raw`, for a pointer that a forked child may find in shared state.
-        pub fn publish<T>(value: Box<T>) -> *mut T {
-            crate::fork::outwait_forks();
-            Box::into_raw(value)
-        }
-    }
 }

@@ -5,7 +5,7 @@
 use crate::{Driver, State, library, loads, refusal};
 use monitor_core::Refusal;
 use monitor_core::internal::heap::{self, NoMemory};
-use monitor_core::internal::{Library, Published, generation, is_generation};
+use monitor_core::internal::{Library, Published, generation, is_generation, with_stack_room};
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -65,7 +65,7 @@ impl<D: Driver> Binding<D> {
 
     /// As [`Self::running`], or `None` if all that is missing is the program's initialising it.
     pub(crate) fn running_or_idle(&self) -> Result<Option<&D>, Refusal> {
-        let driver = self.loaded()?.map_or_else(|| self.load(), Ok)?;
+        let driver = self.loaded()?.map_or_else(|| with_stack_room(|| self.load()), Ok)?;
         let kind = D::KIND;
         let has_device = || D::DEVICE_FILES.iter().any(|file| Path::new(file).exists());
         Err(match self.state(driver) {
@@ -105,7 +105,11 @@ impl<D: Driver> Binding<D> {
             return Ok(Some(driver));
         }
         let count = loads::count();
-        if count == self.searched_at.load(Relaxed) { Ok(None) } else { self.search(count) }
+        if count == self.searched_at.load(Relaxed) {
+            Ok(None)
+        } else {
+            with_stack_room(|| self.search(count))
+        }
     }
 
     #[cold]

@@ -14,6 +14,8 @@
  * Threads    Any thread may call any function, several at once, but not from a signal handler.
  *            A thread must not be cancelled while it is inside the library.
  * Callbacks  They must return: no exception, longjmp or pthread_exit may leave one.
+ * Stack      A call takes at most 10 KiB, besides what its callbacks and the vendors' libraries take,
+ *            so it fits a thread of PTHREAD_STACK_MIN. The hooks add at most 2 KiB to a memory call.
  */
 
 #ifndef MRCACHE_H
@@ -1069,8 +1071,9 @@ void mrcache_report(const void *addr, size_t len);
  * It goes on after a failure, and returns the first.
  *
  * Ownership: handles stay valid.
- * Threads: any. It calls the registrars, so inside `malloc` or a signal handler use
- * `mrcache_report`.
+ * Threads: any, but inside `malloc` or a signal handler use `mrcache_report`. Each cache's
+ * background thread does the work, and one that is stuck for a second gives MRCACHE_ERR_STILL_HELD.
+ * A cache with `background=off` has its registrar called on this thread.
  */
 int mrcache_reclaim_freed(const void *addr, size_t len);
 

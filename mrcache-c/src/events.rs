@@ -3,6 +3,7 @@
 use crate::boundary::args::{Opaque, null, output, reach};
 use crate::boundary::error::{Failure, guard, guard_void};
 use crate::boundary::sanitizer::{Order, call_program};
+use crate::registrar::any::deregistering;
 use monitor_core::internal::heap;
 use monitor_core::{Cause, Subscription};
 use std::ffi::{c_int, c_void};
@@ -67,11 +68,12 @@ pub extern "C" fn mrcache_report(addr: *const c_void, len: usize) {
 /// It goes on after a failure, and returns the first.
 ///
 /// Ownership: handles stay valid.
-/// Threads: any. It calls the registrars, so inside `malloc` or a signal handler use
-/// `mrcache_report`.
+/// Threads: any, but inside `malloc` or a signal handler use `mrcache_report`. Each cache's
+/// background thread does the work, and one that is stuck for a second gives MRCACHE_ERR_STILL_HELD.
+/// A cache with `background=off` has its registrar called on this thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn mrcache_reclaim_freed(addr: *const c_void, len: usize) -> c_int {
-    guard(|| Ok(mrcache::reclaim_freed(reach(addr, len))?))
+    deregistering(|| guard(|| Ok(mrcache::reclaim_freed(reach(addr, len))?)))
 }
 
 /// Calls `callback` soon after each event that overlaps the range; (NULL, SIZE_MAX) is everything.

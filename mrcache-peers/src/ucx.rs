@@ -5,7 +5,7 @@
 
 use crate::fed::{Fed, not_subscribed};
 use crate::library::{function, load};
-use monitor_core::internal::{Library, heap, keep_library_loaded, keeping_errno};
+use monitor_core::internal::{Library, heap, keep_library_loaded, keeping_errno, with_stack_room};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
 use monitor_core::{Role, Unheard};
 use mrcache::report;
@@ -36,7 +36,7 @@ pub fn feed_ucx() -> Result<(), Refusal> {
 
 /// As [`feed_ucx`], for the copy of UCX that `library` is part of. A process may have several.
 pub fn feed_loaded_ucx(library: Library) -> Result<(), Refusal> {
-    feed(library).inspect_err(|why| {
+    with_stack_room(|| feed(library)).inspect_err(|why| {
         report::note_peer("UCX", heap::text(format_args!("not fed: {why}")));
     })
 }

@@ -1,10 +1,14 @@
 //! How much the process may pin.
 #![expect(unsafe_code, reason = "it asks the kernel")]
 
-use monitor_core::internal::read_file;
+use monitor_core::internal::{for_each_line, read_file};
 use std::ffi::CStr;
 use std::io::Write;
 use std::mem::MaybeUninit;
+use std::ops::ControlFlow;
+
+/// The room for a control group's path, which is on the stack. Kubernetes' take about 250 bytes.
+const LONGEST_PATH: usize = 768;
 
 /// The process's `RLIMIT_MEMLOCK` in bytes, or `None` if it is unlimited or the process is exempt.
 pub fn lock_limit() -> Option<usize> {
@@ -36,13 +40,16 @@ fn is_exempt() -> bool {
 
 /// The bound that the caches without a `max_bytes` share, and how many times a byte counts against
 /// it in a cache whose registrations the kernel `charges` that often to the lock limit.
+#[inline(never)] // Its buffers stay out of its callers' frames.
 pub(crate) fn shared_limit(charges: usize) -> (usize, usize) {
     // SAFETY: no preconditions.
     let pages =
         usize::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).unwrap_or(usize::MAX);
-    let mut buffer = [0; 8192];
-    let groups = read_file(c"/proc/self/cgroup", &mut buffer).unwrap_or_default();
-    let in_group = group_limit("/sys/fs/cgroup", groups).unwrap_or(usize::MAX);
+    let mut in_group = usize::MAX;
+    _ = for_each_line::<LONGEST_PATH>(c"/proc/self/cgroup", |line| {
+        in_group = in_group.min(group_limit("/sys/fs/cgroup", line).unwrap_or(usize::MAX));
+        ControlFlow::Continue(())
+    });
     let memory = pages.saturating_mul(monitor_core::page_size()).min(in_group);
     match lock_limit().map(|limit| limit / 2) {
         Some(half) if half / charges < memory / 4 => (half, charges),
@@ -62,7 +69,7 @@ fn group_limit(mount: &str, groups: &str) -> Option<usize> {
             _ => return None,
         };
         let read = |group: &str| {
-            let mut path = [0; libc::PATH_MAX as usize];
+            let mut path = [0; LONGEST_PATH];
             write!(&mut path[..], "{mount}/{base}{group}/{file}").ok()?;
             let path = CStr::from_bytes_until_nul(&path).ok()?;
             read_file(path, &mut [0; 32]).ok()?.trim().parse().ok()

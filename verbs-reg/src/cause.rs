@@ -9,7 +9,7 @@ use crate::pages::{ScratchPage, has_hole};
 use crate::routes::Refused;
 use crate::{Domain, Region, rights};
 use libc::{EAGAIN, EBUSY, EFAULT, EINVAL, EIO, ENOMEM, ENOSPC, EOPNOTSUPP};
-use monitor_core::internal::read_file;
+use monitor_core::internal::size_in_file;
 use mrcache::{Access, AddrRange, Request, lock_limit};
 
 /// Why a registration failed.
@@ -88,12 +88,7 @@ fn try_good_page(domain: &Domain, access: Access) -> Option<Result<(), i32>> {
 
 /// Repeats the kernel's own sum. Without `/proc`, a finite limit gets the blame.
 fn exceeds_lock_limit(range: AddrRange) -> bool {
-    let pinned = || {
-        let mut buffer = [0; 8192];
-        let status = read_file(c"/proc/self/status", &mut buffer).ok()?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
-        line.trim_end_matches("kB").trim().parse::<usize>().ok()?.checked_mul(1024)
-    };
+    let pinned = || size_in_file(c"/proc/self/status", "VmPin:");
     lock_limit().is_some_and(|limit| {
         pinned().is_none_or(|pinned| pinned.saturating_add(range.to_pages().len()) > limit)
     })

@@ -5,6 +5,7 @@
 //! message with an allocation that cannot fail. So the calls that `acquire` can reach, which
 //! are all but [`Library::function`], go through its `with_dlerror` instead.
 
+use super::stack::with_stack_room;
 use crate::fork::without_forks;
 use crate::os::heap::{self, NoMemory};
 use libloading::os::unix::{self, RTLD_LAZY, with_dlerror};
@@ -43,7 +44,7 @@ impl Library {
         // SAFETY: the caller vouches for the constructors, and no destructor ever runs.
         let open = || NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags) });
         let describe = |message: &CStr| heap::text(OsStr::from_bytes(message.to_bytes()).display());
-        match without_forks(|| Ok(with_dlerror(open, describe))) {
+        match with_stack_room(|| without_forks(|| Ok(with_dlerror(open, describe)))) {
             Ok(opened) => {
                 opened.map(|handle| Self(handle.as_ptr())).map_err(Option::unwrap_or_default)
             }

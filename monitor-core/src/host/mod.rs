@@ -6,4 +6,6 @@ pub(crate) mod jumps;
 pub(crate) mod library;
 pub(crate) mod panic;
 pub(crate) mod resident;
+pub(crate) mod stack;
+mod switch;
 pub(crate) mod thread;

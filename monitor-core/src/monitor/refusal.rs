@@ -6,12 +6,28 @@ use std::{error, fmt};
 
 /// Why a monitor cannot start or answer, and what to change.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal(Cow<'static, str>);
+pub struct Refusal {
+    reason: Cow<'static, str>,
+    is_for_a_tool: bool,
+}
 
 impl Refusal {
     /// A refusal for the given reason.
     pub fn new(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self(reason.into())
+        Self { reason: reason.into(), is_for_a_tool: false }
+    }
+
+    /// Marks a refusal that is only due to a checking tool, such as a sanitizer. So that a program
+    /// can be checked with its usual settings, a cache then does without this monitor, if the
+    /// `monitors` option also names one that [sees every call](crate::Monitor::sees_every_call).
+    #[must_use]
+    pub fn for_a_tool(self) -> Self {
+        Self { is_for_a_tool: true, ..self }
+    }
+
+    /// Whether it is marked with [`for_a_tool`](Self::for_a_tool).
+    pub fn is_for_a_tool(&self) -> bool {
+        self.is_for_a_tool
     }
 }
 
@@ -23,7 +39,7 @@ impl From<NoMemory> for Refusal {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.reason)
     }
 }
 

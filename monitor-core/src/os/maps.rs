@@ -35,7 +35,7 @@ pub(super) fn open_maps() -> io::Result<RawFile> {
 }
 
 /// Parses what `read` yields. A malformed line is an error, so that no mapping is overlooked.
-pub fn parse_mappings(
+pub(super) fn parse_mappings(
     read: impl FnMut(&mut [u8]) -> io::Result<usize>,
     mut visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>,
 ) -> io::Result<()> {
@@ -67,3 +67,6 @@ pub fn parse_line(line: &[u8]) -> Option<Mapping<'_>> {
         name: fields.next().unwrap_or_default().trim_ascii_start(),
     })
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,7 +2,7 @@
 
 pub(crate) mod changes;
 pub(crate) mod descriptors;
-pub(crate) mod heap;
+pub mod heap;
 pub(crate) mod hmm;
 pub(crate) mod kernel;
 pub(crate) mod lines;

@@ -4,10 +4,10 @@
 use super::dispatch;
 use super::index::List;
 use super::roster::{self, Callback, INLINE, Inline, ORDINARY};
-use crate::Event;
 use crate::fork::{Turns, event_readers};
 use crate::host::jumps::{is_over, unless_jumped_out, without_signals};
 use crate::lockfree::readers::Reading;
+use crate::{AddrRange, Event};
 use std::ops::ControlFlow::{Break, Continue};
 
 /// Publishes an event to every subscriber whose range it overlaps. Inline subscribers have run
@@ -20,6 +20,15 @@ pub fn notify(event: Event) {
     on_event_path(|reading| publish(event, reading));
 }
 
+/// Warns inline subscribers that the calling thread is about to drop the pages of `range` in place.
+/// See [`InlineSubscriber::before_discard`](crate::InlineSubscriber::before_discard).
+///
+/// Safe to call inside an allocator or a signal handler.
+#[inline]
+pub fn before_discard(range: AddrRange) {
+    on_event_path(|reading| call_inline(range, reading, |it| it.before_discard(range)));
+}
+
 /// Runs `record` as one of the [`event_readers`], in a way that a signal handler may jump out of.
 #[inline(always)]
 pub fn on_event_path(record: impl FnOnce(&Reading<'_>)) {
@@ -27,15 +36,6 @@ pub fn on_event_path(record: impl FnOnce(&Reading<'_>)) {
         Some(reading) => record(&reading),
         None => without_a_seat(record),
     });
-}
-
-/// Runs `call`, which changes pages and then publishes its events. If a signal handler leaves it
-/// with glibc's `longjmp`, between the two perhaps, subscribers hear [`Event::ANYTHING`].
-///
-/// Safe to call inside an allocator or a signal handler.
-#[inline(always)]
-pub fn changing_pages<T>(call: impl FnOnce() -> T) -> T {
-    unless_jumped_out(make_up_for_jump, |_| call())
 }
 
 /// A reader without a seat could not be let out after a jump, so it takes no signal.
@@ -64,25 +64,30 @@ pub(super) fn rescue() {
 
 #[inline(always)]
 fn publish(event: Event, reading: &Reading<'_>) {
-    for (range, subscriber) in roster::chained(reading) {
-        if range.overlaps(event.range()) {
-            subscriber.on_event(event);
-        }
-    }
-    if let Some(inline) = INLINE.read(reading) {
-        call_indexed(event, inline, reading);
-    }
+    call_inline(event.range(), reading, |subscriber| subscriber.on_event(event));
     // This comes last, so an ordinary subscriber finds what an inline one has recorded.
     if let Some(ordinary) = ORDINARY.read(reading) {
         queue_if_wanted(event, ordinary);
     }
 }
 
+#[inline(always)]
+fn call_inline(range: AddrRange, reading: &Reading<'_>, call: impl Fn(&Inline)) {
+    for (wanted, subscriber) in roster::chained(reading) {
+        if wanted.overlaps(range) {
+            call(subscriber);
+        }
+    }
+    if let Some(inline) = INLINE.read(reading) {
+        call_indexed(range, inline, reading, call);
+    }
+}
+
 #[inline(never)]
-fn call_indexed(event: Event, inline: &List<Inline>, _: &Reading<'_>) {
-    let _ = inline.overlapping(event.range(), |member| {
+fn call_indexed(range: AddrRange, inline: &List<Inline>, _: &Reading<'_>, call: impl Fn(&Inline)) {
+    let _ = inline.overlapping(range, |member| {
         // SAFETY: we are one of the event path's readers.
-        unsafe { member.run_inline(|subscriber| subscriber.on_event(event)) };
+        unsafe { member.run_inline(&call) };
         Continue(())
     });
 }

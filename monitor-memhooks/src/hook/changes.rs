@@ -5,17 +5,16 @@
 //! whatever was registered in between. A new mapping is reported too, which catches the reuse of
 //! an address whose unmapping nobody saw.
 //!
-//! A discard frees no address, so it gets only the second notice. Allocators discard often.
+//! A discard frees no address, so it gets only the second notice. Allocators discard often. A signal
+//! handler may jump out of the call before that notice, so the caches alone are warned beforehand.
 
 use super::pending::Pending;
 use super::{known, news, tripwire};
 use crate::arch;
 use crate::arch::call::Call;
-use crate::sys::file::File;
 use crate::sys::kernel::{self, Outcome};
-use monitor_core::internal::{
-    before_munmap, discards, is_making_harmless_ring, mprotect_moves_pinned_pages, segment_at,
-};
+use monitor_core::internal::{is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file};
+use monitor_core::support::{before_discard, before_munmap, discards, segment_at};
 use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
@@ -29,11 +28,8 @@ static MPROTECT_MOVES_PAGES: AtomicBool = AtomicBool::new(true);
 pub(crate) fn learn_about_the_kernel() {
     page_size();
     MPROTECT_MOVES_PAGES.store(mprotect_moves_pinned_pages(), Relaxed);
-    let text = File::open(b"/proc/meminfo").and_then(|file| file.read_all()).unwrap_or_default();
-    let text = str::from_utf8(&text).unwrap_or_default();
-    let field = text.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
-    if let Some(kib) = field.and_then(|field| field.trim_matches([' ', 'k', 'B']).parse().ok()) {
-        DEFAULT_HUGE_PAGE.store(usize::saturating_mul(kib, 1024), Relaxed);
+    if let Some(size) = size_in_file(c"/proc/meminfo", "Hugepagesize:") {
+        DEFAULT_HUGE_PAGE.store(size, Relaxed);
     }
 }
 
@@ -47,6 +43,7 @@ pub(super) fn observe(call: Pending<'_>) -> isize {
     let &[addr, len, third, flags, ..] = call.request().args();
     let number = call.request().number() as u32 as libc::c_long;
     let (raw, addr, cause) = if number == libc::SYS_madvise && discards(third as i32) {
+        before_discard(pages(addr, len));
         (call.proceed(), addr, Cause::Discarded)
     } else if number == libc::SYS_munmap {
         before_unmapping(addr, len);
@@ -168,6 +165,7 @@ fn around(range: AddrRange, cause: Cause, proceed: Proceed<'_>) -> Outcome {
 /// For a call that maps over `range`. If it fails it may still have unmapped what was there.
 fn replacing(range: AddrRange, backing: Backing, proceed: Proceed<'_>) -> Outcome {
     report(range, Cause::Unmapped);
+    known::unmapping(range);
     let outcome = proceed();
     match outcome {
         Ok(_) => report_mapped(range, backing),
@@ -213,7 +211,11 @@ fn mmap(&[addr, len, protection, flags, fd, _]: &[usize; 6], proceed: Proceed<'_
 
 #[inline(never)]
 fn mprotect(range: AddrRange, protection: usize, proceed: Proceed<'_>) {
+    let may_move = if MPROTECT_MOVES_PAGES.load(Relaxed) { range } else { AddrRange::default() };
     tripwire::on_protection_change(range);
+    if !may_move.is_empty() {
+        before_discard(may_move);
+    }
     if proceed().is_ok() {
         known::protected(range, is_accessible(protection));
     } else {
@@ -221,9 +223,7 @@ fn mprotect(range: AddrRange, protection: usize, proceed: Proceed<'_>) {
         known::mapped(range, Backing::Other);
     }
     tripwire::on_protection_change(range);
-    if MPROTECT_MOVES_PAGES.load(Relaxed) {
-        report(range, Cause::Discarded);
-    }
+    report(may_move, Cause::Discarded);
 }
 
 #[inline(never)]
@@ -301,6 +301,7 @@ fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
         let items = batch.get_mut(..filled).unwrap_or_default();
         let from = vector.wrapping_add(first * size_of::<libc::iovec>());
         if !kernel::read_words(from, items.as_flattened_mut()) {
+            before_discard(AddrRange::ALL);
             _ = proceed();
             return notify(Event::ANYTHING);
         }
@@ -308,6 +309,7 @@ fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
             span = Some(span.map_or(range, |span| span.hull(range)));
         }
     }
+    span.inspect(|span| before_discard(*span));
     _ = proceed();
     match span {
         Some(span) if count > BATCH => report(span, Cause::Discarded),

@@ -14,7 +14,7 @@ use crate::sys::loader::{uncancellable, with_code_at_rest};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 use guard::Guard;
-use monitor_core::internal::{Mapping, Published, heap, keep_library_loaded, nap};
+use monitor_core::internal::{Mapping, Published, heap, keep_library_loaded, nap, with_stack_room};
 use monitor_core::{
     AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
 };
@@ -91,7 +91,7 @@ fn catch_up(budget: Budget) {
         && let Some(resident) = RESIDENT.get()
     {
         let hooked = if resident.is_static { &[] } else { &resident.texts[..] };
-        uncancellable(|| survey::step(hooked, budget));
+        with_stack_room(|| uncancellable(|| survey::step(hooked, budget)));
     }
 }
 
@@ -99,7 +99,7 @@ fn catch_up(budget: Budget) {
 #[cold]
 #[inline(never)]
 fn mend(broken: &'static Guard) -> bool {
-    renew(Some(broken)).is_ok()
+    with_stack_room(|| renew(Some(broken)).is_ok())
 }
 
 /// `broken` is the guard that was found not to hold, if the monitor was running.

@@ -3,7 +3,7 @@
 use crate::memory::{anonymous, discard, part, register_elsewhere, unmap};
 use crate::recorder::{Recorder, monitored};
 use crate::refusals::assert_refused;
-use monitor_core::internal::before_munmap;
+use monitor_core::support::before_munmap;
 use monitor_core::{Cause, Role};
 use monitor_uffd::MONITOR;
 

@@ -18,7 +18,7 @@ use crate::library::load;
 use feed::Feed;
 use import::{Imported, Libfabric};
 use monitor_core::Refusal;
-use monitor_core::internal::{Library, PerProcess, at_exit, heap};
+use monitor_core::internal::{Library, PerProcess, at_exit, heap, with_stack_room};
 use mrcache::{Config, report};
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -50,7 +50,7 @@ pub fn feed_libfabric(config: &Config) -> Result<(), Refusal> {
 /// As [`feed_libfabric`], for the copy of libfabric that is `library`. A process may have several.
 pub fn feed_loaded_libfabric(library: Library, config: &Config) -> Result<(), Refusal> {
     refuse_if_overridden()?;
-    let outcome = Libfabric::new(library).and_then(|libfabric| feed(libfabric, config));
+    let outcome = with_stack_room(|| feed(Libfabric::new(library)?, config));
     outcome.inspect_err(note_refusal)
 }
 

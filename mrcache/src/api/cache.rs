@@ -8,7 +8,7 @@ use crate::engine::{AcquireOptions, Instance, Query, join_host, release};
 use crate::index::{Hold, Index};
 use crate::registrar::{Failure, Registrar};
 use crate::terms::{Access, Counters, Error, ErrorKind};
-use monitor_core::internal::{Published, heap, let_reader_finish};
+use monitor_core::internal::{Published, heap, let_reader_finish, with_stack_room};
 use monitor_core::{AddrRange, page_size};
 use stable_deref_trait::StableDeref;
 use std::fmt;
@@ -47,7 +47,7 @@ impl<R: Registrar> Cache<R> {
         let config = config.with_declared(declared)?;
         join_host()?;
         let registrar = heap::arc(registrar).map_err(Error::no_memory)?;
-        let instance = Instance::open(registrar.clone(), &config, false)?;
+        let instance = with_stack_room(|| Instance::open(registrar.clone(), &config, false))?;
         Ok(Self {
             index: Tie::new(instance.index()),
             instance: Published::new(instance),
@@ -229,7 +229,7 @@ impl<R: Registrar> Cache<R> {
 
     #[cold]
     fn reopen(&self, inherited: Option<&Instance>) -> Result<&Instance, Error> {
-        let fresh = Instance::open(self.registrar.clone(), &self.config, true)?;
+        let fresh = with_stack_room(|| Instance::open(self.registrar.clone(), &self.config, true))?;
         let ours = self.instance.succeed(inherited, fresh);
         self.index.set(ours.index());
         Ok(ours)

@@ -13,8 +13,13 @@ use monitor_core::{AddrRange, DeviceMonitor, manual};
 /// An empty range is for an out-of-memory hook, which does not know what was freed. The GPU
 /// drivers are then asked about each cached allocation.
 ///
-/// It calls the registrars, so it is not for a signal handler or for the inside of `malloc`; there,
-/// use [`manual::report`]. It goes on after a failure, and returns the first.
+/// Each cache's background thread does the work, so the caller may hold any lock. If a registrar
+/// is stuck for a second, the result is [`StillHeld`](crate::ErrorKind::StillHeld). A cache with
+/// `background=off` has its registrar called on this thread. Inside a subscriber, `deregister` or
+/// `retired` it does not wait for other threads.
+///
+/// It is not for a signal handler or for the inside of `malloc`; there, use [`manual::report`].
+/// It goes on after a failure, and returns the first.
 pub fn reclaim_freed(range: AddrRange) -> Result<(), Error> {
     if range.is_empty() {
         device_monitors().for_each(DeviceMonitor::sweep);

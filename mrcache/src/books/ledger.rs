@@ -17,7 +17,7 @@ use crate::watch::Check;
 use monitor_core::AddrRange;
 use monitor_core::internal::event_readers;
 use std::sync::Arc;
-use std::{io, mem};
+use std::{io, mem, ptr};
 
 const BEYOND_LIMITS: Uncached = UncachedReason::OverLimit.because(
     "the request alone exceeds max_bytes or max_entries, so it is shared only while it is held",
@@ -282,11 +282,37 @@ impl Books {
                 self.queued = self.index.take_queued();
             }
             let Some(entry) = self.queued.next() else { break };
-            self.unlist(entry);
-            self.surveyor.chill(entry);
-            self.requeue(entry);
+            self.take_in(entry);
         }
         self.writer.recycle(event_readers());
+    }
+
+    /// Collects the entries that an event has retired and will never queue, because a signal
+    /// handler has jumped out of it. An event takes no lock, so it can be waited for under ours.
+    #[cold]
+    pub(crate) fn collect_abandoned(&mut self) {
+        let table = self.index.table();
+        let retired_in = |range: AddrRange, is_wanted: &dyn Fn(&Entry) -> bool| {
+            let mut found = None;
+            table.walk(range, |entry| {
+                found = found.or(Some(entry).filter(|it| it.state().is_retired() && is_wanted(it)));
+            });
+            found
+        };
+        self.collect(usize::MAX);
+        while let Some(suspect) = retired_in(AddrRange::ALL, &|_| true) {
+            event_readers().wait();
+            self.collect(usize::MAX);
+            retired_in(suspect.range(), &|entry| ptr::eq(entry, suspect))
+                .inspect(|entry| self.take_in(entry));
+        }
+    }
+
+    #[inline]
+    fn take_in(&mut self, retired: &'static Entry) {
+        self.unlist(retired);
+        self.surveyor.chill(retired);
+        self.requeue(retired);
     }
 
     /// Takes a queued entry that is out of the table, such as a parked one that has been released.

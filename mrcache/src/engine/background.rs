@@ -48,7 +48,10 @@ fn run(store: &'static Store) {
         let has_rounds = needs_rounds(&store.lock());
         let has_work = || {
             let desk = store.lock();
-            is_urgent(&desk) || desk.has_backlog() || needs_rounds(&desk) != has_rounds
+            is_urgent(&desk)
+                || desk.has_backlog()
+                || store.must_recover(&desk)
+                || needs_rounds(&desk) != has_rounds
         };
         store.bell().sleep_unless(has_work, has_rounds.then_some(ROUND));
         let is_open = pass(store).is_some();
@@ -66,6 +69,7 @@ fn pass(store: &'static Store) -> Option<()> {
         store.commons().pass_gate(|| device_monitors().for_each(DeviceMonitor::sweep))?;
     }
     let mut desk = store.lock();
+    store.recover(&mut desk);
     desk.collect(usize::MAX);
     desk.poll(usize::MAX);
     // What is retired from here on waits for the next pass, and so shares its barriers.

@@ -40,8 +40,13 @@ impl Commons {
 
     /// Runs `work` for a background thread, unless the gate is shut.
     pub(super) fn pass_gate<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        let _working = self.working.enter();
+        let _working = self.begin_work();
         self.is_gate_open().then(work)
+    }
+
+    /// Has a fork or an exit wait for the caller, until the result is dropped.
+    pub(super) fn begin_work(&self) -> impl Drop {
+        self.working.enter()
     }
 
     pub(super) fn is_gate_open(&self) -> bool {

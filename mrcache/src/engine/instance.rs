@@ -15,7 +15,7 @@ use crate::index::{Hold, Index};
 use crate::report::{Listing, Standing, Subject};
 use crate::terms::{Counters, Error};
 use crate::watch::{Monitors, device_monitors};
-use monitor_core::internal::{event_readers, heap};
+use monitor_core::internal::{heap, on_event_path};
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
 use std::io;
 use std::sync::Arc;
@@ -123,8 +123,7 @@ impl Instance {
 
     /// Safe inside an allocator or a signal handler.
     pub(crate) fn invalidate(&self, range: AddrRange) {
-        let _reading = event_readers().enter();
-        self.store.invalidate(range);
+        on_event_path(|_| self.store.invalidate(range));
     }
 
     pub(crate) fn reclaim(&self) -> Result<(), Error> {
@@ -135,9 +134,8 @@ impl Instance {
     }
 
     pub(crate) fn flush(&self) -> Result<(), Error> {
-        let reading = event_readers().enter();
-        self.index().invalidate(AddrRange::ALL);
-        drop(reading);
+        on_event_path(|_| _ = self.index().invalidate(AddrRange::ALL));
+        self.store.lock().collect_abandoned();
         reclaim(self.store, false)
     }
 

@@ -19,7 +19,7 @@ mod work;
 
 pub(crate) use host::join_host;
 pub(crate) use instance::Instance;
+pub(crate) use neighbours::reclaim_everywhere;
 pub use options::AcquireOptions;
 pub(crate) use options::Query;
-pub(crate) use process::reclaim_everywhere;
 pub(crate) use release::{is_inherited, release, revoke};

@@ -4,12 +4,14 @@
 //! leaves a demand for the other cache's background thread, and waits a bounded time for it. A
 //! cache without such a thread meets the demand in its own next miss or `reclaim`.
 
-use super::process::{stores, wait_for_chores};
+use super::process::{may_wait, reclaim, stores, wait_for_chores};
 use super::store::{Stage, Store};
 use crate::base::time::{now, wait_until};
 use crate::books::{Aim, Need};
-use std::ptr;
+use crate::terms::{Error, ErrorKind};
+use monitor_core::internal::{event_readers, let_reader_finish};
 use std::time::Duration;
+use std::{mem, ptr};
 
 /// How long a request waits that would otherwise fail.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -79,4 +81,56 @@ pub(super) fn ask_for_room(ours: &'static Store, cost: usize) {
             return;
         }
     }
+}
+
+/// Has every open cache deregister what is retired and not held. It goes on after a failure, and
+/// returns the first. Only a cache that has no thread of its own is worked on by the caller.
+pub(crate) fn reclaim_everywhere() -> Result<(), Error> {
+    let_reader_finish();
+    event_readers().wait(); // An event may have retired an entry and not yet queued it.
+    let reclaim_in = |store: &'static Store| {
+        let stage = store.lock().stage;
+        match stage {
+            _ if store.commons().is_exiting() => Ok(()),
+            Stage::Background => have_reclaimed(store),
+            Stage::Callers => reclaim(store, true),
+            Stage::Closed => Ok(()),
+        }
+    };
+    stores().map(reclaim_in).fold(Ok(()), Result::and)
+}
+
+/// Wakes a store's thread for its backlog, and waits for as long as that gets on with it.
+fn have_reclaimed(store: &'static Store) -> Result<(), Error> {
+    let failures = store.counters().failed_deregistrations;
+    let mut desk = store.lock();
+    desk.collect(usize::MAX);
+    desk.poll(usize::MAX);
+    let mut begun = desk.backlog().begun();
+    // An entry that is released while the registrar is told of it has two chores.
+    let last = begun + 2 * desk.backlog().chores() as u64;
+    drop(desk);
+    let is_done = || {
+        let desk = store.lock();
+        let (backlog, is_closed) = (desk.backlog(), desk.stage != Stage::Background);
+        let is_done = (backlog.len() == 0 || backlog.begun() >= last) && backlog.has_ended(last);
+        drop(desk);
+        if !is_done {
+            store.raise_alarm();
+        }
+        is_done || is_closed
+    };
+    if !is_done() && may_wait() {
+        while !wait_until(now() + LONG_WAIT, is_done) {
+            if mem::replace(&mut begun, store.lock().backlog().begun()) == begun {
+                let message = "a cache's registrar has not returned from a call for a second";
+                return Err(Error::new(ErrorKind::StillHeld, message));
+            }
+        }
+    }
+    if store.counters().failed_deregistrations > failures {
+        let message = "a deregistration has failed on its cache's thread; the log has the cause";
+        return Err(Error::new(ErrorKind::RegistrarFailed, message));
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 //! publishing a placeholder.
 
 use super::neighbours::ask_for_room;
-use super::store::Store;
+use super::store::{Stage, Store};
 use super::work::Work;
 use crate::books::{Draft, Obstacle, Plan, Wish};
 use crate::index::Hold;
@@ -14,6 +14,7 @@ const TOO_DEEP: Uncached = UncachedReason::OverLimit.because(
 );
 const NO_TABLE: Uncached =
     UncachedReason::OverLimit.because("there is no memory for the cache's table");
+const CLOSING: Uncached = UncachedReason::Raced.because("the cache is closing");
 const ITSELF: Uncached =
     UncachedReason::Raced.because("the registrar has asked for the pages that it is registering");
 
@@ -38,6 +39,10 @@ pub(super) fn place(
     let (mut work, mut may_evict) = (Work::on(store), true);
     work.pay_share();
     let placement = loop {
+        // A callback may ask while its cache closes, and nothing would retire the entry then.
+        if work.desk().stage == Stage::Closed {
+            break Placement::Denied(&CLOSING);
+        }
         match work.desk().plan(wish, may_widen, plan) {
             Ok(()) => {}
             Err(Obstacle::Rival(rival)) => break Placement::Rival(rival),

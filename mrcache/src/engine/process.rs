@@ -64,6 +64,7 @@ pub(super) fn reclaim(store: &'static Store, is_visitor: bool) -> Result<(), Err
     let_reader_finish();
     event_readers().wait(); // An event may have retired an entry and not yet queued it.
     let (mut work, mut is_settled) = (Work::on(store), true);
+    store.recover(work.desk());
     // Another thread that was telling the registrar of an entry may put it back in the backlog.
     for _ in 0..2 {
         if is_visitor && work.desk().stage == Stage::Closed {
@@ -87,9 +88,4 @@ pub(super) fn reclaim(store: &'static Store, is_visitor: bool) -> Result<(), Err
     work.end().result()?;
     let message = "a deregistration on another thread has not returned in a minute";
     if is_settled { Ok(()) } else { Err(Error::new(ErrorKind::StillHeld, message)) }
-}
-
-/// Reclaims in every cache that is open. It goes on after a failure, and returns the first.
-pub(crate) fn reclaim_everywhere() -> Result<(), Error> {
-    stores().map(|store| reclaim(store, true)).fold(Ok(()), Result::and)
 }

@@ -12,7 +12,7 @@ use crate::base::time::now;
 use crate::books::{Books, Need, Terms};
 use crate::index::{Entry, Index};
 use crate::terms::Counters;
-use monitor_core::internal::{Bell, fence_after_rmw, generation, is_generation};
+use monitor_core::internal::{Bell, fence_after_rmw, generation, is_generation, on_event_path};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -48,6 +48,8 @@ pub(super) struct Desk {
     pub(super) is_owing: bool,
     /// The cache and its background thread, for as long as each is there.
     users: usize,
+    /// The count of upheavals at the last look for what a jump out of an event has left behind.
+    recovered: u64,
 }
 
 impl Deref for Desk {
@@ -118,6 +120,7 @@ impl Store {
             slow_until: Duration::ZERO,
             is_owing: false,
             users: 0,
+            recovered: 0,
         });
         let (older, signals) = Default::default();
         arena.place(Self { index, generation, commons, older, signals, desk })
@@ -232,6 +235,19 @@ impl Store {
         now() > Duration::from_millis(self.signals.frozen_at.load(Relaxed)) + FROST
     }
 
+    /// Whether there has been an event on everything since the last [`recover`](Self::recover).
+    pub(super) fn must_recover(&self, desk: &Desk) -> bool {
+        desk.recovered != self.upheavals()
+    }
+
+    /// Collects what an abandoned event has left behind. Each is followed by one on everything.
+    pub(super) fn recover(&self, desk: &mut Desk) {
+        if self.must_recover(desk) {
+            desk.recovered = self.upheavals();
+            desk.collect_abandoned();
+        }
+    }
+
     pub(super) fn count_stray_hit(&self) {
         self.signals.stray_hits.fetch_add(1, Relaxed);
     }
@@ -254,9 +270,11 @@ impl Store {
 
     /// Retires an entry that a check has found stale.
     pub(super) fn retire(&self, entry: &'static Entry) {
-        if self.index.retire(entry, AddrRange::ALL) {
-            self.bell().ring();
-        }
+        on_event_path(|_| {
+            if self.index.retire(entry, AddrRange::ALL) {
+                self.bell().ring();
+            }
+        });
     }
 
     /// The caller is one of the event path's readers.
@@ -277,6 +295,8 @@ impl Store {
         let retired = self.index.invalidate(range);
         if retired > 0 {
             self.signals.invalidations.fetch_add(retired, SeqCst);
+        }
+        if retired > 0 || range == AddrRange::ALL {
             self.bell().ring();
         }
     }
@@ -288,8 +308,13 @@ pub(super) struct Subscriber(pub(super) &'static Store);
 // SAFETY: invalidating only reads the table and exchanges atomics, and the bell never waits.
 unsafe impl InlineSubscriber for Subscriber {
     fn on_event(&self, event: Event) {
+        self.before_discard(event.range());
+    }
+
+    #[inline(always)]
+    fn before_discard(&self, range: AddrRange) {
         if self.0.is_ours() {
-            self.0.invalidate(event.range());
+            self.0.invalidate(range);
         }
     }
 }

@@ -8,6 +8,7 @@
 use super::store::{Desk, Locked, Stage, Store};
 use crate::books::{Aim, Books, Chore, Need};
 use crate::terms::Error;
+use monitor_core::internal::is_inside_subscriber;
 use std::mem;
 
 /// A thread that is inside this many chores begins no more of its own accord.
@@ -91,10 +92,16 @@ impl Work {
     /// Runs the chores that `next` gives, until it gives none.
     #[inline]
     pub(super) fn run_all(&mut self, mut next: impl FnMut(&mut Desk) -> Option<Chore>) {
-        if !self.is_too_deep() {
-            while let Some(chore) = next(self.desk()) {
-                self.run(chore);
-            }
+        if self.is_too_deep() {
+            return;
+        }
+        // A subscriber runs on a thread of the library's too, which an exit must wait for and stop.
+        let commons = self.store.commons();
+        let at_work = is_inside_subscriber().then(|| commons.begin_work());
+        while !(at_work.is_some() && commons.is_exiting())
+            && let Some(chore) = next(self.desk())
+        {
+            self.run(chore);
         }
     }
 

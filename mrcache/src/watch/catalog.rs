@@ -1,7 +1,7 @@
 //! The monitors that this build has, and starting one of them.
 
 use crate::terms::{Error, ErrorKind};
-use monitor_core::internal::{heap, registered_monitors};
+use monitor_core::internal::{heap, registered_monitors, with_stack_room};
 use monitor_core::{DeviceMonitor, Monitor, Refusal, manual};
 use std::fmt::Display;
 
@@ -30,16 +30,19 @@ pub(crate) fn device_monitors() -> impl Iterator<Item = &'static dyn DeviceMonit
 /// Starts a monitor, and logs how that went.
 pub(super) fn start(monitor: &dyn Monitor) -> Result<(), Refusal> {
     let name = monitor.name();
-    let result =
-        monitor.start().inspect(|()| tracing::info!(monitor = name, "the monitor is running"));
+    let result = with_stack_room(|| monitor.start())
+        .inspect(|()| tracing::info!(monitor = name, "the monitor is running"));
     result.inspect_err(|why| tracing::info!(monitor = name, %why, "the monitor cannot start"))
 }
 
-/// Starts a monitor without which the cache does not open. In the error, `role` follows its name.
-pub(super) fn require(monitor: &dyn Monitor, role: &str) -> Result<(), Error> {
-    let name = monitor.name();
-    start(monitor)
-        .map_err(|why| unavailable(format_args!("monitor `{name}`{role} cannot start: {why}")))
+/// Starts a monitor without which the cache does not open.
+pub(super) fn require(monitor: &dyn Monitor) -> Result<(), Error> {
+    start(monitor).map_err(|why| cannot_start(monitor, "", &why))
+}
+
+/// In the error, `role` follows the monitor's name.
+pub(super) fn cannot_start(monitor: &dyn Monitor, role: &str, why: &Refusal) -> Error {
+    unavailable(format_args!("monitor `{}`{role} cannot start: {why}", monitor.name()))
 }
 
 pub(super) fn unavailable(message: impl Display) -> Error {

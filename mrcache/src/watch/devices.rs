@@ -53,7 +53,7 @@ impl Devices {
     /// Starts the device monitors that the user has named. The others need no start.
     pub(super) fn start(choice: &Choice) -> Result<Self, Error> {
         let mut named = choice.named().filter(|monitor| monitor.as_device().is_some());
-        named.try_for_each(|monitor| require(monitor, ""))?;
+        named.try_for_each(require)?;
         let devices = available_monitors().enumerate().filter_map(|(position, monitor)| {
             let chosen = choice.is_auto() || choice.names(position);
             Some(Device { name: monitor.name(), monitor: monitor.as_device()?, chosen })

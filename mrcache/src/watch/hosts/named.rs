@@ -2,7 +2,7 @@
 
 use super::host::{Host, NO_MONITOR};
 use crate::terms::{Error, Uncached, UncachedReason};
-use crate::watch::catalog::{require, unavailable};
+use crate::watch::catalog::{cannot_start, start, unavailable};
 use crate::watch::check::Check;
 use crate::watch::choice::Choice;
 use monitor_core::internal::heap;
@@ -86,8 +86,17 @@ fn start_all(choice: &Choice, strict: bool) -> Result<Vec<Host>, Error> {
     }
     let mut roles = heap::collect((0..).zip(hosts)).map_err(Error::no_memory)?;
     roles.sort_unstable_by_key(|(at, host)| (!host.is_hooks(), *at));
-    for (at, host) in &roles {
-        require(host.monitor(), if *at < named { "" } else { FOR_STRICT })?;
+    let has_stand_in = !strict && roles.iter().any(|(_, host)| host.monitor().sees_every_call());
+    let mut running = Vec::new();
+    for (at, host) in roles {
+        let monitor = host.monitor();
+        match start(monitor) {
+            Ok(()) => heap::push(&mut running, host).map_err(Error::no_memory)?,
+            Err(why) if why.is_for_a_tool() && has_stand_in && !monitor.sees_every_call() => {}
+            Err(why) => {
+                return Err(cannot_start(monitor, if at < named { "" } else { FOR_STRICT }, &why));
+            }
+        }
     }
-    heap::collect(roles.into_iter().map(|(_, host)| host)).map_err(Error::no_memory)
+    Ok(running)
 }

@@ -1,7 +1,7 @@
 //! Seeded fuzzing of the parser of `/proc/self/maps`.
 
+use super::parse_mappings;
 use fastrand::Rng;
-use monitor_core::internal::parse_mappings;
 use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
 
