@@ -14,6 +14,45 @@ fn run_both_ways(program: &Path) {
 }
 
 #[test]
+fn every_callback_may_make_every_call() {
+    run_both_ways(&build_optimised(&source("callbacks"), &[]));
+}
+
+#[test]
+fn callbacks_close_no_cycle_of_waits() {
+    run_both_ways(&build(&source("cycles"), &[]));
+}
+
+#[test]
+fn a_fork_leaves_the_child_its_locks_and_its_memory() {
+    run_both_ways(&build(&source("forks"), &[]));
+}
+
+#[test]
+fn no_deregistration_begins_after_the_registrars_exit_handler() {
+    run_both_ways(&build(&source("exits"), &[]));
+}
+
+#[test]
+fn no_cache_hangs_on_the_lock_of_anothers_registrar() {
+    run_both_ways(&build(&source("layers"), &[]));
+}
+
+#[test]
+fn every_call_fits_a_small_stack() {
+    // The loader's lazy binding saves every register on the stack, and that is the program's choice.
+    run_both_ways(&build_optimised(&source("stacks"), &["-Wl,-z,now", "-ldl"]));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_jump_out_of_a_memory_call_leaves_the_cache_fresh_and_able_to_close() {
+    if mrcache_ctest::has_pins() {
+        run_both_ways(&build_optimised(&source("jumps"), &["-mno-red-zone"]));
+    }
+}
+
+#[test]
 fn a_process_ends_with_its_last_thread() {
     run_both_ways(&build(&source("last_thread"), &[]));
 }
@@ -30,5 +69,5 @@ fn subscribers_hang_neither_a_fork_nor_the_log() {
 
 #[test]
 fn thread_sanitizer_reports_only_real_races() {
-    run_cases(&build_optimised(&source("sanitized"), &["-fsanitize=thread", "-rdynamic"]));
+    run_both_ways(&build_optimised(&source("sanitized"), &["-fsanitize=thread", "-rdynamic"]));
 }

@@ -16,7 +16,7 @@ static void drop_message(void *context, uint32_t level, const char *message) {
     (void)context, (void)level, (void)message;
 }
 
-/* The background thread deregisters, fails to, and logs. None of that may give it a heap of its own. */
+/* The background thread deregisters, fails to, and logs. None of that may give it a heap. */
 static mrcache_t *busy_cache(ledger_t *ledger) {
     mrcache_t *cache = ledger_open(ledger, NULL);
     OK(mrcache_set_log(MRCACHE_LOG_DEBUG, drop_message, NULL));
@@ -97,6 +97,5 @@ static void a_cache_opens_and_caches_under_such_a_limit(void) {
 }
 
 CASES(CASE(a_busy_cache), CASE(a_cache_and_a_subscription),
-      CASE(a_registrar_frees_its_keys_under_such_a_limit),
-      CASE(caches_that_open_and_close_in_turn),
+      CASE(a_registrar_frees_its_keys_under_such_a_limit), CASE(caches_that_open_and_close_in_turn),
       CASE(a_cache_opens_and_caches_under_such_a_limit))

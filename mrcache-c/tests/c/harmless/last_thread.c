@@ -68,7 +68,12 @@ static void use_inherited(void) {
 static void in_a_forked_child(void) { start_everything(), ends_by_itself(use_inherited); }
 
 static void close_in_exit_handler(void) { end_everything(), is_work_done = ledger.destroys; }
-static void leave_to_exit_handler(void) { CHECK(!atexit(close_in_exit_handler)), start_everything(); }
+
+static void leave_to_exit_handler(void) {
+    CHECK(!atexit(close_in_exit_handler));
+    start_everything();
+}
+
 static void when_an_exit_handler_closes(void) { ends_by_itself(leave_to_exit_handler); }
 
 /* A bare `clone` runs no fork handler, and leaves libc's records of threads as they were. */

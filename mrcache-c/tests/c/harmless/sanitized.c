@@ -23,7 +23,8 @@ const char *__tsan_default_options(void) { return "atexit_sleep_ms=0"; }
 static int reg(void *context, const mrcache_request_t *request, void **key) {
     record_t *record = *key = malloc(sizeof *record);
     *record = (record_t){request->len + *(int *)context, 0};
-    return BUMP(regs), 0;
+    BUMP(regs);
+    return 0;
 }
 
 static void retired(void *context, void *key, const mrcache_request_t *request) {
@@ -34,7 +35,8 @@ static void retired(void *context, void *key, const mrcache_request_t *request) 
 static int dereg(void *context, void *key) {
     CHECK(((record_t *)key)->is_retired >= *(int *)context);
     free(key);
-    return BUMP(deregs), 0;
+    BUMP(deregs);
+    return 0;
 }
 
 static void open_cache(const char *options) {
@@ -69,6 +71,9 @@ static void run_traffic(const char *options) {
     for (int i = 0; i < THREADS; i++) join(threads[i]);
     CHECK(!munmap(buffers, BUFFERS * PAGE));
     if (!strstr(options, "background=off")) EVENTUALLY(PEEK(deregs) == PEEK(regs));
+    mrcache_counters_t counters = {.struct_size = sizeof counters};
+    OK(mrcache_counters(cache, &counters));
+    CHECK(counters.hits || strstr(options, "max_entries"));
     mrcache_close(cache);
 }
 
@@ -102,7 +107,8 @@ static int plain_deregs;
 
 static int counting_dereg(void *context, void *key) {
     plain_deregs++;
-    return BUMP(deregs), plain_dereg(context, key);
+    BUMP(deregs);
+    return plain_dereg(context, key);
 }
 
 static void flushing_comes_after_the_background_threads_work(void) {
@@ -159,10 +165,14 @@ static void the_log_callback_is_replaced_while_threads_log(void) {
 
 static int racing_reg(void *context, const mrcache_request_t *request, void **key) {
     plain_deregs++;
-    return BUMP(regs), plain_reg(context, request, key);
+    BUMP(regs);
+    return plain_reg(context, request, key);
 }
 
-static void *miss(void *page) { return key_of(cache, page, PAGE), NULL; }
+static void *miss(void *page) {
+    key_of(cache, page, PAGE);
+    return NULL;
+}
 
 /* The library must not hide the race of a registrar that forgets its lock. */
 static void a_real_race_is_still_reported(void) {
