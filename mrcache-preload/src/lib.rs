@@ -9,6 +9,11 @@ use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::panic::{UnwindSafe, catch_unwind};
 
+// The unwinder is linked in. Loading the system's libgcc_s would keep out a newer one that the
+// program brings along later, as conda's packages do.
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
+unsafe extern "C" {}
+
 /// Runs `step` on the library that `function` is in, which then stays loaded.
 fn with_library(function: *const c_void, step: impl FnOnce(Library) + UnwindSafe) {
     let mut place = MaybeUninit::<libc::Dl_info>::uninit();

@@ -13,6 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 type Header = FileHeader64<NativeEndian>;
+const ORDER: NativeEndian = NativeEndian;
 
 /// The file that a shell would run for `name`.
 pub(crate) fn find(name: &OsStr) -> Result<PathBuf, Failure> {
@@ -47,32 +48,34 @@ pub(crate) fn check_preloadable(path: &Path) -> Result<(), Failure> {
 /// A script has none, because the programs that it starts inherit the variable. A file that cannot
 /// be read as ELF is left to the kernel.
 fn obstacle_in(path: &Path) -> Option<&'static str> {
-    let (file, ours) =
-        (&start_of(path, 512 << 10)?[..], &start_of("/proc/self/exe".as_ref(), 64)?[..]);
-    if !matches!(FileKind::parse(file), Ok(FileKind::Elf32 | FileKind::Elf64)) {
+    let (start, ours) = (start_of(path, 4096)?, start_of("/proc/self/exe".as_ref(), 64)?);
+    if !matches!(FileKind::parse(&*start), Ok(FileKind::Elf32 | FileKind::Elf64)) {
         return None;
     }
-    let order = NativeEndian;
-    let machine = Header::parse(ours).ok()?.e_machine(order);
-    let Some(header) = Header::parse(file).ok().filter(|it| it.e_machine(order) == machine) else {
+    let machine = Header::parse(&*ours).ok()?.e_machine(ORDER);
+    let Some(header) = Header::parse(&*start).ok().filter(|it| it.e_machine(ORDER) == machine)
+    else {
         return Some("it is built for another kind of processor");
     };
-    let segments = header.program_headers(order, file).ok()?;
-    if let Some(loader) = segments.iter().find(|it| it.p_type(order) == PT_INTERP) {
-        let loader = loader.interpreter(order, file).ok()??;
-        let is_for_musl = String::from_utf8_lossy(loader).contains("ld-musl");
-        return is_for_musl.then_some("it is built for musl, and the library for glibc");
+    let segments = header.program_headers(ORDER, &*start).ok()?;
+    if let Some(loader) = segments.iter().find(|it| it.p_type(ORDER) == PT_INTERP) {
+        let loader = String::from_utf8_lossy(loader.interpreter(ORDER, &*start).ok()??);
+        return loader
+            .contains("ld-musl")
+            .then_some("it is built for musl, and the library for glibc");
     }
-    // The loader has no loader either, but it has the name of a library.
-    let mut dynamic = segments.iter().filter_map(|it| it.dynamic(order, file).ok()?).flatten();
-    (!dynamic.any(|it| it.d_tag(order) == DT_SONAME)).then_some(
+    // The loader has no loader either, but it has the name of a library, and it is small.
+    let file = start_of(path, 1 << 20)?;
+    let mut dynamic = segments.iter().filter_map(|it| it.dynamic(ORDER, &*file).ok()?).flatten();
+    (!dynamic.any(|it| it.d_tag(ORDER) == DT_SONAME)).then_some(
         "it is linked statically; if it only starts the real program, put mrcache-run in front \
          of that one",
     )
 }
 
 /// The headers of an ELF file are at its start, and a program may be very large.
-fn start_of(path: &Path, most: u64) -> Option<Vec<u8>> {
-    let (file, mut bytes) = (path.is_file().then(|| File::open(path))?.ok()?, Vec::new());
-    file.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
+fn start_of(path: &Path, most: usize) -> Option<Vec<u8>> {
+    let (file, mut bytes) =
+        (path.is_file().then(|| File::open(path))?.ok()?, Vec::with_capacity(most));
+    file.take(most as u64).read_to_end(&mut bytes).ok().map(|_| bytes)
 }

@@ -72,6 +72,13 @@ fn libfabric_is_fed_when_python_first_asks_it() {
 }
 
 #[test]
+fn the_library_brings_in_none_of_which_the_program_may_have_its_own() {
+    let mappings = run(reporting().args(["cat", "/proc/self/maps"]));
+    assert_has(&mappings, "libmrcache-preload.so");
+    assert!(!mappings.contains("libgcc_s"), "{mappings}");
+}
+
+#[test]
 fn a_peer_that_is_only_loaded_is_left_alone() {
     let peers = [both("libucp.so.0")[0].clone(), both("libfabric.so.1")[0].clone()];
     if has(&peers) && has(&[PYTHON]) {

@@ -117,9 +117,9 @@ fn netpipe_passes_its_integrity_check() {
     let _guest = guest();
     assert!(has(&["/usr/bin/NPopenmpi"]));
     for (mpi, transport) in SET_UPS {
-        let program = "NPopenmpi -l 65536 -u 1048576 -n 5 -p 0 -i -o np.out";
+        let program = "NPopenmpi -u 1048576 -n 5 -p 0 -i -o np.out";
         registers_no_more_than_stock(mpi, transport, program, |printed| {
-            assert_eq!(printed.matches("Integrity check passed").count(), 9, "{printed}");
+            assert_eq!(printed.matches("Integrity check passed").count(), 36, "{printed}");
         });
     }
 }
@@ -134,11 +134,13 @@ fn hpcc_succeeds() {
         .replace("1000         Ns", "256          Ns")
         .replace("2            Ps", "1            Ps");
     fs::write(env::temp_dir().join("hpccinf.txt"), input).unwrap();
-    registers_no_more_than_stock(Mpi::Open50, &BTL_UCT, "hpcc", |_| {
-        let results = env::temp_dir().join("hpccoutf.txt");
-        assert_has(&fs::read_to_string(&results).unwrap(), "Success=1");
-        fs::remove_file(results).unwrap();
-    });
+    // It moves gigabytes, which takes longer than the watchdog allows. The guest has its own limit.
+    let output = job(Mpi::Open50, &BTL_UCT, true).arg("hpcc").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stderr);
+    println!("{report}");
+    assert!(output.status.success());
+    assert_has(&report, BTL_UCT.in_report);
+    assert_has(&fs::read_to_string(env::temp_dir().join("hpccoutf.txt")).unwrap(), "Success=1");
 }
 
 /// Runs a server under the launcher, and a client once the server listens on `port`.
