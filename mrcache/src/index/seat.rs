@@ -66,6 +66,8 @@ pub(crate) struct Seat {
     /// What the latest survey read in `hits`, and how many in a row have read that.
     surveyed_hits: AtomicU64,
     idle_surveys: AtomicU32,
+    /// What the latest glance read in `hits`.
+    glanced_hits: AtomicU64,
 }
 
 impl Seat {
@@ -92,7 +94,7 @@ impl Seat {
     }
 
     /// The slots of all of its rings.
-    pub(super) fn slots(&self) -> impl Iterator<Item = &'static [Slot]> {
+    pub(super) fn slots(&self) -> impl Iterator<Item = &'static [Slot]> + use<> {
         iter::successors(self.ring.load(Relaxed), |ring| ring.older).map(|ring| ring.slots)
     }
 
@@ -109,6 +111,12 @@ impl Seat {
         self.surveyed_hits.store(hits, Relaxed);
         self.idle_surveys.store(surveys, Relaxed);
         surveys
+    }
+
+    /// Counts a glance, and returns whether there has been a hit since the last.
+    pub(super) fn is_worth_a_glance(&self) -> bool {
+        let hits = self.hits();
+        self.glanced_hits.swap(hits, Relaxed) != hits
     }
 
     pub(super) fn put_to_sleep(&self) {

@@ -14,7 +14,7 @@
 
 use super::entry::Entry;
 use super::hold::Slot;
-use super::seat::{OwnSeat, Ring};
+use super::seat::{OwnSeat, Ring, Seat};
 use super::seats::{SEATS, Seats};
 use crate::base::barrier;
 use crate::base::pool::Arena;
@@ -176,10 +176,11 @@ impl Surveyor {
         entry.state().has_holders() || (self.sighting)(entry).is_still_held(entry)
     }
 
-    /// Looks at the awake seats with no barrier, so that [`is_known_held`](Self::is_known_held)
+    /// Looks at the busy seats with no barrier, so that [`is_known_held`](Self::is_known_held)
     /// knows of the entries that have been in a slot for long. It settles nothing.
     pub(crate) fn glance(&self) {
-        for slot in self.awake.members().flat_map(|at| self.seats.at(at).slots().flatten()) {
+        let seats = self.awake.members().map(|at| self.seats.at(at));
+        for slot in seats.filter(|seat| seat.is_worth_a_glance()).flat_map(Seat::slots).flatten() {
             slot.entry().inspect(|entry| (self.sighting)(entry).note(entry, slot));
         }
     }

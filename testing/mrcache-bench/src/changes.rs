@@ -4,6 +4,8 @@ use crate::contender::{Contender, entries};
 use crate::{ENTRY, best};
 use anyhow::Result;
 use std::hint::black_box;
+use std::sync::Barrier;
+use std::thread;
 use testkit::{Pages, page_size};
 
 /// Many short runs, so that the best of them is free of interruptions.
@@ -49,6 +51,23 @@ pub fn evict(contender: &Contender, limit: usize) -> Result<Vec<f64>> {
     let mut pass = || contender.use_all(passes.next().unwrap_or_default(), ENTRY);
     pass()?;
     contender.expect_misses(PASSES * 2 * limit, || Ok(vec![best(PASSES, 2 * limit, pass)?]))
+}
+
+/// As [`evict`] at a small limit, beside `threads` parked threads that have each hit often.
+pub fn evict_beside_threads(contender: &Contender, threads: usize) -> Result<Vec<f64>> {
+    let (_memory, hot) = entries(1);
+    let (hits, parked, done) =
+        (vec![hot[0]; 2000], Barrier::new(threads + 1), Barrier::new(threads + 1));
+    contender.use_all(&hot, ENTRY)?;
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| (contender.use_all(&hits, ENTRY), parked.wait(), done.wait()));
+        }
+        parked.wait();
+        let times = evict(contender, 4096);
+        done.wait();
+        times
+    })
 }
 
 /// Replaces random blocks of 16 bytes to 256 KiB, and writes to each. One buffer from the same

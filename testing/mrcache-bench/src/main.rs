@@ -45,6 +45,7 @@ fn main() -> Result<()> {
         "discard-near" => changes::discard(&open(usize::MAX)?, size, true)?,
         "map-miss-unmap" => changes::map_miss_unmap(&open(usize::MAX)?, size > 0)?,
         "evict" => changes::evict(&open(size)?, size)?,
+        "evict-beside" => changes::evict_beside_threads(&open(16)?, size)?,
         "malloc" => changes::malloc(&open(usize::MAX)?)?,
         "start" => vec![open(usize::MAX)?.start_up],
         "start-beside-code" => defaults::start_beside_code(size, || open(usize::MAX))?,

@@ -146,6 +146,7 @@ pub const SECTIONS: &[Section] = &[
             MISS,
             row("map, write, miss, unmap", "map-miss-unmap", 1).base(Base::Included),
             row("evicting at the limit", "evict", 16384),
+            row("evicting beside 1,000 parked threads", "evict-beside", 1000),
             row("loading and opening", "start", 0),
         ],
     },
