@@ -64,20 +64,28 @@ pub(super) struct Numbers {
     effect: Option<Effect>,
     makes_rings: bool,
     exits: bool,
+    is_brk: bool,
 }
 
 impl Numbers {
     /// A call whose number cannot be told.
     pub(super) const UNKNOWN: Self =
-        Self { effect: Some(Effect::Anything), makes_rings: false, exits: false };
+        Self { effect: Some(Effect::Anything), makes_rings: false, exits: false, is_brk: false };
 
     pub(super) fn with(self, number: usize) -> Self {
         let call = Call::from_number(number);
         Self {
             effect: self.effect.max(call.map(Call::effect)),
             makes_rings: self.makes_rings || call == Some(Call::IoUringSetup),
+            is_brk: self.is_brk || call == Some(Call::Brk),
             exits: self.exits || number == libc::SYS_exit as usize,
         }
+    }
+
+    /// Whether one of the numbers that can be told is that of `brk`.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn may_be_brk(self) -> bool {
+        self.is_brk
     }
 
     /// Whether the call may end its thread.

@@ -1,15 +1,15 @@
-//! A loaded object as its file has it: which of its bytes are code, and where its functions lie.
+//! A loaded object as its file has it: which of its bytes are code, and what it imports.
 
-use crate::arch::findings::Function;
+use super::functions::Functions;
 use crate::patch::text::is_shortage;
 use crate::sys::file::File;
 use crate::sys::kernel;
 use crate::sys::scratch::{Scratch, View};
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
 use monitor_core::internal::Mapping;
+use monitor_core::internal::heap::NoMemory;
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::read::elf::{FileHeader, SectionHeader, Sym};
 use std::io;
 use std::ops::Range;
 
@@ -89,30 +89,15 @@ impl Image {
         })
     }
 
-    /// Looks up the unwind table's entry for an offset in `section`. The result is relative to the
-    /// section as well, and lies inside it.
-    pub(super) fn function_at(&self, section: &Range<usize>, offset: usize) -> Option<Function> {
-        let headers = self.program_headers();
-        let loads = || headers.iter().filter(|it| it.p_type(Le) == elf::PT_LOAD);
-        let in_file = (section.start + offset) as u64;
-        let load = loads().find(|it| in_file.wrapping_sub(it.p_offset(Le)) < it.p_filesz(Le))?;
-        let addr = (in_file - load.p_offset(Le)).checked_add(load.p_vaddr(Le))?;
-        let bytes_from = |addr: u64| {
-            let load = loads().find(|it| addr.wrapping_sub(it.p_vaddr(Le)) < it.p_filesz(Le))?;
-            load.data(Le, self.bytes()).ok()?.get((addr - load.p_vaddr(Le)) as usize..)
-        };
+    /// The object's unwind table.
+    pub(super) fn functions(&self) -> Result<Functions<'_>, NoMemory> {
+        Functions::of(self.bytes(), self.program_headers(), self.section(b".eh_frame"))
+    }
 
-        let index = headers.iter().find(|it| it.p_type(Le) == elf::PT_GNU_EH_FRAME)?.p_vaddr(Le);
-        let bases = BaseAddresses::default().set_eh_frame_hdr(index);
-        let index = EhFrameHdr::new(bytes_from(index)?, LittleEndian).parse(&bases, 8).ok()?;
-        let table = index.eh_frame_ptr().direct().ok()?;
-        let (bases, table) =
-            (bases.set_eh_frame(table), EhFrame::new(bytes_from(table)?, LittleEndian));
-        let entry =
-            index.table()?.fde_for_address(&table, &bases, addr, EhFrame::cie_from_offset).ok()?;
-
-        let start = offset.checked_sub((addr - entry.initial_address()) as usize)?;
-        let end = start.checked_add(entry.len() as usize).filter(|&end| end <= section.len())?;
-        Some(Function { code: start..end, has_landing_pads: entry.lsda().is_some() })
+    /// The address and the bytes of the section with this name.
+    fn section(&self, name: &[u8]) -> Option<(u64, &[u8])> {
+        let (_, section) =
+            self.header()?.sections(Le, self.bytes()).ok()?.section_by_name(Le, name)?;
+        Some((section.sh_addr(Le), section.data(Le, self.bytes()).ok()?))
     }
 }

@@ -4,6 +4,7 @@
 //! may change pages. A call that cannot be patched is a blind spot, and so is a ring of io_uring.
 //! One step reads a bounded amount, and the next goes on from there.
 
+mod functions;
 mod image;
 mod progress;
 mod verdict;
@@ -162,6 +163,7 @@ impl Step<'_> {
             let why = format_args!("{path} {THROUGH_RINGS}");
             verdict::publish(Unheard::DiscardsSoon, why)?;
         }
+        let functions = image.functions()?;
         let in_file = |addr: usize| segment.offset as usize + (addr - segment.range.start());
         let overlap = |a: &Range<usize>, b: AddrRange| {
             a.start.max(in_file(b.start()))..a.end.min(in_file(b.end()))
@@ -173,7 +175,7 @@ impl Step<'_> {
             }
             let code = &image.bytes()[section.clone()];
             let within = wanted.start - section.start..wanted.end - section.start;
-            let findings = arch::survey(code, within, &|at| image.function_at(&section, at))?;
+            let findings = arch::survey(code, within, &|at| functions.around(&section, at))?;
             let start = section.start - segment.offset as usize;
             self.act_on(&findings, segment, start, code, mappings)?;
         }

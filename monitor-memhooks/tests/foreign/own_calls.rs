@@ -4,7 +4,10 @@ use monitor_core::{AddrRange, Event, InlineSubscriber, Role, Unheard, subscribe_
 use monitor_memhooks::MONITOR;
 use std::arch::{asm, global_asm};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use testkit::{Pages, isolated};
+use testkit::{FailingHeap, Pages, isolated};
+
+#[global_allocator]
+static HEAP: FailingHeap = FailingHeap;
 
 /// `mov eax, 11`, `syscall` and `ret`.
 const UNMAP: [u8; 8] = [0xb8, 11, 0, 0, 0, 0x0f, 0x05, 0xc3];
@@ -123,5 +126,24 @@ fn data_is_never_patched_and_among_code_it_counts_as_a_blind_spot() {
             spot.reason().contains(std::env::current_exe().unwrap().to_str().unwrap()),
             "{spot}"
         );
+    });
+}
+
+#[test]
+#[cfg(not(target_feature = "crt-static"))]
+fn a_search_that_runs_out_of_memory_vouches_for_nothing_and_a_later_one_finishes() {
+    isolated(|| {
+        let page = Pages::new(1);
+        let range = AddrRange::saturating(page.addr, page.len);
+        let check = |started: Result<(), monitor_core::Refusal>| {
+            assert!(started.is_err() || MONITOR.blind_spot().is_some());
+            MONITOR.start().unwrap();
+            MONITOR.watch(range, Role::Sole).unwrap();
+            let _subscription = subscribe_inline(range, &VANDAL).unwrap();
+            unsafe { call_with_little_room(page.addr, 1, libc::MADV_DONTNEED, libc::SYS_madvise) };
+            assert_eq!(VANDAL.0.load(SeqCst), 1);
+            assert_eq!(MONITOR.blind_spot().unwrap().unheard(), Unheard::Anything);
+        };
+        assert!(testkit::with_each_allocation_failing(|| MONITOR.start(), check) > 50);
     });
 }

@@ -26,7 +26,10 @@ const TOOLS: LeftOut = &[
     ("refusals::address_sanitizer", "the runtime is built for this machine's libc"),
     ("refusals::valgrind", "Valgrind is built for this machine's libc"),
 ];
-const STATIC: LeftOut = &[("libraries::", "a static program loads no library")];
+const STATIC: LeftOut = &[
+    ("libraries::", "a static program loads no library"),
+    ("no_memory::starting", "searching all of libc allocates thousands of times, each a process"),
+];
 const EMULATOR: LeftOut = &[
     ("refusals::a_policy", "the emulator has no seccomp"),
     ("a_failing_swap", "the emulator has no seccomp"),

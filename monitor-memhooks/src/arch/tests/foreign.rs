@@ -29,6 +29,11 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
     ),
     ("only short instructions", "89f8 0f05 c3", Blind(Effect::Anything)),
     ("a thread's end", "b80b000000 0f05 b83c000000 0f05", Blind(Effect::Anything)),
+    (
+        "a static program's start",
+        "be0c000000 31ff 89f0 0f05 4889c2 488d3c18 89f0 0f05 c3",
+        Patched(0),
+    ),
     ("bytes inside a constant", "b90f050000 c3", Harmless),
     ("data after the return", "c3 b80b000000 0f05 c3", Blind(Effect::Anything)),
 ];

@@ -7,6 +7,7 @@
 
 use super::flow::Paths;
 use super::instruction::{Instruction, LONGEST_INSTRUCTION, boundary, decode_all};
+use super::sites::adds_to_break;
 use super::{JUMP_LEN, LONGEST_RUN, OWN_CALL, SHORTEST_REPLACED, SYSCALL};
 use crate::arch::call::Call;
 use crate::arch::findings::{Findings, Function, FunctionAt};
@@ -100,6 +101,10 @@ fn paths_of(
 
 fn in_function(paths: &Paths, offset: usize, findings: &mut Findings) -> Result<(), NoMemory> {
     let Some(call) = paths.position(offset) else { return Ok(()) };
+    let numbers = paths.numbers(call)?;
+    if numbers.may_be_brk() && adds_to_break(&paths.instructions()[..call]) {
+        return Ok(());
+    }
     // A thread that ends itself may first unmap the very stack that a hook would run on.
     let rest = paths.instructions()[call + 1..].iter().take_while(|it| !it.ends_block());
     let next_call = (call + 1..).zip(rest).find(|(_, it)| it.opcode() == Opcode::SYSCALL);
@@ -118,7 +123,7 @@ fn in_function(paths: &Paths, offset: usize, findings: &mut Findings) -> Result<
     let long = run.clone().find(|it| it.len >= JUMP_LEN);
     let short = run.filter(|it| long.is_none() && it.len >= SHORTEST_REPLACED);
     let site = |it: &Instruction| Site { at: it.offset, end: offset + SYSCALL.len(), call: None };
-    findings.add(offset, paths.numbers(call)?, long.into_iter().chain(short).map(site))
+    findings.add(offset, numbers, long.into_iter().chain(short).map(site))
 }
 
 /// Judges bytes that no orderly function holds, by whether they stand among sensible instructions.

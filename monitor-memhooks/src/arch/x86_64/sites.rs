@@ -101,7 +101,7 @@ fn number(lead: &[Instruction]) -> Option<Number> {
 
 /// A static glibc starts up by asking for the break, adding a size, and setting it. That leaves
 /// no room for a jump, and needs none, as it drops no page.
-fn adds_to_break(lead: &[Instruction]) -> bool {
+pub(super) fn adds_to_break(lead: &[Instruction]) -> bool {
     let [.., query, _, sum, _] = lead else { return false };
     query.opcode() == Opcode::SYSCALL
         && sum.opcode() == Opcode::LEA

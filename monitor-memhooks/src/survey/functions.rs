@@ -1,0 +1,91 @@
+//! Where an object's functions lie, as its unwind table says.
+
+use crate::arch::findings::Function;
+use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
+use monitor_core::internal::heap::{self, NoMemory};
+use object::LittleEndian as Le;
+use object::elf::{self, ProgramHeader64};
+use object::read::elf::ProgramHeader;
+use std::ops::Range;
+
+type Entry<'a> = gimli::FrameDescriptionEntry<gimli::EndianSlice<'a, LittleEndian>>;
+
+/// A function's address and length, and whether it has landing pads.
+type Extent = (u64, u64, bool);
+
+fn extent(entry: &Entry<'_>) -> Extent {
+    (entry.initial_address(), entry.len(), entry.lsda().is_some())
+}
+
+pub(super) struct Functions<'a> {
+    file: &'a [u8],
+    headers: &'a [ProgramHeader64<Le>],
+    /// The address of the linker's index to the table. A static program may have none.
+    index: Option<u64>,
+    /// Without that index, every function, sorted.
+    listed: Vec<Extent>,
+}
+
+impl<'a> Functions<'a> {
+    /// The `table` is the address and the bytes of the section `.eh_frame`, if the file lists it.
+    pub(super) fn of(
+        file: &'a [u8],
+        headers: &'a [ProgramHeader64<Le>],
+        table: Option<(u64, &[u8])>,
+    ) -> Result<Self, NoMemory> {
+        let index = headers.iter().find(|it| it.p_type(Le) == elf::PT_GNU_EH_FRAME);
+        let mut listed = Vec::new();
+        if let (None, Some((addr, bytes))) = (index, table) {
+            let (bases, table) =
+                (BaseAddresses::default().set_eh_frame(addr), EhFrame::new(bytes, LittleEndian));
+            let mut entries = table.entries(&bases);
+            while let Ok(Some(entry)) = entries.next() {
+                if let CieOrFde::Fde(entry) = entry
+                    && let Ok(entry) = entry.parse(EhFrame::cie_from_offset)
+                {
+                    heap::push(&mut listed, extent(&entry))?;
+                }
+            }
+            listed.sort_unstable();
+        }
+        Ok(Self { file, headers, index: index.map(|it| it.p_vaddr(Le)), listed })
+    }
+
+    /// The function around an offset in `section`, which is a stretch of the file. The result is
+    /// relative to the section as well, and lies inside it.
+    pub(super) fn around(&self, section: &Range<usize>, offset: usize) -> Option<Function> {
+        let in_file = (section.start + offset) as u64;
+        let load =
+            self.loads().find(|it| in_file.wrapping_sub(it.p_offset(Le)) < it.p_filesz(Le))?;
+        let addr = (in_file - load.p_offset(Le)).checked_add(load.p_vaddr(Le))?;
+        let (first, len, has_landing_pads) = match self.index {
+            Some(index) => self.look_up(index, addr)?,
+            None => *self.listed[..self.listed.partition_point(|it| it.0 <= addr)].last()?,
+        };
+        let start = offset.checked_sub(addr.checked_sub(first)? as usize)?;
+        let end = start
+            .checked_add(len as usize)
+            .filter(|end| (offset + 1..=section.len()).contains(end))?;
+        Some(Function { code: start..end, has_landing_pads })
+    }
+
+    fn look_up(&self, index: u64, addr: u64) -> Option<Extent> {
+        let bases = BaseAddresses::default().set_eh_frame_hdr(index);
+        let index = EhFrameHdr::new(self.bytes_from(index)?, LittleEndian).parse(&bases, 8).ok()?;
+        let table = index.eh_frame_ptr().direct().ok()?;
+        let (bases, table) =
+            (bases.set_eh_frame(table), EhFrame::new(self.bytes_from(table)?, LittleEndian));
+        let entry = index.table()?.fde_for_address(&table, &bases, addr, EhFrame::cie_from_offset);
+        entry.ok().as_ref().map(extent)
+    }
+
+    fn loads(&self) -> impl Iterator<Item = &'a ProgramHeader64<Le>> {
+        self.headers.iter().filter(|it| it.p_type(Le) == elf::PT_LOAD)
+    }
+
+    /// What is loaded from `addr` to the end of its segment.
+    fn bytes_from(&self, addr: u64) -> Option<&'a [u8]> {
+        let load = self.loads().find(|it| addr.wrapping_sub(it.p_vaddr(Le)) < it.p_filesz(Le))?;
+        load.data(Le, self.file).ok()?.get((addr - load.p_vaddr(Le)) as usize..)
+    }
+}
