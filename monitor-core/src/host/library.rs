@@ -104,11 +104,16 @@ impl fmt::Display for Library {
             addr: usize,
             name: *const c_char,
         }
+        // The libc crate lacks these on musl.
+        const RTLD_DI_LINKMAP: libc::c_int = 2;
+        unsafe extern "C" {
+            fn dlinfo(handle: *mut c_void, request: libc::c_int, into: *mut c_void) -> libc::c_int;
+        }
         let mut map: *const LinkMap = std::ptr::null();
         // SAFETY: the call writes one pointer. The map and its name last as long as the library.
         let path = unsafe {
             if self.0 != libc::RTLD_DEFAULT {
-                libc::dlinfo(self.0, libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
+                dlinfo(self.0, RTLD_DI_LINKMAP, (&raw mut map).cast());
             }
             map.as_ref().map_or(c"the program", |map| CStr::from_ptr(map.name))
         };
