@@ -18,6 +18,7 @@ const GROUPS: &[&str] = &[
     "arch::tests::registers",
     "arch::tests::native",
     "arch::tests::foreign",
+    "arch::tests::words",
     "own_calls",
     "hook::known",
     "events",

@@ -24,5 +24,6 @@ pub(crate) fn refuse_if_present() -> Result<(), Refusal> {
         None if with_mappings(|mappings| Ok(mappings.iter().any(is_valgrinds)))? => "Valgrind",
         None => return Ok(()),
     };
-    Err(because(format_args!("{tool} is running, and changes pages without going through libc")).for_a_tool())
+    Err(because(format_args!("{tool} is running, and changes pages without going through libc"))
+        .for_a_tool())
 }

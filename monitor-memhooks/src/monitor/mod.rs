@@ -159,7 +159,10 @@ fn resident(wrappers: &Wrappers) -> Result<&'static [Text], Refusal> {
     with_code_at_rest(|mappings| match RESIDENT.get() {
         Some(resident) => Ok(&resident.texts[..]),
         None => {
-            let texts = text::resident(mappings, wrappers.anchors())?;
+            let mut texts = text::resident(mappings, wrappers.anchors())?;
+            for text in texts.iter_mut().filter(|_| wrappers.is_static()) {
+                survey::drop_doubtful_sites(text, mappings)?;
+            }
             let resident = heap::boxed(Resident { texts, is_static: wrappers.is_static() })?;
             Ok(&RESIDENT.get_or_set(resident).texts[..])
         }

@@ -100,7 +100,8 @@ fn denied(text: &Text, error: &io::Error) -> Failure {
         io::ErrorKind::AddrNotAvailable => "; no address within a jump's reach is free",
         _ => "",
     };
-    let what = if text.is_foreign() { "the system calls" } else { "libc" };
+    let is_libc = text.sites().iter().any(|(site, _)| site.call.is_some());
+    let what = if is_libc { "libc" } else { "the system calls" };
     let (path, shown) = (named(text.path()), heap::shown(error));
     let why = because(format_args!("cannot patch {what} in {path}: {shown}{hint}"));
     if is_shortage(error) { Failure::Shortage(why) } else { Failure::Lasting(why) }

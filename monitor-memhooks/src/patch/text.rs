@@ -132,6 +132,12 @@ impl Text {
         Ok(Self { range: segment.range, path, offset: segment.offset, sites, is_foreign: true })
     }
 
+    /// Makes it count as code other than libc's, and drops each site that is not to be kept.
+    pub(crate) fn narrow(&mut self, mut keep: impl FnMut(&Site) -> bool) {
+        self.is_foreign = true;
+        self.sites.retain(|(site, _)| keep(site));
+    }
+
     pub(crate) fn is_foreign(&self) -> bool {
         self.is_foreign
     }

@@ -7,8 +7,10 @@
 mod functions;
 mod image;
 mod progress;
+mod statics;
 mod verdict;
 
+pub(crate) use statics::drop_doubtful_sites;
 pub(crate) use verdict::{blind_spot, note_reliance};
 
 use crate::arch::{self, call::Effect, findings::Findings};

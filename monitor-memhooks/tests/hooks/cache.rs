@@ -21,6 +21,16 @@ fn every_route_leads_to_a_new_registration() {
 }
 
 #[test]
+fn by_default_an_ordinary_program_gets_the_hooks_alone_and_hits_at_once() {
+    isolated(|| {
+        let (cache, pages) = (open("monitors=auto"), Pages::new(1));
+        assert_eq!(key(&cache, crate::range_of(&pages)), key(&cache, crate::range_of(&pages)));
+        assert_eq!(monitor_memhooks::MONITOR.blind_spot(), None);
+        assert_eq!(cache.monitors().collect::<Vec<_>>(), ["memhooks"]);
+    });
+}
+
+#[test]
 fn a_forked_child_registers_afresh_and_caches() {
     isolated(|| {
         let (cache, pages) = (open("monitors=memhooks,background=off"), Pages::new(1));

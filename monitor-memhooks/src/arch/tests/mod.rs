@@ -11,6 +11,8 @@ mod native;
 mod objdump;
 mod registers;
 mod sites;
+#[cfg(not(target_arch = "x86_64"))]
+mod words;
 
 use crate::patch::text::{self, Text};
 use crate::sys::maps::with_mappings;
