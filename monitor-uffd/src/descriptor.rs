@@ -1,7 +1,7 @@
 //! A descriptor of ours that the program may close, or replace with another, at any time.
 
+use monitor_core::internal::status_of;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 /// A descriptor, and the identity of the file that it was opened on.
@@ -52,13 +52,5 @@ impl Drop for Descriptor {
 }
 
 fn file_of(fd: RawFd) -> io::Result<(libc::dev_t, libc::ino_t)> {
-    let mut status = MaybeUninit::uninit();
-    // SAFETY: `fstat` takes any number, and fills the structure when it succeeds.
-    unsafe {
-        if libc::fstat(fd, status.as_mut_ptr()) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        let status = status.assume_init();
-        Ok((status.st_dev, status.st_ino))
-    }
+    status_of(fd).map(|status| (status.st_dev, status.st_ino))
 }

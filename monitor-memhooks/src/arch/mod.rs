@@ -5,7 +5,9 @@ pub(crate) mod findings;
 pub(crate) mod link;
 
 use call::Call;
+use findings::{Findings, FunctionAt};
 use monitor_core::internal::heap::NoMemory;
+use std::ops::Range;
 
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
@@ -24,8 +26,6 @@ pub(crate) use native::ENTRY_LEN;
 pub(crate) use native::careful_entry;
 /// Makes a system call, and returns its result or the negated error. It is not itself a site.
 pub(crate) use native::enter_kernel;
-/// The sites in some code, in rising order. A pure function of the bytes.
-pub(crate) use native::find_sites;
 /// The only addresses that the jump at a site can lead to, given its original bytes and their
 /// address, if the instruction there is too short to make room for all of the jump.
 pub(crate) use native::forced_targets;
@@ -33,8 +33,6 @@ pub(crate) use native::forced_targets;
 pub(crate) use native::make_fetchable;
 /// Saves the registers that a system call keeps, and calls the link's `intercept`.
 pub(crate) use native::stub;
-/// The system calls that start in a part of some code other than libc's, given its functions.
-pub(crate) use native::survey;
 /// The code that a site jumps to, given its original bytes, their address, and the code's own.
 pub(crate) use native::trampoline;
 /// The length of a debugger's breakpoint, and whether some bytes of that length are one.
@@ -43,6 +41,27 @@ pub(crate) use native::{BREAKPOINT_LEN, is_breakpoint};
 pub(crate) use native::{JUMP_LEN, JUMP_REACH, jump, jump_target};
 /// Bounds on the sizes of hugetlb pages.
 pub(crate) use native::{LARGEST_HUGE_PAGE, SMALLEST_HUGE_PAGE};
+
+/// The sites in libc's code, in rising order. A pure function of the bytes.
+pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
+    cfg_select! {
+        target_arch = "x86_64" => native::find_sites(code),
+        _ => native::ISA.find_sites(code),
+    }
+}
+
+/// The system calls that start `within` a part of some code other than libc's.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "nothing is decoded"))]
+pub(crate) fn survey(
+    code: &[u8],
+    within: Range<usize>,
+    function_at: FunctionAt<'_>,
+) -> Result<Findings, NoMemory> {
+    cfg_select! {
+        target_arch = "x86_64" => native::survey(code, within, function_at),
+        _ => native::ISA.survey(code, within),
+    }
+}
 
 /// A run of instructions that ends in a system call. Offsets are into the code searched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

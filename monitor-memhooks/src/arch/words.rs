@@ -31,7 +31,7 @@ pub(super) enum Meaning {
 }
 
 /// One processor's instructions.
-pub(super) struct Isa {
+pub(crate) struct Isa {
     /// The encodings of a system call.
     pub(super) system_calls: &'static [u32],
     pub(super) decode: fn(u32) -> Meaning,

@@ -98,7 +98,9 @@ impl Cell {
         }
         enter_process(self.allocator, WATCHDOG)?;
         self.set.restrict();
-        let mut trial = Trial::new(self.backend, self.set, self.scenario, self.expected());
+        let Scenario { way, route } = self.scenario;
+        let mut trial =
+            Trial::new(self.backend, self.set, route, way.is_on_a_file(), self.expected());
         match trial.open() {
             Err(Setback::Skip(why))
                 if trial.expected == Outcome::Refused && why.contains("did not hear") =>

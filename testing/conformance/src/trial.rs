@@ -3,7 +3,6 @@
 use crate::monitor_set::MonitorSet;
 use crate::outcome::{Attempt, Outcome, Setback, require};
 use crate::route::Route;
-use crate::scenario::Scenario;
 use crate::span::Span;
 use crate::subject::{Backend, Pin, Subject};
 use std::io;
@@ -33,10 +32,10 @@ impl Trial {
     pub(crate) fn new(
         backend: &'static Backend,
         set: &'static MonitorSet,
-        scenario: Scenario,
+        route: Route,
+        is_on_a_file: bool,
         expected: Outcome,
     ) -> Self {
-        let (route, is_on_a_file) = (scenario.route, scenario.way.is_on_a_file());
         Self { route, expected, set, is_on_a_file, backend, subject: None }
     }
 

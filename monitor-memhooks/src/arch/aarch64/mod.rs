@@ -5,7 +5,7 @@
 mod sites;
 
 pub(crate) use super::words::{careful_entry, forced_targets};
-pub(crate) use sites::{find_sites, survey};
+pub(super) use sites::ISA;
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};

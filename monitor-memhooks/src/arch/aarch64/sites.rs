@@ -1,26 +1,11 @@
 //! Finding the sites in aarch64 code.
 
-use crate::arch::findings::{Findings, FunctionAt};
+use crate::arch::Site;
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
-use crate::arch::{SearchError, Site};
-use monitor_core::internal::heap::NoMemory;
-use std::ops::Range;
 
 const SVC: u32 = 0xd400_0001;
 
-const ISA: Isa = Isa { system_calls: &[SVC], decode, filter_site, may_change_number };
-
-pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
-    ISA.find_sites(code)
-}
-
-pub(crate) fn survey(
-    code: &[u8],
-    within: Range<usize>,
-    _: FunctionAt<'_>,
-) -> Result<Findings, NoMemory> {
-    ISA.survey(code, within)
-}
+pub(crate) const ISA: Isa = Isa { system_calls: &[SVC], decode, filter_site, may_change_number };
 
 /// The destination is in the lowest bits, and the second one of a pair in bits 10 to 14.
 fn may_change_number(word: u32) -> bool {

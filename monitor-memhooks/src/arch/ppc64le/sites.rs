@@ -1,27 +1,13 @@
 //! Finding the sites in ppc64le code. A wrapper has both `scv` and `sc`, and picks at run time.
 
-use crate::arch::findings::{Findings, FunctionAt};
+use crate::arch::Site;
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
-use crate::arch::{SearchError, Site};
-use monitor_core::internal::heap::NoMemory;
-use std::ops::Range;
 
 pub(super) const SC: u32 = 0x4400_0002;
 const SCV: u32 = 0x4400_0001;
 
-const ISA: Isa = Isa { system_calls: &[SC, SCV], decode, filter_site, may_change_number };
-
-pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
-    ISA.find_sites(code)
-}
-
-pub(crate) fn survey(
-    code: &[u8],
-    within: Range<usize>,
-    _: FunctionAt<'_>,
-) -> Result<Findings, NoMemory> {
-    ISA.survey(code, within)
-}
+pub(crate) const ISA: Isa =
+    Isa { system_calls: &[SC, SCV], decode, filter_site, may_change_number };
 
 /// Loads and sums name their destination in the first field, and logical instructions in the second.
 fn may_change_number(word: u32) -> bool {
