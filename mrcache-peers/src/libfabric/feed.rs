@@ -14,6 +14,9 @@ pub(super) struct Feed {
     backlog: Backlog,
     /// Whether libfabric has a cache. Before its first, its list of them is not initialised.
     is_started: AtomicBool,
+    /// Whether libfabric has kept an entry yet. Events from before then would only reach its first
+    /// entry late and cost it a second registration, and the first watch often raises one itself.
+    has_kept: AtomicBool,
     generation: u64,
     /// libfabric asks `is_fresh` before each hit, and `watch` at each miss that it has room to keep.
     hits: AtomicU64,
@@ -23,9 +26,9 @@ pub(super) struct Feed {
 
 impl Feed {
     pub(super) fn new(witness: Witness) -> Result<Self, NoMemory> {
-        let (is_started, hits, misses, uncached) = Default::default();
+        let (is_started, has_kept, hits, misses, uncached) = Default::default();
         let (backlog, generation) = (Backlog::new()?, generation());
-        Ok(Self { witness, backlog, is_started, generation, hits, misses, uncached })
+        Ok(Self { witness, backlog, is_started, has_kept, generation, hits, misses, uncached })
     }
 
     /// A forked child may have inherited libfabric's lock from a thread that it does not have. So
@@ -44,7 +47,9 @@ impl Feed {
 
     /// This is on the event path.
     pub(super) fn record(&self, event: Event) {
-        self.backlog.on_event(event);
+        if self.has_kept.load(SeqCst) {
+            self.backlog.on_event(event);
+        }
     }
 
     /// Passes the recorded events on. Only one thread may call it.
@@ -59,6 +64,7 @@ impl Feed {
         // A second domain can cache while the first has yet to start the monitor.
         self.set_started(true);
         let is_watched = self.is_ours() && self.witness.watch(range);
+        self.has_kept.fetch_or(is_watched, SeqCst);
         self.misses.fetch_add(1, Relaxed);
         self.uncached.fetch_add((!is_watched).into(), Relaxed);
         is_watched
@@ -122,6 +128,16 @@ mod tests {
             feed.record(Event::new(range, Cause::Unmapped));
             feed.deliver(|range| told.set(Some(range)));
             assert_eq!(told.get(), Some(range));
+        });
+    }
+
+    #[test]
+    fn an_event_from_before_the_first_entry_does_not_cost_that_entry() {
+        testkit::isolated(|| {
+            let (feed, range, _pages) = feed_and_page();
+            feed.record(Event::ANYTHING);
+            assert!(feed.watch(range) && feed.is_fresh(range));
+            feed.deliver(|range| panic!("libfabric was told of {range}"));
         });
     }
 
