@@ -23,13 +23,13 @@ struct symbol {
     const char *name, *version;
 };
 
-/* The shim's own definition counts as none. No error is left behind for the program's `dlerror`. */
+/* A shim's own definition counts as none. No error is left behind for the program's `dlerror`. */
 static void *find_in(void *scope, struct symbol wanted) {
     void *found = wanted.version ? dlvsym(scope, wanted.name, wanted.version) : dlsym(scope, wanted.name);
-    Dl_info theirs, ours;
+    Dl_info place;
     if (!found) dlerror();
     if (!found || scope == RTLD_NEXT) return found;
-    return dladdr(found, &theirs) && dladdr(find_in, &ours) && theirs.dli_fbase != ours.dli_fbase ? found : NULL;
+    return dladdr(found, &place) && !strstr(place.dli_fname, "libmrcache-shim") ? found : NULL;
 }
 
 /* Looks in a library that is loaded, and in those that it depends on. */

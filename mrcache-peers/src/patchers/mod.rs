@@ -1,5 +1,6 @@
 //! Finding out who else diverts libc's memory functions.
 
+#[deny(unsafe_code)]
 mod jump;
 mod space;
 
@@ -129,9 +130,9 @@ pub fn patchers() -> io::Result<Vec<Patcher>> {
     }
 
     let ours = space.file_at(patchers as *const () as usize);
-    for code in space.code.iter().filter(|code| code.path.is_none()) {
+    for code in space.generated_code() {
         // Trampolines take a few pages. A large mapping is a compiler's, which they may adjoin.
-        let pages = (code.range.start()..code.range.end()).step_by(page_size());
+        let pages = (code.start()..code.end()).step_by(page_size());
         let (first, last) = (pages.clone().take(64), pages.skip(64).rev().take(64));
         for stub in first.chain(last).filter_map(|page| stub_behind(&space, page)) {
             if space.file_at(stub) != ours {

@@ -11,13 +11,13 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 /// An executable mapping.
-pub(super) struct Code {
-    pub(super) range: AddrRange,
-    pub(super) path: Option<PathBuf>,
+struct Code {
+    range: AddrRange,
+    path: Option<PathBuf>,
 }
 
 pub(super) struct Space {
-    pub(super) code: Vec<Code>,
+    code: Vec<Code>,
     pipe: (PipeReader, PipeWriter),
 }
 
@@ -34,6 +34,11 @@ impl Space {
         })?;
         kept?;
         Ok(Self { code, pipe: io::pipe()? })
+    }
+
+    /// The executable mappings that have no file.
+    pub(super) fn generated_code(&self) -> impl Iterator<Item = AddrRange> {
+        self.code.iter().filter(|code| code.path.is_none()).map(|code| code.range)
     }
 
     /// The file that the code at `addr` comes from.

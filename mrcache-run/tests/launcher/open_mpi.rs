@@ -41,9 +41,10 @@ fn freeing_part_of_a_held_registration_does_not_end_the_job() {
 }
 
 #[test]
-fn a_change_that_open_mpi_cannot_hear_is_noticed() {
-    if Mpi::Open41.is_here() {
-        run_job(&mut transport("unheard_by_stock", true));
+fn a_change_that_open_mpi_cannot_hear_reaches_both_our_cache_and_one_of_ucx_under_it() {
+    if Mpi::Open41.is_here() && has(&["/usr/include/ucs/memory/rcache.h"]) {
+        let plug_in = compiled("ucx_cache", &["-shared", "-fPIC", "-lucs", "-lucm"]);
+        run_job(transport("on_ucx", true).env("UCX_PLUG_IN", plug_in));
     }
 }
 

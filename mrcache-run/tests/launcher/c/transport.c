@@ -1,6 +1,7 @@
 /* A transport for Open MPI 4.1, built on its real headers, that only keeps count. The argument
  * names a case. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <mpi.h>
 #include <opal_config.h>
 
@@ -28,12 +29,15 @@ static _Atomic int made, live, room = 1 << 20;
 /* Only threads that have called the cache may run the callbacks. */
 static _Thread_local int is_caller;
 static char *pages;
+/* A cache under the transport, if any, and how many registrations that has made. */
+static int (*ask_below)(void *, size_t), made_below;
 
 static int reg(void *context, void *base, size_t size, mca_rcache_base_registration_t *it) {
     MUST(is_caller && context == &cache && it->rcache == cache);
     MUST(it->base == base && it->bound == it->base + size - 1);
     MUST(strcmp(cache->rcache_component->rcache_version.mca_component_name, "grdma") == 0);
     if (live == room) return OPAL_ERR_OUT_OF_RESOURCE;
+    if (ask_below) made_below = ask_below(base, size);
     struct region *region = (struct region *)it;
     memset(region->rest, 1, sizeof region->rest);
     region->serial = ++made, live++;
@@ -83,10 +87,11 @@ static void flags(void) {
     MUST(release(hold(0, 0, 0, ANY)) == 5 && live == 2);
 }
 
-static void unheard_by_stock(void) {
-    MUST(use(0, 4, READ) == 1);
+static void on_ucx(void) {
+    MUST(ask_below = dlsym(dlopen(getenv("UCX_PLUG_IN"), RTLD_NOW), "ask_ucx"));
+    MUST(use(0, 4, READ) == 1 && made_below == 1);
     MUST(syscall(SYS_madvise, pages + PAGE, PAGE, MADV_DONTNEED) == 0);
-    MUST(use(0, 4, READ) == 2 && live == 1);
+    MUST(use(0, 4, READ) == 2 && live == 1 && made_below == 2);
 }
 
 /* A small buffer is in flight under a large registration when the rest of that is freed. */
@@ -154,8 +159,8 @@ int main(int count, char **arguments) {
     const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {CASE(hits), CASE(flags),    CASE(unheard_by_stock), CASE(freed_tail), CASE(freed_head),
-                 CASE(full), CASE(unpinned), CASE(uncached),         CASE(threads)};
+    } cases[] = {CASE(hits), CASE(flags),    CASE(on_ucx),   CASE(freed_tail), CASE(freed_head),
+                 CASE(full), CASE(unpinned), CASE(uncached), CASE(threads)};
     mca_rcache_base_resources_t resources = {"test", &cache, sizeof(struct region), reg, dereg};
     is_caller = 1;
     MUST(count == 2 && MPI_Init(NULL, NULL) == MPI_SUCCESS);

@@ -1,5 +1,4 @@
-/* A plug-in with a cache of UCX 1.13's. `is_fresh` says whether the cache notices a call that
- * UCX's own hooks cannot hear, made by a library that is loaded after the cache. */
+/* A plug-in with a cache of UCX 1.13's. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <limits.h>
@@ -18,7 +17,8 @@ static ucs_status_t reg(void *context, ucs_rcache_t *from, void *arg, ucs_rcache
 
 static void nothing(void) {}
 
-int is_fresh(void) {
+/* Asks the cache for some bytes, and returns how many registrations it has made so far. */
+int ask_ucx(void *base, size_t size) {
     static ucs_rcache_ops_t ops = {.mem_reg = reg};
     ops.mem_dereg = (__typeof__(ops.mem_dereg))nothing;
     ops.dump_region = (__typeof__(ops.dump_region))nothing;
@@ -33,16 +33,20 @@ int is_fresh(void) {
         .max_size = SIZE_MAX,
         .max_unreleased = SIZE_MAX,
     };
-    ucs_rcache_t *cache;
+    static ucs_rcache_t *cache;
     ucs_rcache_region_t *region;
-    if (ucs_rcache_create(&params, "test", NULL, &cache) != UCS_OK) return -1;
+    if (!cache && ucs_rcache_create(&params, "test", NULL, &cache) != UCS_OK) return -1;
+    if (ucs_rcache_get(cache, base, size, PROT_READ, NULL, &region) != UCS_OK) return -1;
+    ucs_rcache_region_put(cache, region);
+    return made;
+}
+
+/* Whether the cache notices a system call in a library that is loaded after it. */
+int is_fresh(void) {
+    char *page = mmap(NULL, 2 * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ask_ucx(page + 4096, 4096);
     void (*discard)(void *) = dlsym(dlopen(getenv("BUFFER_LIBRARY"), RTLD_NOW), "discard");
-    void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    for (int request = 0; request < 4; request++) {
-        if (ucs_rcache_get(cache, page, 4096, PROT_READ, NULL, &region) != UCS_OK) return -1;
-        ucs_rcache_region_put(cache, region);
-        if (request == 1) discard(page);
-    }
-    ucs_rcache_destroy(cache);
-    return made == 2;
+    if (ask_ucx(page, 4096) != 2 || ask_ucx(page, 4096) != 2) return -1;
+    discard(page);
+    return ask_ucx(page, 4096) == 3;
 }
