@@ -183,8 +183,10 @@ pub fn wait_for_delivery() -> io::Result<()> {
     }
     start()?;
     if let Some(dispatcher) = dispatcher_unless_caller() {
+        // A signal handler may have jumped out of an event of this very thread, which only this
+        // thread can be sure of, or out of one that had yet to ring.
+        event_readers().wait();
         let (pushed, losses) = (dispatcher.ring.pushed(), dispatcher.losses.load(SeqCst));
-        // A signal handler may have jumped out of the last event before that rang.
         dispatcher.bell.ring();
         dispatcher.pause.lifted(|| {
             wait_until(|| {

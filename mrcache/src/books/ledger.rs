@@ -10,13 +10,15 @@ use super::profile::Profile;
 use super::queue::{Name, Queue};
 use super::record::{Entries, Home};
 use crate::base::barrier;
+use crate::base::time::{now, wait_until};
 use crate::index::{Entry, Hold, Index, Offer, Queued, Sighting, Surveyor, Warmth, Writer};
 use crate::registrar::Request;
 use crate::terms::{Access, AccessSet, Counters, Uncached, UncachedReason};
 use crate::watch::Check;
 use monitor_core::AddrRange;
-use monitor_core::internal::event_readers;
+use monitor_core::internal::{Grace, event_readers};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, mem, ptr};
 
 const BEYOND_LIMITS: Uncached = UncachedReason::OverLimit.because(
@@ -288,9 +290,11 @@ impl Books {
     }
 
     /// Collects the entries that an event has retired and will never queue, because a signal
-    /// handler has jumped out of it. An event takes no lock, so it can be waited for under ours.
+    /// handler has jumped out of it. To tell those from events that are only slow, it waits for
+    /// the event path, but just briefly, as it has the lock. Returns `false` if that was too short.
     #[cold]
-    pub(crate) fn collect_abandoned(&mut self) {
+    pub(crate) fn collect_abandoned(&mut self) -> bool {
+        const PATIENCE: Duration = Duration::from_millis(2);
         let table = self.index.table();
         let retired_in = |range: AddrRange, is_wanted: &dyn Fn(&Entry) -> bool| {
             let mut found = None;
@@ -301,11 +305,15 @@ impl Books {
         };
         self.collect(usize::MAX);
         while let Some(suspect) = retired_in(AddrRange::ALL, &|_| true) {
-            event_readers().wait();
+            let mut grace = Grace::default();
+            if !wait_until(now() + PATIENCE, || event_readers().poll(&mut grace)) {
+                return false;
+            }
             self.collect(usize::MAX);
             retired_in(suspect.range(), &|entry| ptr::eq(entry, suspect))
                 .inspect(|entry| self.take_in(entry));
         }
+        true
     }
 
     #[inline]

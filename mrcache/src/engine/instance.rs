@@ -15,7 +15,7 @@ use crate::index::{Hold, Index};
 use crate::report::{Listing, Standing, Subject};
 use crate::terms::{Counters, Error};
 use crate::watch::{Monitors, device_monitors};
-use monitor_core::internal::{heap, on_event_path};
+use monitor_core::internal::{event_readers, heap, on_event_path};
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
 use std::io;
 use std::sync::Arc;
@@ -135,7 +135,9 @@ impl Instance {
 
     pub(crate) fn flush(&self) -> Result<(), Error> {
         on_event_path(|_| _ = self.index().invalidate(AddrRange::ALL));
-        self.store.lock().collect_abandoned();
+        while !self.store.lock().collect_abandoned() {
+            event_readers().wait();
+        }
         reclaim(self.store, false)
     }
 

@@ -242,9 +242,9 @@ impl Store {
 
     /// Collects what an abandoned event has left behind. Each is followed by one on everything.
     pub(super) fn recover(&self, desk: &mut Desk) {
-        if self.must_recover(desk) {
-            desk.recovered = self.upheavals();
-            desk.collect_abandoned();
+        let upheavals = self.upheavals();
+        if desk.recovered != upheavals && desk.collect_abandoned() {
+            desk.recovered = upheavals;
         }
     }
 

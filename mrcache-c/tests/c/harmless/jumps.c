@@ -51,6 +51,8 @@ static void jump_out_of(void (*call)(void), int stride) {
         for (size_t page = 0; page < PAGES; page++)
             CHECK(is_fresh(cache, pins, buffer + page * PAGE, PAGE));
         is_done = finishes(call, steps);
+        /* This comes first now and then, while the stack is as the jump has left it. */
+        if (steps % 4 == 1) OK(mrcache_wait_for_delivery());
         restore_buffer();
         for (size_t page = 0; page < PAGES; page++)
             if (!is_fresh(cache, pins, buffer + page * PAGE, PAGE)) FAIL("stale at step %d", steps);
