@@ -42,6 +42,7 @@ pub mod internal {
         is_generation, is_generation_at_rest, is_in_doubt, let_reader_finish, outwait_forks,
         without_forks,
     };
+    pub use crate::host::arena::{is_arena_unwanted, offer_to_refuse_arenas};
     pub use crate::host::caller::this_thread;
     pub use crate::host::library::Library;
     pub use crate::host::panic::panic_message;

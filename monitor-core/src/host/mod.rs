@@ -1,5 +1,6 @@
 //! Being a guest in someone else's process: its loader, its threads and its exit.
 
+pub(crate) mod arena;
 pub(crate) mod caller;
 mod glibc;
 pub(crate) mod jumps;

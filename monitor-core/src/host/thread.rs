@@ -1,18 +1,23 @@
 //! The library's own threads, which cost their host as little as a thread can.
 //!
 //! They block all signals, do not keep the process alive, and can fail to start without aborting
-//! it. Their stacks have a set size. They neither allocate nor free for themselves, because at the
-//! first such call glibc gives a thread an arena, which takes 64 MiB of address space.
+//! it. Their stacks have a set size. They neither allocate nor free for themselves, because glibc
+//! may then give a thread an arena, which takes 64 MiB of address space.
 
+use super::arena::FirstBlock;
 use super::caller::this_thread;
 use super::glibc::{Absence, stack_overhead};
 use super::jumps::without_signals;
 use super::resident::keep_library_loaded;
 use crate::fork::{generation, is_generation};
 use crate::os::heap;
+use crate::sync::wait_at_most;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 use std::{io, ptr};
 
 /// The stack of a thread that calls registrars and drivers.
@@ -42,9 +47,12 @@ unsafe impl Sync for Thread {}
 
 struct Start<F> {
     name: &'static CStr,
-    body: ManuallyDrop<F>,
+    /// The thread takes these two out.
+    body: ManuallyDrop<(F, Option<FirstBlock>)>,
     absence: Absence,
     generation: u64,
+    /// Whether the thread has freed its first block, if it has one.
+    is_settled: AtomicBool,
 }
 
 impl Thread {
@@ -60,8 +68,9 @@ impl Thread {
         body: F,
     ) -> io::Result<Self> {
         let (room, absence) = (heap::room()?, Absence::new());
-        let start =
-            Start { name, body: ManuallyDrop::new(body), absence, generation: generation() };
+        let block = FirstBlock::new();
+        let (is_settled, body) = (block.is_none().into(), ManuallyDrop::new((body, block)));
+        let start = Start { name, body, absence, generation: generation(), is_settled };
         let start = Box::into_raw(Box::write(room, start));
         match without_signals(|blocked| {
             // SAFETY: `run` takes such a box. The new thread inherits the mask.
@@ -69,6 +78,12 @@ impl Thread {
         }) {
             Ok(id) => {
                 absence.begin();
+                // The thread maps a page, which must not land in a hole that the caller goes on to
+                // make and then counts on.
+                wait_at_most(Duration::from_secs(1), || {
+                    // SAFETY: the box is there until the `Thread` is joined.
+                    unsafe { &(*start).is_settled }.load(Acquire)
+                });
                 Ok(Self { id, start })
             }
             Err(errno) => {
@@ -107,11 +122,18 @@ impl Thread {
 }
 
 extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
-    // SAFETY: the box is there until this thread has ended or frees it, and is read only here.
-    let Start { name, body, absence, generation } = unsafe { start.cast::<Start<F>>().read() };
+    // SAFETY: the box is there until this thread has ended, or until its body frees it. The body
+    // and the block are taken out only here.
+    let (name, absence, generation, body) = unsafe {
+        let start = &*start.cast::<Start<F>>();
+        let (body, block) = ptr::read(&*start.body);
+        block.into_iter().for_each(FirstBlock::free_without_arena);
+        start.is_settled.store(true, Release);
+        (start.name, start.absence, start.generation, body)
+    };
     // SAFETY: the name is a C string.
     unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
-    drop(catch_unwind(AssertUnwindSafe(ManuallyDrop::into_inner(body))));
+    drop(catch_unwind(AssertUnwindSafe(body)));
     // In a child that the body has forked, glibc has counted this thread afresh.
     if is_generation(generation) {
         absence.end();

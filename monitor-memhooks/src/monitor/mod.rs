@@ -14,7 +14,9 @@ use crate::sys::loader::{uncancellable, with_code_at_rest};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 use guard::Guard;
-use monitor_core::internal::{Mapping, Published, heap, keep_library_loaded, nap, with_stack_room};
+use monitor_core::internal::{
+    Mapping, Published, heap, keep_library_loaded, nap, offer_to_refuse_arenas, with_stack_room,
+};
 use monitor_core::{
     AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
 };
@@ -149,6 +151,7 @@ fn install() -> Result<Guard, Refusal> {
     // The self-test vouches only for the bytes that were there before it began.
     let guard = Guard::new(resident, &wrappers, trips)?;
     selftest::run(&wrappers)?;
+    offer_to_refuse_arenas();
     Ok(guard)
 }
 

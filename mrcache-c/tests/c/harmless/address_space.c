@@ -67,15 +67,16 @@ static int freeing_dereg(void *deregs, void *key) {
     return 0;
 }
 
-/* glibc reserves 64 MiB for a thread at its first `free`, if the limit has that much room. */
-static void a_registrar_frees_its_keys_under_such_a_limit(void) {
+/* glibc would reserve 64 MiB for the background thread at its first `free`. */
+static void a_cache_whose_registrar_frees_its_keys(void) {
     static atomic_int deregs;
-    limit_to(address_space() + PROMISED + 100 * PAGE);
+    long before = address_space();
     mrcache_registrar_t registrar = {.reg = allocating_reg, .dereg = freeing_dereg};
     registrar.context = &deregs;
     mrcache_t *cache = opened(registrar, NULL);
     CHECK(!munmap(cached_pages(cache, 100), 100 * PAGE));
     EVENTUALLY(deregs == 100);
+    check_promise(before);
 }
 
 static void caches_that_open_and_close_in_turn(void) {
@@ -97,5 +98,5 @@ static void a_cache_opens_and_caches_under_such_a_limit(void) {
 }
 
 CASES(CASE(a_busy_cache), CASE(a_cache_and_a_subscription),
-      CASE(a_registrar_frees_its_keys_under_such_a_limit), CASE(caches_that_open_and_close_in_turn),
+      CASE(a_cache_whose_registrar_frees_its_keys), CASE(caches_that_open_and_close_in_turn),
       CASE(a_cache_opens_and_caches_under_such_a_limit))
