@@ -1,8 +1,8 @@
 //! Keeping `fork` out of the middle of our calls to the dynamic loader, and to `atexit`.
 //!
-//! A child would inherit their lock or half of a `dlopen`, and hang or crash at its own
-//! start. Each side announces itself and then looks for the other. Both waits are bounded, so
-//! this cannot close a cycle with anyone's locks.
+//! A child would inherit libc's lock or half of a `dlopen`, and then hang or crash when it opens a
+//! cache. So the forking thread and the working thread each announce themselves, and then wait for
+//! the other to be absent. Both waits are bounded, so this cannot close a cycle with anyone's locks.
 
 use super::handlers::ForkHandlers;
 use crate::os::heap::NoMemory;
@@ -10,6 +10,7 @@ use crate::os::kernel::nap;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+/// How many threads are inside [`without_forks`], and how many are inside `fork`.
 static WORKING: AtomicUsize = AtomicUsize::new(0);
 static FORKING: AtomicUsize = AtomicUsize::new(0);
 
@@ -30,7 +31,7 @@ pub fn without_forks<T, E: From<NoMemory>>(body: impl FnOnce() -> Result<T, E>) 
     result
 }
 
-/// The count is already zero if this thread forked from a signal handler.
+/// Takes one off a count. That is already zero if this thread forked from a signal handler.
 fn leave(count: &AtomicUsize) {
     _ = count.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
 }

@@ -3,6 +3,10 @@
 //! Another thread may have held any lock at the moment of the fork, so a child repairs nothing:
 //! it abandons the state that it inherited and builds its own. One page, which the kernel zeroes
 //! in the child, holds the process's generation and the counts of event-path readers.
+//!
+//! A *generation* is a number that tells a process from all its ancestors. State that remembers the
+//! generation in which it was made can find out with one load whether it was inherited. A hit makes
+//! that load anyway, so the word's low bits also count the reasons for which hits must take care.
 
 use crate::lockfree::readers::Readers;
 use crate::sync::wait_until;
@@ -21,7 +25,8 @@ const DOUBTS: u64 = HOLDS & !DELIVERIES;
 #[repr(align(128))]
 struct OwnLine<T>(T);
 
-/// Aligned to the architecture's largest page. All zeroes, so it lies in anonymous memory.
+/// It is aligned to the architecture's largest page, so that nothing else is wiped with it. It starts
+/// as zeroes, which puts it in anonymous memory, the only kind that the kernel wipes.
 #[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
 #[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
 struct WipedPage {
@@ -86,7 +91,7 @@ pub fn generation() -> u64 {
     current.load(Relaxed) & !HOLDS
 }
 
-/// Whether `generation` was taken in this process. One load; safe on the event path.
+/// Whether `generation` was taken in this process. It is one load, and safe on the event path.
 #[inline]
 pub fn is_generation(generation: u64) -> bool {
     PAGE.generation.0.load(Relaxed) & !HOLDS == generation

@@ -8,7 +8,7 @@ use crate::os::heap::{self, NoMemory};
 pub struct PerProcess<T>(Published<(u64, T)>);
 
 impl<T> PerProcess<T> {
-    /// No value yet.
+    /// Makes one that has no value yet.
     #[expect(clippy::new_without_default, reason = "it is made in constants")]
     pub const fn new() -> Self {
         Self(Published::empty())

@@ -5,12 +5,13 @@ use crate::sync::wait_until;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// A lock for rare work. It holds its owner's generation, so it is free in a forked child.
+/// A lock for rare work, whose waiters poll. While it is held, its word is the generation of the
+/// holder's process. A forked child has another generation, and so finds the lock free.
 #[derive(Default)]
 pub struct Turns(AtomicU64);
 
 impl Turns {
-    /// Nobody's turn.
+    /// Makes a lock that nobody holds.
     pub const fn new() -> Self {
         Self(AtomicU64::new(0))
     }

@@ -38,7 +38,7 @@ pub(super) fn stack_overhead() -> usize {
     STACK_OVERHEAD.load(Relaxed)
 }
 
-/// One thread's absence from the count.
+/// Keeps one of our threads out of glibc's count. It does nothing if the count was not found.
 #[derive(Clone, Copy)]
 pub(super) struct Absence(Option<&'static AtomicU32>);
 

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-/// They are filled from the front, and never emptied.
+/// The listeners' function pointers. The places are filled from the front, and never emptied.
 static LISTENERS: [AtomicPtr<()>; 8] = [const { AtomicPtr::new(null_mut()) }; _];
 
 /// Has [`before_munmap`] call `listener` from now on, so that a monitor can end its watch on pages

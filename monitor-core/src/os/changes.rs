@@ -6,8 +6,8 @@ use crate::os::maps::for_each_mapping;
 use std::ffi::c_int;
 use std::ops::ControlFlow;
 
-/// Whether `madvise` with this advice may drop or replace pinned pages. Unknown advice is taken to.
-/// The kernel neither reclaims, merges nor collapses a pinned page, so such advice does not.
+/// Whether `madvise` with this advice may drop or replace pinned pages. Advice that we do not
+/// know is assumed to. Advice to reclaim, merge or collapse does not, as the kernel skips pinned pages.
 #[inline]
 pub fn discards(advice: c_int) -> bool {
     const MADV_COLLAPSE: c_int = 25;

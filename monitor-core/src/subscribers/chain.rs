@@ -7,7 +7,8 @@ use std::iter;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// Null, or the first node. All the readers of one chain enter the same `Readers`.
+/// The pointer is null, or leads to the first node. All the readers of one chain must enter the
+/// same `Readers`, because that is what a writer waits for before it frees a node.
 pub(crate) struct Chain<T>(pub(crate) AtomicPtr<Node<T>>);
 
 pub(crate) struct Node<T> {

@@ -120,7 +120,7 @@ impl<S> Index<S> {
         old.map(drop)
     }
 
-    /// The caller has the writers' turn.
+    /// Returns a share of the current list. The caller must have the writers' turn.
     fn current(&self) -> Option<Arc<List<S>>> {
         let raw = self.on_event_path.load(Acquire);
         // SAFETY: the index owns this `Arc`, and only a writer takes it out.

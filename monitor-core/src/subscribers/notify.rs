@@ -38,7 +38,8 @@ pub fn on_event_path(record: impl FnOnce(&Reading<'_>)) {
     });
 }
 
-/// A reader without a seat could not be let out after a jump, so it takes no signal.
+/// This is for when all the seats are taken. After a jump nobody could tell whether such a reader had
+/// entered, so it blocks signals meanwhile.
 #[cold]
 #[inline(never)]
 fn without_a_seat(record: impl FnOnce(&Reading<'_>)) {

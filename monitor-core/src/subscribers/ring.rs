@@ -18,7 +18,7 @@ struct Cell {
     cause: AtomicUsize,
 }
 
-/// Any number of producers, one consumer.
+/// Any number of threads may push at once, and only the dispatch thread takes.
 pub(crate) struct Ring {
     cells: Vec<Cell>,
     pushed: AtomicUsize,
@@ -30,7 +30,7 @@ impl Ring {
         Ok(Self { cells: heap::collect((0..CAPACITY).map(cell))?, pushed: AtomicUsize::new(0) })
     }
 
-    /// Returns `false` if the ring is full.
+    /// Adds an event, or returns `false` if the ring is full.
     pub(crate) fn push(&self, event: Event) -> bool {
         let mut position = self.pushed.load(Relaxed);
         let cell = loop {

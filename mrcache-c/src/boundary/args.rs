@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-/// A larger `struct_size` is taken for an uninitialised one.
+/// We take a `struct_size` above this to mean that the caller has not initialised the struct.
 const MAX_STRUCT_SIZE: usize = 4096;
 
 #[cold]
@@ -18,7 +18,7 @@ pub(crate) fn null(name: &str) -> Failure {
     Failure::new(MRCACHE_ERR_NULL_ARGUMENT, format_args!("`{name}` is null"))
 }
 
-/// The argument called `name`.
+/// Turns a pointer argument into a reference. If it is null, the error calls it `name`.
 ///
 /// # Safety
 /// `pointer` is null or valid for `'a`.
@@ -28,7 +28,8 @@ pub(crate) unsafe fn borrow<'a, T>(pointer: *const T, name: &str) -> Result<&'a 
     unsafe { pointer.as_ref() }.ok_or_else(|| null(name))
 }
 
-/// The result argument called `name`, set to `empty` in case the call fails.
+/// As [`borrow`], for an argument that receives a result. It is first set to `empty`, which is what
+/// the caller finds there if the call fails.
 ///
 /// # Safety
 /// `pointer` is null or writable for `'a`.

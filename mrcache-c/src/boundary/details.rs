@@ -13,9 +13,9 @@ struct Details {
     text: [c_char; 1024],
 }
 
-/// The thread's details if they came from `calloc`, or else null.
+/// This holds the thread's details if they came from `calloc`, and frees them when the thread ends.
 static OWN: ThreadKey = ThreadKey::new(Some(libc::free));
-/// The thread's details if they are one of the spares, which is never given back, or else null.
+/// This holds them instead if they are one of the spares. A spare is never given back.
 static LENT: ThreadKey = ThreadKey::new(None);
 
 /// These are set aside because a thread's first failure may well be for lack of memory.

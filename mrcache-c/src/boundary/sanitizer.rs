@@ -42,7 +42,8 @@ fn is_present() -> bool {
     MRCACHE_SANITIZER.acquire.is_some()
 }
 
-/// A promise that all that comes before one kind of moment is done by a later moment of another kind.
+/// One of the header's promises of order. What a thread has done before it announces the order
+/// comes before what any thread does after it observes it.
 pub(crate) struct Order(AtomicU64);
 
 impl Order {

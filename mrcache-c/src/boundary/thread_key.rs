@@ -1,5 +1,5 @@
-//! A pointer for each thread. This is no `thread_local!`, because in a loaded library glibc
-//! allocates that on first use, and ends the process if it cannot.
+//! A pointer for each thread. We do not use `thread_local!`, because in a loaded library
+//! glibc allocates that on first use, and ends the process if it cannot.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -28,7 +28,8 @@ impl ThreadKey {
         }
     }
 
-    /// Says whether it worked: glibc may lack a key, or memory for the thread's first value.
+    /// Sets the calling thread's pointer, and returns whether that worked. glibc may have no key
+    /// left, or no memory for the thread's first value.
     ///
     /// # Safety
     /// `value` is null, or fit for `at_exit`.
