@@ -33,7 +33,7 @@ pub struct Load {
 
 const GLIBC: &[Allocator] = ALLOCATORS.split_at(1).0;
 const WATCHING: &[&str] = EVERY_SET.split_at(4).0;
-const EVERY_SET: &[&str] = &["memhooks", "uffd", "memhooks+uffd", "strict", "manual"];
+const EVERY_SET: &[&str] = &["default", "uffd", "memhooks+uffd", "strict", "manual"];
 
 /// Every load.
 pub const LOADS: &[Load] = &[
@@ -47,8 +47,14 @@ pub const LOADS: &[Load] = &[
     Load {
         name: "rounds-inline",
         allocators: GLIBC,
-        sets: &["uffd", "strict", "manual"],
+        sets: &["default", "manual"],
         run: |set, length| rounds::run(set, length, Route::Inline),
+    },
+    Load {
+        name: "rounds-unpatchable",
+        allocators: GLIBC,
+        sets: &["default", "uffd", "strict", "manual"],
+        run: |set, length| rounds::run(set, length, Route::Unpatchable),
     },
     Load { name: "idle", allocators: GLIBC, sets: WATCHING, run: idle::run },
     Load { name: "mix", allocators: GLIBC, sets: EVERY_SET, run: mix::run },

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) fn run(set: &MonitorSet, length: Length, route: Route) -> Attempt<String> {
     let (judge, cache) = &open::<UringJudge>(set.options)?;
+    route.prepare()?;
     let cached = &AtomicU64::new(0);
     let rounds = drive(4, length, 1, |_| {
         move || {

@@ -110,6 +110,12 @@ fn a_librarys_own_instruction_is_patched_at_any_optimisation() {
 }
 
 #[test]
+fn a_library_may_come_and_go_while_other_threads_hit() {
+    let program = build(&source("reloading.c"), &[&probe(), "-ldl"]);
+    assert_eq!(run(Command::new(program).arg(library("own_call.c", &[]))), PATCHED);
+}
+
+#[test]
 fn one_without_unwind_tables_is_left_to_userfaultfd_and_the_log_names_it() {
     let library = library("own_call.c", &["-fno-asynchronous-unwind-tables"]);
     let name = library.to_str().unwrap();
