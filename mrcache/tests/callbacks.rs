@@ -144,6 +144,23 @@ fn a_callback_may_be_the_caches_last_owner() {
 }
 
 #[test]
+fn a_cache_that_closes_while_a_held_entry_is_being_retired_leaks_nothing() {
+    static STAGE: AtomicUsize = AtomicUsize::new(0);
+    isolated(|| {
+        let (cache, shared) = open("", |_| {
+            STAGE.store(1, SeqCst);
+            eventually("the program lets go", || STAGE.load(SeqCst) == 2);
+        });
+        let held = take(&cache, 1);
+        cache.invalidate(pages(1, 1));
+        eventually("the callback has the cache", || STAGE.load(SeqCst) == 1);
+        drop((cache, held));
+        STAGE.store(2, SeqCst);
+        wait_until_gone(&shared);
+    });
+}
+
+#[test]
 fn a_subscriber_of_tracing_may_call_the_cache() {
     use tracing::{Event, Metadata, span};
     struct Meddler(Weak<Cache<Caller>>, Arc<AtomicUsize>);

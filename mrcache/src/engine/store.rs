@@ -44,7 +44,7 @@ pub(super) struct Desk {
     pub(super) demand: Option<Need>,
     /// Until this time other caches do not wait for a demand that they could do without.
     pub(super) slow_until: Duration,
-    /// A callback was too deep to run some chores, which the outermost call must therefore run.
+    /// Some chores have been left, as by a callback that was too deep. The outermost call runs them.
     pub(super) is_owing: bool,
     /// The cache and its background thread, for as long as each is there.
     users: usize,

@@ -72,10 +72,12 @@ impl Work {
     #[inline]
     pub(super) fn run(&mut self, chore: Chore) {
         self.desk = None;
-        let store = self.store;
+        let (store, only_tells) = (self.store, !chore.deregisters());
         let done = chore.run(|| !store.is_background() || store.commons().is_gate_open());
         let mut desk = store.lock();
         desk.finish(&done);
+        // The entry is back in the backlog, which a cache that has closed meanwhile will not clear.
+        desk.is_owing |= only_tells && desk.stage == Stage::Closed;
         if done.is_deregistration() {
             store.commons().count_unpin();
             self.progress.deregistered += 1;
