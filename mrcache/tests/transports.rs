@@ -157,6 +157,19 @@ fn registrations_keep_to_the_declared_alignment_and_length() {
 }
 
 #[test]
+fn a_buffer_is_cached_though_its_aligned_range_has_a_hole() {
+    isolated(|| {
+        let (unit, memory) = (4 * page_size(), Pages::new(8));
+        let start = memory.addr.next_multiple_of(unit);
+        let (cache, _) = open_declaring(Capabilities::new().alignment(unit), "monitors=auto");
+        // SAFETY: the page is the test's own, and nothing uses it.
+        unsafe { libc::munmap((start + 2 * page_size()) as *mut _, page_size()) };
+        let buffer = AddrRange::new(start, page_size()).unwrap();
+        assert_eq!([0; 2].map(|_| key(&cache, buffer)), [1; 2]);
+    });
+}
+
+#[test]
 fn the_defaults_follow_what_the_registrar_declares() {
     let settings = |declared, options| {
         let (cache, _) = open_declaring(declared, options);

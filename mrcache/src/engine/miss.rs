@@ -85,25 +85,34 @@ impl Miss<'_> {
     /// Gets the request an entry in the table, or else notes why not.
     #[inline]
     fn keep(&mut self, place: &Place) -> Option<Hold> {
-        let request = &self.query.request;
+        let (request, mut unwatched) = (&self.query.request, None);
         for range in shapes(request.range(), !request.has_dmabuf(), self.registry.device(), |it| {
             place.clip(it)
         }) {
             if self.uncached.is_some() {
                 break;
             }
-            let (check, upheavals) = self.watch(place, range)?;
+            let (check, upheavals) = match self.watch(place, range) {
+                Ok(watched) => watched,
+                // The trouble may lie in the pages that only the device's alignment has added.
+                Err(why) if range.to_pages() != request.range().to_pages() => {
+                    unwatched = Some(why);
+                    continue;
+                }
+                Err(why) => return self.give_up(why),
+            };
             let wish = Wish { request, range, check, is_exempt: !self.registry.is_locked(request) };
             if let Some(hold) = self.keep_shape(&wish, upheavals) {
                 return Some(hold);
             }
         }
+        self.uncached = self.uncached.or(unwatched);
         None
     }
 
     /// Has the pages watched. Returns what a hit must check, and the store's upheavals till then.
     #[inline]
-    fn watch(&mut self, place: &Place, range: AddrRange) -> Option<(Check, u64)> {
+    fn watch(&self, place: &Place, range: AddrRange) -> Result<(Check, u64), Uncached> {
         let (monitors, mut may_repeat) = (self.finder.monitors(), true);
         loop {
             let upheavals = self.store.upheavals();
@@ -113,12 +122,12 @@ impl Miss<'_> {
                 continue;
             }
             match watched {
-                Ok(check) => return Some((check, upheavals)),
+                Ok(check) => return Ok((check, upheavals)),
                 // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
                 Err(_) if self.query.request.has_dmabuf() && !monitors.are_off() => {
-                    return Some((Check::default(), upheavals));
+                    return Ok((Check::default(), upheavals));
                 }
-                Err(why) => return self.give_up(why),
+                Err(why) => return Err(why),
             }
         }
     }
