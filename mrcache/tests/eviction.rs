@@ -96,6 +96,7 @@ fn a_buffer_that_could_never_be_kept_evicts_nothing() {
     let pool = take(&cache, pages(COLD, 101));
     assert_eq!(misses(&cache, COLD..COLD + 101, 3), 0);
     drop(pool);
+    key(&cache, pages(0, 101));
     assert_eq!((misses(&cache, 0..100, 1), probe.live()), (0, 100));
 }
 

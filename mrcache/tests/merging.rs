@@ -88,10 +88,29 @@ fn overlapping_requests_merge_and_the_old_entry_stays_valid_while_held() {
     assert_eq!(merged.range(), pages(0, 12));
     assert_eq!(key(&cache, pages(0, 1)), *merged.key());
     cache.reclaim().unwrap();
-    assert!(old.is_retired() && probe.is_live(*old.key()));
+    assert!(probe.is_live(*old.key()));
     drop(old);
     cache.reclaim().unwrap();
     assert_eq!((probe.live(), cache.counters().merges), (1, 1));
+    assert_eq!(probe.get().retired, [1]);
+}
+
+#[test]
+fn a_held_entry_outlasts_the_wider_one_that_replaced_it() {
+    for options in ["", "background=off", "max_entries=0", "max_entries=1"] {
+        for (wider, is_held_by_a_hit) in [(pages(4, 8), false), (pages(0, 12), true)] {
+            let (cache, probe) = open(options);
+            let first = is_held_by_a_hit.then(|| take(&cache, pages(0, 8)));
+            let pool = take(&cache, pages(0, 8));
+            drop(first);
+            key(&cache, wider);
+            while cache.evict().unwrap() {}
+            assert_eq!((key(&cache, pages(2, 1)), pool.is_retired()), (1, false), "{options}");
+            drop(pool);
+            cache.reclaim().unwrap();
+            assert_eq!(probe.live(), 0, "{options}");
+        }
+    }
 }
 
 #[test]

@@ -95,9 +95,14 @@ impl Keeper {
 
     /// Changes the cost of a placeholder, which is then spared until its release.
     pub(super) fn reprice(&mut self, entry: &'static Entry, cost: usize) {
+        self.set_aside(entry);
+        self.budget.price(entry, cost);
+    }
+
+    /// Spares an entry that is held, wherever it is.
+    pub(super) fn set_aside(&mut self, entry: &'static Entry) {
         self.dismiss(entry);
         self.spare(entry);
-        self.budget.price(entry, cost);
     }
 
     /// Takes a step towards making room. Returns `None` if no charged entry is left that would help.

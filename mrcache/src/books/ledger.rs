@@ -229,17 +229,23 @@ impl Books {
 
     /// Retires the entries that a new live one replaces. `None` stands for one that has failed.
     pub(crate) fn absorb(&mut self, wish: &Wish<'_>, plan: &Plan, new: Option<&Hold>) {
-        let (index, (range, _)) = (self.index, plan.extent());
-        let retire = |old: &'static Entry| _ = new.is_some() && index.retire(old, range);
-        self.planner.absorb(wish, plan, new.map(Hold::entry), retire);
-        self.counters.merges += u64::from(new.is_some() && range != wish.range);
+        match new {
+            Some(new) => self.replace_all(wish, plan, Some(new.entry())),
+            None => self.planner.absorb(wish, plan, None, |_| {}),
+        }
+        self.counters.merges += u64::from(new.is_some() && plan.extent().0 != wish.range);
     }
 
     /// Retires the entries that a plan would replace, because there is no room for both.
     #[cold]
     pub(crate) fn make_way(&mut self, wish: &Wish<'_>, plan: &Plan) {
-        let (index, (range, _)) = (self.index, plan.extent());
-        self.planner.absorb(wish, plan, None, |old| _ = index.retire(old, range));
+        self.replace_all(wish, plan, None);
+    }
+
+    fn replace_all(&mut self, wish: &Wish<'_>, plan: &Plan, new: Option<&'static Entry>) {
+        self.surveyor.glance();
+        let replace = |old| replace(old, self.index, &mut self.keeper, &self.surveyor);
+        self.planner.absorb(wish, plan, new, replace);
     }
 
     /// Keeps a registration for its one request. `is_listed` says that it came from `begin`.
@@ -271,6 +277,17 @@ impl Books {
         }
         Errand::of(entry).stay_out(has_key);
         entry.life().go_uncached();
+    }
+}
+
+/// Retires an entry whose place a wider one takes. One that is known to be held goes on serving
+/// requests until its release, because the wider one may be evicted before then.
+fn replace(old: &'static Entry, index: &Index, keeper: &mut Keeper, surveyor: &Surveyor) {
+    Credit::of(old).mark_replaced();
+    if surveyor.is_known_held(old) {
+        keeper.set_aside(old);
+    } else {
+        index.retire(old, old.range());
     }
 }
 
@@ -332,7 +349,16 @@ impl Books {
 
     /// Follows the release of a spared entry. Returns it, evicted, if it cannot be kept.
     pub(crate) fn take_back(&mut self, entry: &'static Entry) -> Option<&'static Entry> {
+        if self.is_replaced(entry) {
+            replace(entry, self.index, &mut self.keeper, &self.surveyor);
+            return None;
+        }
         self.keeper.take_back(entry, &mut self.surveyor).then(|| self.evicted(entry))
+    }
+
+    /// Whether the entry is still live only because it was held when a wider one took its place.
+    pub(crate) fn is_replaced(&self, entry: &Entry) -> bool {
+        entry.state().is_live() && Credit::of(entry).is_replaced()
     }
 
     /// Takes back those of the next `most` watched entries that have been released.

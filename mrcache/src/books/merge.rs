@@ -115,6 +115,8 @@ pub(super) struct Credit {
     bytes: Cell<usize>,
     /// The latest walk that met the entry.
     walk: Cell<u64>,
+    /// Whether a wider entry has taken its place, so that it stays only while it is held.
+    is_replaced: Cell<bool>,
 }
 
 impl Credit {
@@ -122,6 +124,15 @@ impl Credit {
     pub(super) fn begin(&self, wish: &Wish<'_>) {
         self.asked.set(wish.request.range());
         self.bytes.set(wish.credit());
+        self.is_replaced.set(false);
+    }
+
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_replaced.get()
+    }
+
+    pub(super) fn mark_replaced(&self) {
+        self.is_replaced.set(true);
     }
 }
 

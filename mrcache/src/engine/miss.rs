@@ -213,8 +213,8 @@ impl Miss<'_> {
         if let Some(why) = Profile::of(hold.entry()).uncached() {
             self.store.lock().count_uncached(why);
             tracing::debug!(range = %hold.entry().range(), %why, "served uncached");
-        }
-        if plan.may_replace(wish) {
+        } else if plan.may_replace(wish) {
+            // Only an entry that can be kept takes the place of others.
             let mut work = Work::on(self.store);
             work.desk().absorb(wish, plan, Some(&hold));
             work.pay_share();

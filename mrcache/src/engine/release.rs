@@ -64,6 +64,11 @@ fn discharge(
     let (desk, len) = (work.desk(), entry.range().len());
     let ending = match duty {
         Duty::Deregister => desk.end_uncached(entry),
+        Duty::Report if desk.is_replaced(entry) => {
+            desk.take_back(entry);
+            work.pay_share();
+            None
+        }
         Duty::Report => desk.take_back(entry),
         Duty::Enqueue => {
             desk.requeue(entry);
