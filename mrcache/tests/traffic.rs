@@ -2,8 +2,8 @@
 
 mod recorder;
 
-use mrcache::{Access, AddrRange, Cache, ErrorKind, RegistrarError};
-use recorder::{Recorder, key, open, page, pages, take};
+use mrcache::{Access, AddrRange, Cache, Capabilities, ErrorKind, RegistrarError};
+use recorder::{Recorder, key, open, open_declaring, page, pages, take};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
@@ -135,18 +135,21 @@ fn one_request_pays_a_bounded_share_of_a_backlog() {
 #[test]
 fn a_registrar_that_is_out_of_its_own_slots_leaves_other_caches_alone() {
     isolated(|| {
-        for errno in [libc::ENOSPC, libc::ENOMEM] {
-            let ((neighbour, _), (cache, probe)) = (open(""), open(""));
+        for (errno, most) in [(libc::ENOSPC, 0), (libc::ENOMEM, 0), (libc::ENOMEM, 8)] {
+            let device = Capabilities::new().most_registrations(most);
+            let (neighbour, _) = open("");
+            let (cache, probe) = open_declaring(device, "max_entries=inf");
             (0..100).for_each(|index| _ = key(&neighbour, pages(index, 1)));
             let own = probe.clone();
             probe.on_register(move |_| {
                 if own.live() < 8 { Ok(()) } else { Err(RegistrarError::new(errno, "")) }
             });
             (0..100).for_each(|index| _ = key(&cache, pages(index, 1)));
-            if errno == libc::ENOSPC {
+            if errno == libc::ENOSPC || most > 0 {
                 let _held: Vec<_> = (200..208).map(|index| take(&cache, pages(index, 1))).collect();
                 let error = cache.acquire_addr(page(300), 1, Access::LOCAL_READ).unwrap_err();
-                assert_eq!(error.kind(), ErrorKind::RegistrarFull);
+                assert_eq!(error.errno(), Some(errno));
+                assert!(errno == libc::ENOMEM || error.kind() == ErrorKind::RegistrarFull);
             }
             assert_eq!(neighbour.counters().evictions, 0);
         }

@@ -5,7 +5,7 @@ use super::relief::Relief;
 use super::store::Store;
 use crate::base::time::timed;
 use crate::books::{Backend, Draft, Registered};
-use crate::registrar::{Capabilities, Failure, Request, note_device_registration};
+use crate::registrar::{Capabilities, Failure, Request, Shortage, note_device_registration};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -82,8 +82,13 @@ impl Registry {
         unpins: u64,
     ) -> bool {
         let request = draft.request();
-        let shortage = failure.shortage(&request, self.is_locked(&request));
-        shortage
-            .is_some_and(|shortage| relief.relieve(store, shortage, request.range().len(), unpins))
+        let Some(shortage) = failure.shortage(&request, self.is_locked(&request)) else {
+            return false;
+        };
+        // Verbs says `ENOMEM` for a full table too. The count includes the draft.
+        let is_full = |most: usize| store.counters().registrations > most as u64;
+        let shortage =
+            if self.device.most().is_some_and(is_full) { Shortage::Slots } else { shortage };
+        relief.relieve(store, shortage, request.range().len(), unpins)
     }
 }
