@@ -4,6 +4,7 @@ mod recorder;
 
 use mrcache::Cache;
 use recorder::{Recorder, key, open, pages, take};
+use std::collections::VecDeque;
 use testkit::page_size;
 
 /// Runs `pattern` on caches that have room for a number of one-page buffers, which it is given.
@@ -41,6 +42,29 @@ fn a_hot_set_survives_cold_traffic_between_its_uses() {
                 assert_eq!(misses(cache, 0..hot, 1), 0, "{hot} hot and {cold} cold");
             }
         });
+    }
+}
+
+#[test]
+fn a_hot_set_survives_cold_traffic_of_mixed_lengths() {
+    for (room, longest, rarity, in_flight) in
+        [(400, 40, 3, 0), (400, 40, 3, 8), (4000, 400, 20, 100), (4000, 1000, 300, 0)]
+    {
+        let (cache, _) = open(&format!("background=off,max_bytes={}", room * page_size()));
+        let (mut rng, mut next) = (fastrand::Rng::with_seed(1), COLD);
+        let mut held = VecDeque::new();
+        let passes = [0; 10].map(|_| {
+            let (hot_misses, end) = (misses(&cache, 0..room / 2, 1), next + 3 * room);
+            while next < end {
+                let most = if rng.usize(..rarity) == 0 { longest } else { 4 };
+                let len = rng.usize(1..=most);
+                held.push_front(take(&cache, pages(next, len)));
+                held.truncate(in_flight);
+                next += len;
+            }
+            hot_misses
+        });
+        assert!(passes[1..].iter().sum::<usize>() <= room / 2, "{passes:?}");
     }
 }
 

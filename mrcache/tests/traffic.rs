@@ -203,26 +203,29 @@ fn count_barriers() -> &'static AtomicUsize {
 #[cfg(target_arch = "x86_64")]
 fn steady_eviction_makes_at_most_one_barrier_for_sixteen_evictions() {
     /// Has another thread hit between any two buffers, so that its seat stays awake.
-    fn evict_in_company(cache: &Cache<Recorder>, uses: usize) {
-        let turn = Barrier::new(2);
+    fn evict_in_company(cache: &Cache<Recorder>, uses: usize, buffers: usize) {
+        let (turn, mut rng) = (Barrier::new(2), fastrand::Rng::with_seed(1));
         thread::scope(|scope| {
             scope.spawn(|| (0..2000).for_each(|_| _ = (key(cache, pages(0, 1)), turn.wait())));
-            for index in 1..=2000 {
+            for step in 1..=2000 {
+                let index =
+                    if buffers < step && step < 2000 { rng.usize(1..=buffers) } else { step };
                 (0..uses).for_each(|_| _ = key(cache, pages(index, 1)));
                 turn.wait();
             }
         });
     }
     isolated(|| {
-        let limits = [4, 16, 100, 1000].map(|most| [1, 2, 40].map(|uses| (most, uses)));
+        let limits = [4, 16, 100, 1000]
+            .map(|most| [(most, 1, 2000), (most, 2, 2000), (most, 40, 2000), (most, 40, 2 * most)]);
         let caches = limits
             .as_flattened()
             .iter()
             .map(|it| (open(&format!("background=off,max_entries={}", it.0)).0, it));
         let (caches, barriers) = (caches.collect::<Vec<_>>(), count_barriers());
         let mut total = 0;
-        for (cache, (most, uses)) in &caches {
-            evict_in_company(cache, *uses);
+        for (cache, (most, uses, buffers)) in &caches {
+            evict_in_company(cache, *uses, *buffers);
             let (barriers, evictions) =
                 (barriers.swap(0, SeqCst), cache.counters().evictions as usize);
             assert!(

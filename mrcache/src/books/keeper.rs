@@ -20,6 +20,8 @@ const GLANCE_PERIOD: u64 = 1024;
 
 /// Each barrier is worked off by this many evictions after its own.
 const EVICTIONS_PER_BARRIER: u64 = 20;
+/// With a greater debt than this, even the entries that stay in use remain frozen.
+const DEEP_DEBT: u64 = 8 * EVICTIONS_PER_BARRIER;
 
 /// What a step of eviction has done.
 pub(super) enum Step {
@@ -80,7 +82,9 @@ impl Keeper {
     ) {
         self.queue_of(entry).arrive(entry, fingerprint, surveyor);
         if self.budget.charge_if_room(entry) {
-            self.line_up(entry);
+            let measure = self.budget.measure();
+            self.queue_of(entry).add(entry);
+            self.queue_of(entry).overflow(measure);
         } else {
             entry.life().spare();
         }
@@ -125,6 +129,7 @@ impl Keeper {
         let is_claimed = self.claim(entry, surveyor);
         self.debt = self.debt.saturating_sub(is_claimed.into());
         self.debt += (surveyor.barriers() - barriers) * EVICTIONS_PER_BARRIER;
+        self.queues[usize::from(is_on_device)].allow_thawing(self.debt <= DEEP_DEBT);
         if !is_claimed {
             return Some(Step::Passed);
         }
@@ -169,7 +174,7 @@ impl Keeper {
         }
         self.budget.set_charged(entry, true);
         if self.budget.could_keep(charge.cost()) {
-            self.line_up(entry);
+            self.queue_of(entry).add(entry);
             return false;
         }
         // A holder who comes and goes between the claim and the sparing would report nothing.
@@ -192,12 +197,6 @@ impl Keeper {
         if !entry.life().spare() {
             self.watched.push_back(entry);
         }
-    }
-
-    #[inline]
-    fn line_up(&mut self, entry: &'static Entry) {
-        let measure = self.budget.measure();
-        self.queue_of(entry).add(entry, measure);
     }
 
     #[inline]

@@ -11,6 +11,9 @@
 //!   that one has not been used since the request was last made. In a loop that is too long for
 //!   the cache this never holds, so most of the loop stays. Once the program has moved on, it does.
 //!
+//! Where lengths differ, probation is longer by their spread. Otherwise each large buffer would
+//! push entries out of the main queue, and the small ones after it would overflow into their place.
+//!
 //! Hits leave no time behind, only a sign that there was one. A hand goes round the main queue,
 //! and turns each sign into a time by which the entry was last used.
 
@@ -54,21 +57,53 @@ pub(super) struct Standing {
     used_before: Cell<u64>,
 }
 
+/// The shortest and the longest of the entries that were evicted in this period and the last.
+#[derive(Default)]
+struct Spread {
+    periods: [Option<(usize, usize)>; 2],
+    ends_at: u64,
+}
+
+impl Spread {
+    /// Starts a new period of `length` if it is time.
+    #[inline]
+    fn advance(&mut self, now: u64, length: u64) {
+        if now >= self.ends_at {
+            (self.periods, self.ends_at) = ([None, self.periods[0]], now + length);
+        }
+    }
+
+    #[inline]
+    fn note(&mut self, len: usize) {
+        let (shortest, longest) = self.periods[0].unwrap_or((len, len));
+        self.periods[0] = Some((shortest.min(len), longest.max(len)));
+    }
+
+    #[inline]
+    fn bytes(&self) -> usize {
+        let spreads = self.periods.iter().flatten().map(|(shortest, longest)| longest - shortest);
+        spreads.max().unwrap_or(0)
+    }
+}
+
 pub(super) struct Replacement {
     probation: Queue,
     main: Queue,
     /// Entries that have lost their place in the main queue, and go first.
     demoted: Queue,
     ghosts: Ghosts,
+    spread: Spread,
     now: u64,
     steady_until: u64,
+    may_thaw: bool,
 }
 
 impl Default for Replacement {
     fn default() -> Self {
         let [probation, main, demoted] =
             [Name::Probation, Name::Main, Name::Demoted].map(Queue::new);
-        Self { probation, main, demoted, ghosts: Ghosts::default(), now: 0, steady_until: 0 }
+        let (ghosts, spread) = Default::default();
+        Self { probation, main, demoted, ghosts, spread, now: 0, steady_until: 0, may_thaw: true }
     }
 }
 
@@ -86,6 +121,12 @@ impl Replacement {
         self.now < self.steady_until
     }
 
+    /// Says whether a frozen entry that proves to be in use is thawed.
+    #[inline]
+    pub(super) fn allow_thawing(&mut self, may_thaw: bool) {
+        self.may_thaw = may_thaw;
+    }
+
     /// Starts to fetch the ghost of a request.
     #[inline]
     pub(super) fn expect(&self, fingerprint: u64) {
@@ -96,6 +137,7 @@ impl Replacement {
     #[inline]
     pub(super) fn arrive(&mut self, entry: &Entry, fingerprint: u64, surveyor: &mut Surveyor) {
         self.now += 1;
+        self.spread.advance(self.now, LULL.max(self.len() as u64));
         let last_use = self.ghosts.take(fingerprint, self.now);
         let has_place = last_use.is_some_and(|last_use| self.displace(last_use, surveyor));
         Standing::of(entry).tier.set(if has_place { Tier::Main } else { Tier::FirstLap });
@@ -104,12 +146,19 @@ impl Replacement {
 
     /// Lines up an entry that has just arrived, or that was taken out while it was held.
     #[inline]
-    pub(super) fn add(&mut self, entry: &'static Entry, measure: Measure) {
+    pub(super) fn add(&mut self, entry: &'static Entry) {
         let standing = Standing::of(entry);
         standing.used_after.set(self.now);
         standing.used_before.set(self.now);
         self.line_up(entry, standing.tier.get());
-        while self.probation.len() > 1 && self.probation_exceeds(LARGEST_SHARE, measure) {
+    }
+
+    /// Lets probation overflow. The cache must be within its limits, or the main queue would grow
+    /// beyond its share, and the next evictions would come from there.
+    #[inline]
+    pub(super) fn overflow(&mut self, measure: Measure) {
+        let slack = self.spread.bytes();
+        while self.probation.len() > 1 && self.probation_exceeds(LARGEST_SHARE, measure, slack) {
             self.probation.pop_front().inspect(|oldest| self.line_up(oldest, Tier::Main));
         }
     }
@@ -138,7 +187,7 @@ impl Replacement {
         }
         while let Some(entry) = self.probation.first() {
             let since = Standing::of(entry).used_after.get();
-            if !self.probation_exceeds(SMALLEST_SHARE, measure) && self.has_unused_since(since) {
+            if !self.probation_exceeds(SMALLEST_SHARE, measure, 0) && self.has_unused_since(since) {
                 return self.main.pop_front();
             }
             self.probation.remove(entry);
@@ -158,6 +207,7 @@ impl Replacement {
         let (standing, kept) = (Standing::of(entry), self.len());
         self.ghosts.remember(standing.fingerprint.get(), standing.used_after.get(), self.now, kept);
         self.steady_until = self.now + LULL;
+        self.spread.note(entry.range().len());
         self.probation.first().inspect(|next| self.expect(Standing::of(next).fingerprint.get()));
     }
 
@@ -196,7 +246,7 @@ impl Replacement {
             surveyor.chill(entry);
             let standing = Standing::of(entry);
             // It has now been in use for two laps or more, so it is worth the barrier that it may cost.
-            if standing.tier.get() != Tier::FirstLap {
+            if self.may_thaw && standing.tier.get() != Tier::FirstLap {
                 entry.life().thaw();
             }
             standing.used_after.set(standing.used_before.replace(self.now));
@@ -210,13 +260,13 @@ impl Replacement {
         if tier == Tier::Main { &mut self.main } else { &mut self.probation }.push_back(entry);
     }
 
-    /// Whether probation has more than one part in `parts`.
+    /// Whether probation has more than one part in `parts`, leaving out `slack` of its bytes.
     #[inline]
-    fn probation_exceeds(&self, parts: usize, measure: Measure) -> bool {
-        let [probation, main] = [&self.probation, &self.main].map(|queue| match measure {
-            Measure::Entries => queue.len(),
-            Measure::Bytes => queue.bytes(),
-        });
+    fn probation_exceeds(&self, parts: usize, measure: Measure, slack: usize) -> bool {
+        let (probation, main) = match measure {
+            Measure::Entries => (self.probation.len(), self.main.len()),
+            Measure::Bytes => (self.probation.bytes().saturating_sub(slack), self.main.bytes()),
+        };
         probation > main / (parts - 1)
     }
 }
