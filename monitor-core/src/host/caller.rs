@@ -1,8 +1,18 @@
 //! The thread on which the library has been called.
 
-/// A number that is not 0, and that no other live thread has. Safe on the event path.
+/// The address of the calling thread's descriptor, as `pthread_self` gives it. It is not 0, and no
+/// other live thread has the same. Safe on the event path.
 #[inline]
 pub fn this_thread() -> usize {
-    // SAFETY: no preconditions. It only reads the thread pointer.
-    unsafe { libc::pthread_self() as usize }
+    // SAFETY: each only reads the thread pointer. On x86-64, glibc and musl put the descriptor there.
+    unsafe {
+        cfg_select! {
+            target_arch = "x86_64" => {
+                let thread: usize;
+                std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, readonly, preserves_flags));
+                thread
+            }
+            _ => libc::pthread_self() as usize,
+        }
+    }
 }

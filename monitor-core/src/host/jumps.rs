@@ -9,6 +9,7 @@
 //! for the call to end can look whether that mark is still there.
 
 use super::caller::this_thread;
+use super::cleanups::{Buffer, Pushed};
 use crate::os::kernel::holds_word;
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
@@ -16,63 +17,44 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Release};
 
 /// What a call of [`unless_jumped_out`] keeps on its stack. Its address is the call's name.
-#[repr(C)]
 struct Frame {
-    /// A `struct _pthread_cleanup_buffer` of `<pthread.h>`.
-    buffer: MaybeUninit<[usize; 4]>,
+    buffer: Buffer,
     /// The complement of the frame's address while the call is in progress.
     mark: AtomicUsize,
     thread: usize,
 }
 
-unsafe extern "C" {
-    fn _pthread_cleanup_push(buffer: *mut Frame, run: extern "C" fn(usize), argument: usize);
-    fn _pthread_cleanup_pop(buffer: *mut Frame, execute: c_int);
-}
-
 /// A frame that is marked, and on glibc's list.
-struct Entered {
-    frame: *mut Frame,
-    /// Whether the call has yet to return, so that dropping this means an unwinding.
-    is_running: bool,
+struct Entered<'a> {
+    mark: &'a AtomicUsize,
+    _pushed: Option<Pushed>,
 }
 
-impl Drop for Entered {
+impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the frame outlives this. Its buffer is the thread's latest, because every later
-        // one is off the list again.
-        unsafe {
-            if cfg!(target_env = "gnu") {
-                _pthread_cleanup_pop(self.frame, self.is_running.into());
-            }
-            (*self.frame).mark.store(0, Release);
-        }
+        self.mark.store(0, Release);
     }
 }
 
-/// Runs `body`, and has `cleanup` run if glibc's `longjmp` or an unwinding abandons it. Both are
-/// given the call's name: an even number that is not zero, and that no other call in progress has.
-/// `cleanup` may run more than once.
+/// Runs `body`, and has `cleanup` run if glibc's `longjmp` abandons it. Both are given the call's
+/// name: an even number that is not zero, and that no other call in progress has. `cleanup` may run
+/// more than once.
 #[inline(always)]
 pub(crate) fn unless_jumped_out<T>(
     cleanup: extern "C" fn(usize),
     body: impl FnOnce(usize) -> T,
 ) -> T {
-    let mut frame = Frame { buffer: MaybeUninit::uninit(), mark: 0.into(), thread: this_thread() };
-    let frame = &raw mut frame;
+    let mut frame = MaybeUninit::<Frame>::uninit();
+    let frame = frame.as_mut_ptr();
     let name = frame.expose_provenance();
-    // SAFETY: the frame stays in place until `entered` has taken it off the list.
-    unsafe {
-        (*frame).mark.store(!name, Release);
-        if cfg!(target_env = "gnu") {
-            _pthread_cleanup_push(frame, cleanup, name);
-        }
-    }
-    let mut entered = Entered { frame, is_running: true };
-    let result = body(name);
-    entered.is_running = false;
-    result
+    // SAFETY: the frame is written first, and stays in place until it is off the list.
+    let _entered = unsafe {
+        let (buffer, mark) = (Buffer::new(cleanup, name), AtomicUsize::new(!name));
+        frame.write(Frame { buffer, mark, thread: this_thread() });
+        Entered { mark: &(*frame).mark, _pushed: Pushed::new(&raw mut (*frame).buffer) }
+    };
+    body(name)
 }
 
 /// Whether the call of [`unless_jumped_out`] with this name is surely no longer in progress: its

@@ -2,6 +2,7 @@
 
 pub(crate) mod arena;
 pub(crate) mod caller;
+pub(crate) mod cleanups;
 mod glibc;
 pub(crate) mod jumps;
 pub(crate) mod library;

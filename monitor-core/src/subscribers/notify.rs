@@ -15,27 +15,37 @@ use std::ops::ControlFlow::{Break, Continue};
 ///
 /// Safe to call inside an allocator or a signal handler. It leaves `errno` alone. If a signal
 /// handler jumps out of it, subscribers hear [`Event::ANYTHING`].
-#[inline]
+#[inline(always)]
 pub fn notify(event: Event) {
-    on_event_path(|reading| publish(event, reading));
+    on_event_path(
+        #[inline(always)]
+        |reading| publish(event, reading),
+    );
 }
 
 /// Warns inline subscribers that the calling thread is about to drop the pages of `range` in place.
 /// See [`InlineSubscriber::before_discard`](crate::InlineSubscriber::before_discard).
 ///
 /// Safe to call inside an allocator or a signal handler.
-#[inline]
+#[inline(always)]
 pub fn before_discard(range: AddrRange) {
-    on_event_path(|reading| call_inline(range, reading, |it| it.before_discard(range)));
+    on_event_path(
+        #[inline(always)]
+        |reading| call_inline(range, reading, |it| it.before_discard(range)),
+    );
 }
 
 /// Runs `record` as one of the [`event_readers`], in a way that a signal handler may jump out of.
 #[inline(always)]
 pub fn on_event_path(record: impl FnOnce(&Reading<'_>)) {
-    unless_jumped_out(make_up_for_jump, |frame| match event_readers().enter_as(frame) {
-        Some(reading) => record(&reading),
-        None => without_a_seat(record),
-    });
+    unless_jumped_out(
+        make_up_for_jump,
+        #[inline(always)]
+        |frame| match event_readers().enter_as(frame) {
+            Some(reading) => record(&reading),
+            None => without_a_seat(record),
+        },
+    );
 }
 
 /// This is for when all the seats are taken. After a jump nobody could tell whether such a reader had

@@ -6,6 +6,7 @@ use super::inline::InlineSubscriber;
 use super::notify::rescue;
 use super::roster::{Callback, INLINE, Inline, Link, ORDINARY};
 use crate::fork::arm_fork_detection;
+use crate::host::cleanups::find_cleanup_list;
 use crate::lockfree::readers::Readers;
 use crate::os::heap;
 use crate::{AddrRange, Event};
@@ -56,6 +57,7 @@ pub fn subscribe_inline(
 }
 
 fn prepare() -> io::Result<()> {
+    find_cleanup_list();
     Readers::rescue_with(rescue);
     arm_fork_detection()
 }

@@ -11,8 +11,8 @@
 use super::kind::FileId;
 use super::proof::{self, Stamps, TOO_MANY, TOO_YOUNG};
 use super::sys::{self, Ear, Hears, Identity, PathDescriptor};
-use crate::terms::{Error, Uncached};
-use monitor_core::internal::{Mapping, heap};
+use crate::terms::{Error, Uncached, UncachedReason};
+use monitor_core::internal::{Mapping, Published, heap};
 use monitor_core::{AddrRange, Cause, Event, Subscription, notify, subscribe_inline};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU64, AtomicUsize};
@@ -20,6 +20,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 const SLOTS: usize = 256;
 const CLOSED: i32 = -1;
+const NO_MEMORY: Uncached =
+    UncachedReason::Unwatchable.because("there is no memory to follow the mapped file");
 
 #[derive(Default)]
 struct Slot {
@@ -137,7 +139,8 @@ pub(super) struct Files {
     table: Arc<Table>,
     /// It is held to fill a slot, or to forget a descriptor.
     filling: Mutex<()>,
-    _subscription: Subscription,
+    /// It begins with the first file, so that the events of other programs pay nothing for it.
+    subscription: Published<Subscription>,
 }
 
 impl Files {
@@ -146,9 +149,16 @@ impl Files {
         let table =
             heap::collect(slots).and_then(|slots| heap::arc(Table { slots, used: 0.into() }));
         let table = table.map_err(Error::no_memory)?;
-        let subscription = subscribe_inline(AddrRange::ALL, Ear(table.clone()))
-            .map_err(|cause| Error::system("cannot subscribe to events", &cause))?;
-        Ok(Self { table, filling: Mutex::new(()), _subscription: subscription })
+        Ok(Self { table, filling: Mutex::new(()), subscription: Published::empty() })
+    }
+
+    fn listen(&self) -> Result<(), Uncached> {
+        if self.subscription.get().is_none() {
+            let subscription = subscribe_inline(AddrRange::ALL, Ear(self.table.clone())).ok();
+            let subscription = subscription.and_then(|it| heap::boxed(it).ok());
+            self.subscription.get_or_set(subscription.ok_or(NO_MEMORY)?);
+        }
+        Ok(())
     }
 
     /// Follows the `file` of a `mapping` that holds some of `pages`, for an entry on all of those.
@@ -161,6 +171,7 @@ impl Files {
         if let Some(renewed) = self.renew(file, pages) {
             return renewed;
         }
+        self.listen()?;
         let (descriptor, stamps) = proof::open(mapping)?;
         let filling = self.filling.lock().unwrap_or_else(PoisonError::into_inner);
         // A mapping that has grown keeps its old slot, and the new one takes only the rest.
