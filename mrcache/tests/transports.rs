@@ -157,6 +157,21 @@ fn registrations_keep_to_the_declared_alignment_and_length() {
 }
 
 #[test]
+fn alignment_never_reaches_beyond_the_callers_dmabuf() {
+    let (cache, _) = open_declaring(Capabilities::new().alignment(4 * page_size()), "");
+    // It lies on the pages from 2 to 13.
+    let file = dmabuf(12 * page_size() as u64);
+    for (at, gets) in [(3, pages(3, 1)), (5, pages(4, 4)), (12, pages(12, 1))] {
+        // SAFETY: the file is open until the calls have returned.
+        let options = unsafe { PLAIN.dmabuf(file.as_raw_fd(), ((at - 2) * page_size()) as u64) };
+        for options in [options, options.uncached()] {
+            let handle = cache.acquire_with(page(at), page_size(), RECEIVE, options).unwrap();
+            assert_eq!(handle.range(), gets);
+        }
+    }
+}
+
+#[test]
 fn a_buffer_is_cached_though_its_aligned_range_has_a_hole() {
     isolated(|| {
         let (unit, memory) = (4 * page_size(), Pages::new(8));

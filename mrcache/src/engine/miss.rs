@@ -86,9 +86,9 @@ impl Miss<'_> {
     #[inline]
     fn keep(&mut self, place: &Place) -> Option<Hold> {
         let (request, mut unwatched) = (&self.query.request, None);
-        for range in shapes(request.range(), !request.has_dmabuf(), self.registry.device(), |it| {
-            place.clip(it)
-        }) {
+        for range in
+            shapes(request, !request.has_dmabuf(), self.registry.device(), |it| place.clip(it))
+        {
             if self.uncached.is_some() {
                 break;
             }
@@ -232,7 +232,7 @@ impl Miss<'_> {
     fn fall_back(&mut self) -> Result<Hold, Error> {
         let request = &self.query.request;
         if let Some(why) = self.uncached {
-            for range in shapes(request.range(), false, self.registry.device(), |range| range) {
+            for range in shapes(request, false, self.registry.device(), |range| range) {
                 if let Some(hold) = self.register_alone(range, why)? {
                     return Ok(hold);
                 }

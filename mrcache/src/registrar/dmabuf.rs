@@ -1,7 +1,7 @@
 //! A dma-buf that came with a request.
 #![expect(unsafe_code, reason = "it uses a descriptor that the caller has lent")]
 
-use monitor_core::DmaBuf;
+use monitor_core::{AddrRange, DmaBuf};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -16,7 +16,7 @@ pub(crate) struct Lent {
     /// The address that stands for the dma-buf's first byte.
     base: u64,
     /// Before Linux 5.3 all dma-bufs share one inode, whose size is zero.
-    is_unique: bool,
+    size: u64,
 }
 
 impl Lent {
@@ -31,12 +31,18 @@ impl Lent {
             status.assume_init()
         };
         let (file, base) = ([status.st_dev, status.st_ino], (addr as u64).wrapping_sub(offset));
-        Ok(Self { fd: Some(fd), file, base, is_unique: status.st_size > 0 })
+        Ok(Self { fd: Some(fd), file, base, size: status.st_size as u64 })
     }
 
     /// Whether its [`identity`](Self::identity) tells it from every other dma-buf.
     pub(super) fn is_unique(self) -> bool {
-        self.is_unique
+        self.size > 0
+    }
+
+    /// Whether it is known to have all of `range`.
+    pub(super) fn has(self, range: AddrRange) -> bool {
+        let offset = (range.start() as u64).wrapping_sub(self.base);
+        self.size.checked_sub(offset).is_some_and(|rest| range.len() as u64 <= rest)
     }
 
     /// Words that are not all zero, and are equal where two requests mean the same pages.

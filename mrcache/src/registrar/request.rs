@@ -74,6 +74,12 @@ impl Request {
         self.extras.dmabuf.is_none_or(Lent::is_unique)
     }
 
+    /// Whether it may be rounded out to `range`, which must not leave the caller's dma-buf.
+    #[inline]
+    pub(crate) fn may_grow_to(&self, range: AddrRange) -> bool {
+        self.extras.dmabuf.is_none_or(|dmabuf| range == self.range || dmabuf.has(range))
+    }
+
     pub(crate) fn origin(&self) -> &Origin {
         &self.origin
     }
