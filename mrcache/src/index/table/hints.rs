@@ -54,6 +54,12 @@ impl Hints {
         self.set_pair(granule, [word; 2], 0, fans);
     }
 
+    /// As [`set_whole`](Self::set_whole), for a slot that has one hint or none, and so a split of 0.
+    #[inline(always)]
+    pub(super) fn replace_whole(&self, granule: usize, word: Word) {
+        self.pairs[(granule >> LEAF_BITS) % SLOTS][1].set(word);
+    }
+
     /// Makes `best` the hints of its slot. Without memory for a fan, some of them are left out.
     pub(super) fn set(&self, best: &Best, fans: &mut Pool<Fan>) {
         let mut filled = (0..).zip(best.words).filter(|(_, word)| *word != Word::EMPTY);

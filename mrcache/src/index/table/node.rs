@@ -33,6 +33,16 @@ impl Branch {
     pub(super) fn node(&self) -> &Inner {
         &self.node
     }
+
+    /// Gives an empty slot its first entry, or empties a slot that has just one. A long entry does
+    /// that to hundreds of slots, so it is kept to three stores.
+    #[inline(always)]
+    pub(super) fn set_alone(&self, slot: &Slot, granule: usize, word: Word) {
+        slot.set(word);
+        self.hints.replace_whole(granule, word);
+        let change = if word == Word::EMPTY { -1 } else { 1 };
+        self.node.used.store(self.node.used.load(Relaxed).wrapping_add_signed(change), Relaxed);
+    }
 }
 
 #[expect(unsafe_code)]

@@ -42,7 +42,10 @@ impl Writer {
                 None => root.change(slot, || joints.add_branch(slot, &mut self.branches))?,
             };
             for (slot, part) in branch.node().parts(part) {
-                if slot.get() == Word::EMPTY || branch.node().is_filled_by(part) {
+                if slot.get() == Word::EMPTY {
+                    branch.set_alone(slot, part.first, word);
+                    continue;
+                } else if branch.node().is_filled_by(part) {
                     branch.node().change(slot, || joints.chain(slot, word))?;
                 } else {
                     joints.chain(leaf_in(slot, &mut self.leaves)?.open_way(part), word)?;
@@ -63,6 +66,10 @@ impl Writer {
             }
             let Some(branch) = slot.end().get().to::<Branch>() else { continue };
             for (slot, part) in branch.node().parts(part) {
+                if slot.get() == word {
+                    branch.set_alone(slot, part.first, Word::EMPTY);
+                    continue;
+                }
                 branch.node().change(slot, || {
                     if !joints.unchain(slot, word) {
                         joints.remove_from_leaf(slot, part, word, &mut self.leaves);
@@ -87,7 +94,7 @@ impl Writer {
 }
 
 /// Follows a change to the `part` of an entry that lies in one slot of a branch.
-#[inline]
+#[inline(never)]
 fn renew_hints(branch: &Branch, slot: &Slot, part: Span, fans: &mut Pool<Fan>) {
     match slot.get() {
         word if word == Word::EMPTY || word.to::<Entry>().is_some() => {
