@@ -107,7 +107,9 @@ fn hook_into_nowhere_crashes_a_library_that_can_be_unloaded() {
 fn two_copies_in_one_process_are_both_fresh() {
     if has_pins() {
         let (shared, own) = (plugin_on_the_shared_library(), plugin_with_its_own_copy(&[]));
-        run(host("").args([&shared, &own]));
-        run(host("").args([&own, &shared]));
+        for options in ["monitors=memhooks", ""] {
+            run(host(options).args([&shared, &own]));
+            run(host(options).args([&own, &shared]));
+        }
     }
 }
