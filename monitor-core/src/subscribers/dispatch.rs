@@ -153,6 +153,7 @@ impl Dispatcher {
             });
             if is_generation(generation) { Continue(()) } else { Break(()) }
         });
+        ORDINARY.hand_back(subscribers);
     }
 }
 

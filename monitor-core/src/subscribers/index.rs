@@ -31,6 +31,8 @@ pub(super) struct Index<S> {
     on_event_path: AtomicPtr<List<S>>,
     /// A fork may copy its lock while that is held, so a child makes its own.
     swapped: PerProcess<Swapped<S>>,
+    /// Null, or an `Arc` of an old list that the dispatch thread has left for a writer to drop.
+    handed_back: AtomicPtr<List<S>>,
     writers: Turns,
     /// About how many of the list's members are closed.
     closed: AtomicUsize,
@@ -48,6 +50,7 @@ impl<S> Index<S> {
         Self {
             on_event_path: AtomicPtr::new(null_mut()),
             swapped: PerProcess::new(),
+            handed_back: AtomicPtr::new(null_mut()),
             writers: Turns::new(),
             closed: AtomicUsize::new(0),
         }
@@ -70,6 +73,19 @@ impl<S> Index<S> {
     /// The list, to keep for any length of time.
     pub(super) fn load(&self) -> Option<Arc<List<S>>> {
         self.swapped.peek()?.load_full()
+    }
+
+    /// Lets go of a list from [`load`](Self::load), and frees nothing: at a thread's first `free`,
+    /// glibc may reserve 64 MiB for it.
+    pub(super) fn hand_back(&self, list: Arc<List<S>>) {
+        self.writers.take(|| {
+            if Arc::as_ptr(&list) == self.on_event_path.load(Acquire) {
+                drop(list);
+            } else {
+                // The writer that has replaced the list since its loading has emptied this place.
+                self.handed_back.store(Arc::into_raw(list).cast_mut(), Relaxed);
+            }
+        });
     }
 
     pub(super) fn add(&self, range: AddrRange, subscriber: S) -> Result<Place<S>, NoMemory> {
@@ -111,9 +127,10 @@ impl<S> Index<S> {
             outwait_forks();
             // The dispatch thread has the list before any event is queued on its account.
             self.swapped.peek().inspect(|swapped| swapped.store(new));
-            let old = self.on_event_path.swap(raw, Release);
-            // SAFETY: the index owned this `Arc`, and hands it over.
-            Ok((!old.is_null()).then(|| unsafe { Arc::from_raw(old) }))
+            let old =
+                [self.on_event_path.swap(raw, Release), self.handed_back.swap(null_mut(), Relaxed)];
+            // SAFETY: the index owned these `Arc`s, and hands them over.
+            Ok(Some(old.map(|old| (!old.is_null()).then(|| unsafe { Arc::from_raw(old) }))))
         });
         event_readers().wait();
         outwait_forks();

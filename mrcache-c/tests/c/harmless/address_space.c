@@ -42,16 +42,25 @@ static void a_busy_cache(void) {
     check_promise(before);
 }
 
+static atomic_int is_in_callback, has_list_changed;
+
+static void outlast_the_list(void *context, void *addr, size_t len, uint32_t cause) {
+    ignore_event(context, addr, len, cause);
+    is_in_callback = 1;
+    EVENTUALLY(has_list_changed);
+}
+
 static void a_cache_and_a_subscription(void) {
     static ledger_t ledger;
     long before = address_space();
     subscribed(NULL, SIZE_MAX, ignore_event);
     busy_cache(&ledger);
-    for (int i = 0; i < 100; i++) {
-        mrcache_subscription_t *passing = subscribed(NULL, SIZE_MAX, ignore_event);
-        mrcache_report(&ledger, 1);
-        mrcache_unsubscribe(passing);
-    }
+    /* The dispatch thread is the last to use an old list of subscribers, and must not free it. */
+    subscribed(&ledger, 1, outlast_the_list);
+    mrcache_report(&ledger, 1);
+    EVENTUALLY(is_in_callback);
+    mrcache_unsubscribe(subscribed(NULL, SIZE_MAX, ignore_event));
+    has_list_changed = 1;
     OK(mrcache_wait_for_delivery());
     check_promise(before);
 }
