@@ -134,3 +134,21 @@ fn two_caches_cannot_both_take_the_shared_room() {
         }
     });
 }
+
+#[test]
+fn a_cache_without_a_thread_gives_up_shared_room_though_it_only_hits() {
+    isolated(|| {
+        drop_privileges(128 * page_size() as u64);
+        let config = Config::default().with_options("monitors=manual,background=off").unwrap();
+        let probes = [recorder::Probe::default(), recorder::Probe::default()];
+        let [hog, late] =
+            probes.each_ref().map(|probe| Cache::new(probe.recorder(), config.clone()).unwrap());
+        (0..64).for_each(|index| _ = key(&hog, pages(index, 1)));
+        for _ in 0..10 {
+            key(&late, pages(0, 16));
+            (0..2000).for_each(|_| _ = key(&hog, pages(0, 1)));
+        }
+        assert!(late.counters().misses <= 3 && probes[1].live() == 1);
+        assert!((32..=48).contains(&probes[0].live()));
+    });
+}

@@ -19,7 +19,7 @@ pub fn outwait_forks() {
 /// A place for one boxed value, which any thread may read or replace without a lock. Dropping the
 /// place drops the value that is in it.
 ///
-/// `Old` says what becomes of a value that is replaced. A [`Leaked`] one stays valid, so reading
+/// `Old` says what becomes of a value that is replaced. A `Leaked` one stays valid, so reading
 /// is one load and is safe on the event path. A [`Freed`](super::Freed) one is dropped once its
 /// readers have left.
 pub struct Published<T, Old = Leaked> {

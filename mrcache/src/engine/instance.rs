@@ -117,8 +117,20 @@ impl Instance {
     /// Such a hit, or a miss.
     #[inline]
     pub(crate) fn acquire(&self, query: &mut Query) -> Result<Hold, Error> {
+        if self.store.is_in_demand() {
+            self.meet_demand();
+        }
         let finder = self.finder();
         finder.find(query).or_else(|uncached| miss(&self.registry, finder, query, uncached))
+    }
+
+    /// Even a thread that only hits comes here once in each lap of its slots.
+    #[cold]
+    fn meet_demand(&self) {
+        let mut work = Work::on(self.store);
+        work.pay_share();
+        self.store.set_in_demand(work.desk().demand.is_some());
+        work.end();
     }
 
     /// Safe inside an allocator or a signal handler.

@@ -2,7 +2,7 @@
 //!
 //! The caller may hold any lock of another library, so it never runs that library's registrar. It
 //! leaves a demand for the other cache's background thread, and waits a bounded time for it. A
-//! cache without such a thread meets the demand in its own next miss or `reclaim`.
+//! cache without such a thread meets the demand in its own next miss, slow hit or `reclaim`.
 
 use super::process::{may_wait, reclaim, stores, wait_for_chores};
 use super::store::{Stage, Store};
@@ -39,6 +39,7 @@ pub(super) fn demand(store: &'static Store, need: Need) -> bool {
         entries: earlier.entries.max(need.entries),
         bytes: earlier.bytes.max(need.bytes),
     }));
+    store.set_in_demand(desk.stage == Stage::Callers);
     let has_thread = desk.stage == Stage::Background && !store.is_background();
     drop(desk);
     store.raise_alarm();

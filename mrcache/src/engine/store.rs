@@ -86,6 +86,8 @@ pub(super) struct Store {
 struct Signals {
     is_vacant: AtomicBool,
     unpins_at_fork: AtomicBool,
+    /// Another cache has left a demand, and there is no background thread to meet it.
+    is_in_demand: AtomicBool,
     /// Wakes the background thread for work.
     bell: Bell,
     /// Wakes it from a rest as well.
@@ -146,6 +148,15 @@ impl Store {
 
     pub(super) fn unpins_at_fork(&self) -> bool {
         self.signals.unpins_at_fork.load(Relaxed)
+    }
+
+    pub(super) fn set_in_demand(&self, is_in_demand: bool) {
+        self.signals.is_in_demand.store(is_in_demand, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_in_demand(&self) -> bool {
+        self.signals.is_in_demand.load(Relaxed)
     }
 
     pub(super) fn add_user(&'static self) {
