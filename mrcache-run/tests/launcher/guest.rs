@@ -64,12 +64,18 @@ fn job(mpi: Mpi, transport: &Transport, is_launched: bool) -> Command {
     command
 }
 
-/// How many times the kernel has pinned memory for an RDMA device.
-fn registrations() -> u64 {
-    let script = "cd /sys/kernel/tracing; [ -e kprobe_events ] || { mount -t tracefs none . && cd \"$PWD\" &&
-        echo p:pins ib_umem_get >kprobe_events && echo 1 >events/kprobes/pins/enable; }; cat kprobe_profile";
-    let profile = testkit::run(Command::new("sh").args(["-c", script]));
-    profile.split_whitespace().nth(1).and_then(|hits| hits.parse().ok()).expect(&profile)
+/// How many times the kernel has pinned memory for an RDMA device since the last call.
+///
+/// UCX's own pools are left out. They grow by whole huge pages, as often as the timing has it, and
+/// no cache has a say in that.
+fn registrations() -> usize {
+    let script = r#"cd /sys/kernel/tracing
+        [ -e trace ] || { mount -t tracefs none . && cd "$PWD" &&
+            echo 'p:pins ib_umem_get length=%dx:u64' >kprobe_events && echo 1 >events/kprobes/pins/enable; } &&
+        cat trace && echo >trace"#;
+    let trace = testkit::run(Command::new("sh").args(["-c", script]));
+    let lengths = trace.lines().filter_map(|line| line.split_once("length="));
+    lengths.filter(|(_, length)| length.parse::<u64>().unwrap() % (2 << 20) != 0).count()
 }
 
 /// Runs a program without the launcher and with it. `check` gets the output of each run.
@@ -80,11 +86,18 @@ fn registers_no_more_than_stock(
     check: impl Fn(&str),
 ) {
     let [stock, ours] = [false, true].map(|is_launched| {
-        let before = registrations();
-        let printed = run_job(job(mpi, transport, is_launched).args(program.split_whitespace()));
+        registrations();
+        let mut command = job(mpi, transport, is_launched);
+        // Otherwise it depends on the heap's random layout whether `free` unmaps a large buffer.
+        command.env("MALLOC_MMAP_THRESHOLD_", "65536");
+        // `hpcc` may take longer than the watchdog allows. The guest has a limit of its own.
+        let output = command.args(program.split_whitespace()).output().unwrap();
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success(), "{printed}");
         check(&printed);
         assert_eq!(printed.contains(transport.in_report), is_launched, "{printed}");
-        registrations() - before
+        registrations()
     });
     let name = program.split_whitespace().next().unwrap();
     println!(
@@ -134,13 +147,11 @@ fn hpcc_succeeds() {
         .replace("1000         Ns", "256          Ns")
         .replace("2            Ps", "1            Ps");
     fs::write(env::temp_dir().join("hpccinf.txt"), input).unwrap();
-    // It moves gigabytes, which takes longer than the watchdog allows. The guest has its own limit.
-    let output = job(Mpi::Open50, &BTL_UCT, true).arg("hpcc").output().unwrap();
-    let report = String::from_utf8_lossy(&output.stderr);
-    println!("{report}");
-    assert!(output.status.success());
-    assert_has(&report, BTL_UCT.in_report);
-    assert_has(&fs::read_to_string(env::temp_dir().join("hpccoutf.txt")).unwrap(), "Success=1");
+    registers_no_more_than_stock(Mpi::Open50, &BTL_UCT, "hpcc", |_| {
+        let results = env::temp_dir().join("hpccoutf.txt");
+        assert_has(&fs::read_to_string(&results).unwrap(), "Success=1");
+        fs::remove_file(results).unwrap();
+    });
 }
 
 /// Runs a server under the launcher, and a client once the server listens on `port`.
