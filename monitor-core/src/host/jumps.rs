@@ -10,7 +10,7 @@
 
 use super::caller::this_thread;
 use super::cleanups::{Buffer, Pushed};
-use crate::os::kernel::holds_word;
+use crate::os::kernel::{holds_word, read_words};
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 use std::ptr::null_mut;
@@ -21,7 +21,8 @@ struct Frame {
     buffer: Buffer,
     /// The complement of the frame's address while the call is in progress.
     mark: AtomicUsize,
-    thread: usize,
+    /// The calling thread, and its complement. Later calls may overwrite these and spare the mark.
+    thread: [usize; 2],
 }
 
 /// A frame that is marked, and on glibc's list.
@@ -51,7 +52,7 @@ pub(crate) fn unless_jumped_out<T>(
     // SAFETY: the frame is written first, and stays in place until it is off the list.
     let _entered = unsafe {
         let (buffer, mark) = (Buffer::new(cleanup, name), AtomicUsize::new(!name));
-        frame.write(Frame { buffer, mark, thread: this_thread() });
+        frame.write(Frame { buffer, mark, thread: [this_thread(), !this_thread()] });
         Entered { mark: &(*frame).mark, _pushed: Pushed::new(&raw mut (*frame).buffer) }
     };
     body(name)
@@ -60,8 +61,10 @@ pub(crate) fn unless_jumped_out<T>(
 /// Whether the call of [`unless_jumped_out`] with this name is surely no longer in progress: its
 /// stack has been reused or unmapped, or its thread is the one that asks. Not for a signal handler.
 pub(crate) fn is_over(name: usize) -> bool {
+    let thread = name + offset_of!(Frame, thread);
     holds_word(name + offset_of!(Frame, mark), !name) == Some(false)
-        || holds_word(name + offset_of!(Frame, thread), this_thread()) == Some(true)
+        || holds_word(thread, this_thread()) == Some(true)
+        || read_words(thread).is_some_and(|[thread, complement]| complement != !thread)
 }
 
 /// Runs `body` with every signal blocked. If the process may not block them, `body` is given the `errno`.
@@ -76,5 +79,25 @@ pub(crate) fn without_signals<T>(body: impl FnOnce(Result<(), c_int>) -> T) -> T
             libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), null_mut());
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_is_over_once_any_word_of_its_mark_is_overwritten() {
+        extern "C" fn nothing(_: usize) {}
+        let is_over_to_another = |name| std::thread::spawn(move || is_over(name)).join().unwrap();
+        let thread = offset_of!(Frame, thread);
+        for offset in [offset_of!(Frame, mark), thread, thread + size_of::<usize>()] {
+            unless_jumped_out(nothing, |name| {
+                assert!(is_over(name) && !is_over_to_another(name));
+                // SAFETY: the word is in the frame, which is there until this returns.
+                unsafe { ((name + offset) as *mut usize).write_volatile(1) };
+                assert!(is_over_to_another(name), "at {offset}");
+            });
+        }
     }
 }

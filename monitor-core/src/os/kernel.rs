@@ -112,6 +112,20 @@ pub(crate) fn holds_word(addr: usize, value: usize) -> Option<bool> {
     Some(true)
 }
 
+/// The words at `addr`, unless they are unmapped or the kernel refuses.
+pub(crate) fn read_words<const N: usize>(addr: usize) -> Option<[usize; N]> {
+    let mut words = [0; N];
+    let iov_len = size_of_val(&words);
+    let local = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len };
+    let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(addr), iov_len };
+    // SAFETY: only `words` is written. The caller names itself, as the main thread may have ended.
+    let read = keeping_errno(|| unsafe {
+        let caller = libc::syscall(libc::SYS_gettid) as libc::pid_t;
+        libc::process_vm_readv(caller, &local, 1, &remote, 1, 0)
+    });
+    (read == iov_len as isize).then_some(words)
+}
+
 pub(crate) fn timespec(time: Duration) -> libc::timespec {
     libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() }
 }
