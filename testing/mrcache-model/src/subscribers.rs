@@ -7,6 +7,8 @@ use crate::sync::wait_until;
 use loom::thread::spawn;
 
 const GENERATION: u64 = 1 << 22;
+/// A reader's name has to be even.
+const NAME: usize = 2;
 
 fn leak<T>(value: T) -> &'static T {
     Box::leak(Box::new(value))
@@ -47,11 +49,11 @@ fn a_seated_reader_is_waited_for_and_an_abandoned_one_is_not() {
     let model = || {
         let (readers, member) = (leak(Readers::default()), leak(Member::new(7)));
         let event = spawn(|| {
-            let reading = readers.enter_as(1).expect("a seat is free");
+            let reading = readers.enter_as(NAME).expect("a seat is free");
             // SAFETY: we are one of the readers.
             unsafe { member.run_inline(|it| assert_eq!(*it, 7)) };
             std::mem::forget(reading);
-            readers.let_out(1);
+            readers.let_out(NAME);
         });
         member.close();
         readers.wait();
