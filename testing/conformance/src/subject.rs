@@ -44,7 +44,9 @@ struct Judged<J: Judge> {
 
 fn open<J: Judge>(options: &str) -> Attempt<Box<dyn Subject>> {
     let (judge, registrar) = J::open().map_err(Setback::Skip)?;
-    let cache = Cache::new(registrar, Config::default().with_options(options)?)?;
+    // Otherwise a fork would empty the cache, and hide what a monitor has missed.
+    let config = Config::default().with_options("fork=keep")?;
+    let cache = Cache::new(registrar, config.with_options(options)?)?;
     Ok(Box::new(Judged { cache, judge }))
 }
 
