@@ -78,9 +78,14 @@ impl Origin {
     }
 
     pub(crate) fn location(&self) -> Location {
-        Location {
-            kind: self.0.map_or(MemoryKind::Host, |(_, allocation)| allocation.kind),
-            device: self.allocation().map(|allocation| allocation.device),
+        /// Inlined, it would be run on host memory's unset bytes too, which valgrind reports.
+        #[inline(never)]
+        fn known_to_a_driver(origin: &Origin, kind: MemoryKind) -> Location {
+            Location { kind, device: origin.allocation().map(|allocation| allocation.device) }
+        }
+        match &self.0 {
+            Some((_, allocation)) => known_to_a_driver(self, allocation.kind),
+            None => Location { kind: MemoryKind::Host, device: None },
         }
     }
 }
