@@ -28,8 +28,10 @@ fn a_child_keeps_the_pages_that_the_cache_has_registered() {
         assert_eq!(wire.peer_writes(3, 8, remote(&held, pages.page(1))), Status::Success);
         assert_eq!(bytes(pages.page(1), 8), [3; 8]);
 
+        drop(cache.acquire_addr(pages.page(0), 8, Access::LOCAL_WRITE).unwrap());
+        let evictions = cache.counters().evictions;
         let error = cache.acquire_addr(0x1000, 8, Access::LOCAL_WRITE).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unmapped, "{error}");
-        assert_eq!(cache.counters().evictions, 0);
+        assert_eq!(cache.counters().evictions, evictions);
     });
 }

@@ -12,7 +12,8 @@ use verbs_reg::{Domain, Verbs};
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_forked_child_leaves_its_parents_registrations_working() {
-    under_each_monitor(&[], || {
+    // By default the parent itself would end the idle one.
+    under_each_monitor(&[("MRCACHE_FORK", "keep")], || {
         let (domain, cache) = rig::open();
         let (wire, pages) = (Wire::new(&domain), pages_of(1, 3));
         let (access, uncached) = (Access::REMOTE_WRITE, AcquireOptions::new().uncached());
