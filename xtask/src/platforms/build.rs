@@ -97,9 +97,19 @@ impl Build {
             }
             Self::StaticGlibc => vec!["-Ctarget-feature=+crt-static".into()],
             Self::Musl => Vec::new(),
-            Self::Aarch64 | Self::Ppc64le => {
-                self.cross_prefix().iter().map(|prefix| format!("-Clinker={prefix}-gcc")).collect()
-            }
+            Self::Aarch64 => self.cross_flags("ld-linux-aarch64.so.1"),
+            Self::Ppc64le => self.cross_flags("ld64.so.2"),
         })
+    }
+
+    /// The programs name their loader and libraries in full. qemu could redirect their paths, but it
+    /// takes a lock for that, and a forked child may inherit the lock held.
+    fn cross_flags(self, loader: &str) -> Vec<String> {
+        let prefix = self.cross_prefix().unwrap_or_default();
+        vec![
+            format!("-Clinker={prefix}-gcc"),
+            format!("-Clink-arg=-Wl,--dynamic-linker=/usr/{prefix}/lib/{loader}"),
+            format!("-Clink-arg=-Wl,--disable-new-dtags,-rpath,/usr/{prefix}/lib"),
+        ]
     }
 }

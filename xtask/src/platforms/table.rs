@@ -69,11 +69,8 @@ pub const PLATFORMS: &[Platform] = &[
 impl Platform {
     /// The words that go before a program's name.
     pub fn runner(&self) -> Vec<String> {
-        let (Host::Emulator(cpu, page), Some(prefix)) = (&self.host, self.build.cross_prefix())
-        else {
-            return Vec::new();
-        };
-        let mut line = format!("qemu-{cpu} -L /usr/{prefix} -p {page}");
+        let Host::Emulator(cpu, page) = &self.host else { return Vec::new() };
+        let mut line = format!("qemu-{cpu} -L / -p {page}");
         if self.build == Build::Aarch64 && *page > 4096 {
             // qemu 7.2 faults on SVE loads from the end of the loader's last large page.
             line += " -cpu max,sve=off";
