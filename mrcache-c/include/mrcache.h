@@ -15,7 +15,8 @@
  *            A thread must not be cancelled while it is inside the library.
  * Callbacks  They must return: no exception, longjmp or pthread_exit may leave one.
  * Stack      A call takes at most 10 KiB, besides what its callbacks and the vendors' libraries take,
- *            so it fits a thread of PTHREAD_STACK_MIN. The hooks add at most 2 KiB to a memory call.
+ *            so it fits a thread of PTHREAD_STACK_MIN. The hooks add at most 2 KiB to a memory call
+ *            of the shared libc, and 5 KiB to any other.
  */
 
 #ifndef MRCACHE_H

@@ -101,6 +101,8 @@ fn a_signal_handler_needs_little_more_stack() {
         TARGET.store(page.addr, SeqCst);
         assert_eq!(events_of(|| busy = depth()).len(), 1);
         let limit = if cfg!(debug_assertions) { 6144 } else { 2048 };
+        // A static libc cannot be told from the program's code, so the wide vector registers are saved.
+        let limit = limit + if cfg!(target_feature = "crt-static") { 3072 } else { 0 };
         assert!(busy - idle < limit, "{} bytes", busy - idle);
     });
 }
