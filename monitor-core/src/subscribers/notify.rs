@@ -15,7 +15,8 @@ use std::ops::ControlFlow::{Break, Continue};
 ///
 /// Safe to call inside an allocator or a signal handler. It leaves `errno` alone. If a signal
 /// handler jumps out of it, subscribers hear [`Event::ANYTHING`].
-#[inline(always)]
+// Without optimisation, each inlined copy would add its own slots to a hook's frame.
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub fn notify(event: Event) {
     on_event_path(
         #[inline(always)]
@@ -27,7 +28,7 @@ pub fn notify(event: Event) {
 /// See [`InlineSubscriber::before_discard`](crate::InlineSubscriber::before_discard).
 ///
 /// Safe to call inside an allocator or a signal handler.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub fn before_discard(range: AddrRange) {
     on_event_path(
         #[inline(always)]
