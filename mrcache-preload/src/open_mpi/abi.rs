@@ -130,6 +130,11 @@ pub(super) unsafe fn name(component: *const Component) -> impl Display {
     })
 }
 
+/// A program that names a variable of libopen-pal has the only copy that is used.
+fn variable(opal: Library, name: &CStr) -> Option<NonNull<c_void>> {
+    Library::GLOBAL.address(name).or(opal.address(name))
+}
+
 impl OpenMpi {
     /// # Safety
     /// `opal` is libopen-pal, and `grdma` is null or its `grdma` component.
@@ -144,9 +149,7 @@ impl OpenMpi {
         if !KNOWN_SERIES.contains(&[major, minor]) {
             return Err("it does not know this version, only 4.1 and 5.0, so grdma stays");
         }
-        // A program that names a variable has the only copy that is used.
-        let find =
-            |name: &CStr| Library::GLOBAL.address(name).or(opal.address(name)).ok_or(CHANGED);
+        let find = |name: &CStr| variable(opal, name).ok_or(CHANGED);
         // SAFETY: in these versions the names are those of classes.
         let size = |class| find(class).map(|class| unsafe { class.cast::<Class>().as_ref().size });
         let sizes =
@@ -177,6 +180,20 @@ impl OpenMpi {
         // SAFETY: the component is the one that Open MPI has just opened.
         let present = || unsafe { (*grdma).rcache_init };
         grdma == self.component() && present().is_some_and(|it| std::ptr::fn_addr_eq(it, maker))
+    }
+
+    /// Has Open MPI patch libc now, if it would do so for its first cache. By then a transport has
+    /// threads running, and the patch crashes one that is inside the function that it overwrites.
+    pub(super) fn patch_early(&self, opal: Library) {
+        type Open = unsafe extern "C" fn(framework: *mut c_void, flags: c_int) -> c_int;
+        if self.leaves_pinned()
+            && let Some(framework) = variable(opal, c"opal_memory_base_framework")
+            // SAFETY: that is its type in the versions that we know.
+            && let Some(open) = unsafe { opal.optional::<Open>(c"mca_base_framework_open") }
+        {
+            // SAFETY: Open MPI's own components make this call as they open, and never undo it.
+            unsafe { open(framework.as_ptr(), 0) };
+        }
     }
 
     /// Whether registrations may be kept, which `mpi_leave_pinned=0` forbids.

@@ -34,6 +34,7 @@ pub(crate) unsafe fn replace(opal: Library, grdma: *mut Component) {
     match found.and_then(|found| heap::boxed(found).map_err(|_| "there is no memory")) {
         Ok(open_mpi) => {
             open_mpi.set_cache_maker(make_cache);
+            open_mpi.patch_early(opal);
             REPLACED.replace(Some(open_mpi));
             let outcome = fmt::from_fn(|f| {
                 write!(f, "grdma replaced; caches made by its transports: {}", CACHES.load(Relaxed))

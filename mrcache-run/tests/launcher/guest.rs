@@ -64,6 +64,24 @@ fn job(mpi: Mpi, transport: &Transport, is_launched: bool) -> Command {
     command
 }
 
+/// Runs a job, and returns what it printed. `before` precedes each attempt. Without the launcher, Open
+/// MPI patches libc beside running threads and now and then crashes one, so such a job gets three.
+fn output_of(job: &mut Command, is_launched: bool, before: impl Fn()) -> String {
+    let mut attempts_left = if is_launched { 1 } else { 3 };
+    loop {
+        before();
+        // `hpcc` may take longer than the watchdog allows. The guest has a limit of its own.
+        let output = job.output().unwrap();
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        if output.status.success() {
+            return printed;
+        }
+        attempts_left -= 1;
+        assert!(attempts_left > 0 && printed.contains("Process received signal"), "{printed}");
+    }
+}
+
 /// How many times the kernel has pinned memory for an RDMA device since the last call.
 ///
 /// UCX's own pools are left out. They grow by whole huge pages, as often as the timing has it, and
@@ -86,15 +104,11 @@ fn registers_no_more_than_stock(
     check: impl Fn(&str),
 ) {
     let [stock, ours] = [false, true].map(|is_launched| {
-        registrations();
         let mut command = job(mpi, transport, is_launched);
         // Otherwise it depends on the heap's random layout whether `free` unmaps a large buffer.
         command.env("MALLOC_MMAP_THRESHOLD_", "65536");
-        // `hpcc` may take longer than the watchdog allows. The guest has a limit of its own.
-        let output = command.args(program.split_whitespace()).output().unwrap();
-        let printed =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        assert!(output.status.success(), "{printed}");
+        command.args(program.split_whitespace());
+        let printed = output_of(&mut command, is_launched, || _ = registrations());
         check(&printed);
         assert_eq!(printed.contains(transport.in_report), is_launched, "{printed}");
         registrations()
@@ -114,8 +128,8 @@ fn every_way_of_replacing_pages_gives_right_bytes_and_some_do_not_without_the_la
     let sends = SET_UPS.into_iter().map(|(mpi, transport)| (mpi, transport, "send"));
     for (mpi, transport, how) in sends.chain([(Mpi::Open50, &BTL_UCT, "put")]) {
         let ways = mpi.compiled("ways", &[]);
-        let [stock, ours] =
-            [false, true].map(|it| run_job(job(mpi, transport, it).arg(&ways).arg(how)));
+        let [stock, ours] = [false, true]
+            .map(|it| output_of(job(mpi, transport, it).arg(&ways).arg(how), it, || ()));
         let wrong = stock.lines().find(|line| line.starts_with("wrong bytes")).expect(&stock);
         println!("{mpi:?}, {}, {how}, without the launcher: {wrong}", transport.name);
         assert_ne!(wrong, "wrong bytes after: none.");

@@ -49,6 +49,22 @@ fn a_change_that_open_mpi_cannot_hear_reaches_both_our_cache_and_one_of_ucx_unde
 }
 
 #[test]
+fn open_mpi_patches_libc_before_a_transport_can_have_started_threads() {
+    if Mpi::Open41.is_here() {
+        for (case, is_launched, leave_pinned, expected) in [
+            ("freed_tail", false, "-1", "no"),
+            ("freed_tail", true, "-1", "yes"),
+            ("unpinned", true, "0", "no"),
+        ] {
+            let mut job = transport(case, is_launched);
+            // The components for UCX would have it patched as they open.
+            job.env("OMPI_MCA_osc", "sm").env("OMPI_MCA_mpi_leave_pinned", leave_pinned);
+            assert_has(&run_job(&mut job), &format!("patched before the first cache: {expected}"));
+        }
+    }
+}
+
+#[test]
 fn the_users_settings_hold() {
     if Mpi::Open41.is_here() {
         let report = run_job(transport("unpinned", true).env("OMPI_MCA_mpi_leave_pinned", "0"));

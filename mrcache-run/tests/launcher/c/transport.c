@@ -6,6 +6,7 @@
 #include <opal_config.h>
 
 #include <opal/mca/rcache/base/base.h>
+#include <opal/memoryhooks/memory.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -164,6 +165,7 @@ int main(int count, char **arguments) {
     mca_rcache_base_resources_t resources = {"test", &cache, sizeof(struct region), reg, dereg};
     is_caller = 1;
     MUST(count == 2 && MPI_Init(NULL, NULL) == MPI_SUCCESS);
+    printf("patched before the first cache: %s\n", opal_mem_hooks_support_level() ? "yes" : "no");
     MUST(cache = mca_rcache_base_module_create("grdma", NULL, &resources));
     pages = mmap(NULL, 64 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
