@@ -4,7 +4,7 @@ use crate::contender::{Contender, entries};
 use crate::{ENTRY, best};
 use anyhow::Result;
 use std::hint::black_box;
-use std::sync::Barrier;
+use std::sync::{Barrier, Mutex};
 use std::thread;
 use testkit::{Pages, page_size};
 
@@ -59,9 +59,15 @@ pub fn evict_beside_threads(contender: &Contender, threads: usize) -> Result<Vec
     let (hits, parked, done) =
         (vec![hot[0]; 2000], Barrier::new(threads + 1), Barrier::new(threads + 1));
     contender.use_all(&hot, ENTRY)?;
+    // UCX 1.22 has crashed in its first eviction after many threads had hit one entry at once.
+    let turn = Mutex::new(());
+    let hit_in_turn = || {
+        let _turn = turn.lock();
+        contender.use_all(&hits, ENTRY)
+    };
     thread::scope(|scope| {
         for _ in 0..threads {
-            scope.spawn(|| (contender.use_all(&hits, ENTRY), parked.wait(), done.wait()));
+            scope.spawn(|| (hit_in_turn(), parked.wait(), done.wait()));
         }
         parked.wait();
         let times = evict(contender, 4096);
