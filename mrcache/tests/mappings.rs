@@ -6,8 +6,7 @@ use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Reque
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
-use testkit::{Pages, isolated};
+use testkit::{Pages, isolated, let_the_clock_tick};
 
 const LEN: usize = 4 << 16;
 
@@ -52,11 +51,6 @@ fn assert_uncached(cache: &Cache<Numbering>, range: AddrRange, reason: &str) {
         let why = key(cache, range).unwrap_err();
         assert!(why.contains(reason), "{why}");
     }
-}
-
-/// Older kernels stamp files by the tick.
-fn let_the_clock_tick() {
-    std::thread::sleep(Duration::from_millis(25));
 }
 
 fn memory_file() -> File {

@@ -59,9 +59,8 @@ impl Trial {
         let subject = self.subject();
         subject.flush()?;
         let witness = subject.witness(span)?;
-        // An older kernel's stamp on a file proves nothing until the clock has ticked.
         if self.is_on_a_file && self.set.is_default() {
-            std::thread::sleep(std::time::Duration::from_millis(25));
+            testkit::let_the_clock_tick();
         }
         let hits = subject.counters().hits;
         let is_cached = || subject.counters().hits > hits;

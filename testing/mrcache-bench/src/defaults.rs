@@ -8,7 +8,6 @@ use mrcache::monitor::internal::for_each_mapping;
 use std::fs::{self, File};
 use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::AsRawFd;
-use std::time::Duration;
 use testkit::{Pages, cc, scratch_dir};
 
 /// Loads `mebibytes` of code, and then has `open` open a cache. The figures are the time that took,
@@ -73,8 +72,7 @@ pub fn hit_on_file(contender: &Contender) -> Result<Vec<f64>> {
     let mapped =
         unsafe { libc::mmap(pages.addr as _, REQUEST, rights, flags, file.as_raw_fd(), 0) };
     ensure!(mapped != libc::MAP_FAILED, "the file cannot be mapped");
-    // An older kernel's stamp on a file proves nothing until the clock has ticked.
-    std::thread::sleep(Duration::from_millis(25));
+    testkit::let_the_clock_tick();
     let requests = [pages.addr; 1000];
     let hits = || best(50, requests.len(), || contender.use_all(&requests, REQUEST));
     contender.expect_misses(1, || Ok(vec![hits()?]))
