@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 use table::{PLATFORMS, Platform};
 
 /// The groups of tests, which are the grid's rows.
@@ -49,9 +50,8 @@ pub fn run(args: &[String]) -> Result<()> {
         .filter(|platform| names.is_empty() || names.iter().any(|name| matches(platform, name)));
 
     let (mut columns, mut surprises, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
-    for platform in chosen {
-        eprintln!("testing on {}", platform.name);
-        let results = test(platform, tests).unwrap_or_else(|error| {
+    for (platform, outcome) in test_all(chosen, tests) {
+        let results = outcome.unwrap_or_else(|error| {
             let list = if missing::is_missing(&error) { &mut skipped } else { &mut surprises };
             list.push(format!("{}: {error:#}", platform.name));
             Results::new()
@@ -66,7 +66,25 @@ pub fn run(args: &[String]) -> Result<()> {
     Ok(())
 }
 
+/// An emulator keeps only one processor busy, so the native platforms are tested meanwhile.
+fn test_all<'a>(
+    platforms: impl Iterator<Item = &'a Platform>,
+    filters: &[String],
+) -> Vec<(&'a Platform, Result<Results>)> {
+    let (native, emulated) = platforms.partition(|platform| platform.runner().is_empty());
+    let in_turn = |platforms: Vec<&'a Platform>| -> Vec<(&'a Platform, Result<Results>)> {
+        platforms.into_iter().map(|platform| (platform, test(platform, filters))).collect()
+    };
+    thread::scope(|scope| {
+        let emulated = scope.spawn(|| in_turn(emulated));
+        let mut all = in_turn(native);
+        all.extend(emulated.join().expect("testing does not panic"));
+        all
+    })
+}
+
 fn test(platform: &Platform, filters: &[String]) -> Result<Results> {
+    eprintln!("testing on {}", platform.name);
     if let Some(emulator) = platform.runner().first() {
         missing::program(emulator, "platforms")?;
     }
