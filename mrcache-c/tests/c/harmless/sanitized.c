@@ -130,9 +130,12 @@ static void subscribers_share_plain_data(void) {
         int *count = malloc(sizeof *count);
         *count = 0;
         OK(mrcache_subscribe(count, 1, count_event, count, &subscription));
+        /* The last round's report may still be queued, and `malloc` may have reused its address. */
+        OK(mrcache_wait_for_delivery());
+        int before = *count;
         mrcache_report(count, 1);
         OK(mrcache_wait_for_delivery());
-        CHECK_EQ(*count, 1);
+        CHECK_EQ(*count, before + 1);
         *count = 7;
         mrcache_report(count, 1);
         usleep(i % 2 * 1000);
