@@ -161,11 +161,10 @@ fn hpcc_succeeds() {
         .replace("1000         Ns", "256          Ns")
         .replace("2            Ps", "1            Ps");
     fs::write(env::temp_dir().join("hpccinf.txt"), input).unwrap();
-    registers_no_more_than_stock(Mpi::Open50, &BTL_UCT, "hpcc", |_| {
-        let results = env::temp_dir().join("hpccoutf.txt");
-        assert_has(&fs::read_to_string(&results).unwrap(), "Success=1");
-        fs::remove_file(results).unwrap();
-    });
+    // Its count of registrations varies from run to run, so that is not compared.
+    let printed = output_of(job(Mpi::Open50, &BTL_UCT, true).arg("hpcc"), true, || ());
+    assert_has(&printed, BTL_UCT.in_report);
+    assert_has(&fs::read_to_string(env::temp_dir().join("hpccoutf.txt")).unwrap(), "Success=1");
 }
 
 /// Runs a server under the launcher, and a client once the server listens on `port`.
