@@ -1,6 +1,7 @@
 //! Real transfers on Soft-RoCE, with and without the launcher. `.ci/run launcher` runs them.
 
 use crate::rig::{Mpi, assert_has, conda, has, launcher, run_job};
+use std::panic::{self, RefUnwindSafe};
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -64,22 +65,18 @@ fn job(mpi: Mpi, transport: &Transport, is_launched: bool) -> Command {
     command
 }
 
-/// Runs a job, and returns what it printed. `before` precedes each attempt. Without the launcher, Open
-/// MPI patches libc beside running threads and now and then crashes one, so such a job gets three.
-fn output_of(job: &mut Command, is_launched: bool, before: impl Fn()) -> String {
-    let mut attempts_left = if is_launched { 1 } else { 3 };
-    loop {
-        before();
-        // `hpcc` may take longer than the watchdog allows. The guest has a limit of its own.
-        let output = job.output().unwrap();
-        let printed =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        if output.status.success() {
-            return printed;
+/// Without the launcher, Open MPI patches libc beside running threads and now and then crashes one.
+/// So such a job gets two more attempts after a signal.
+fn past_stock_crashes(is_launched: bool, attempt: impl Fn() -> String + RefUnwindSafe) -> String {
+    let is_crash = |text: &String| text.contains("Process received signal");
+    for _ in 0..if is_launched { 0 } else { 2 } {
+        match panic::catch_unwind(&attempt) {
+            Ok(printed) => return printed,
+            Err(why) if why.downcast_ref().is_some_and(is_crash) => {}
+            Err(why) => panic::resume_unwind(why),
         }
-        attempts_left -= 1;
-        assert!(attempts_left > 0 && printed.contains("Process received signal"), "{printed}");
     }
+    attempt()
 }
 
 /// How many times the kernel has pinned memory for an RDMA device since the last call.
@@ -104,11 +101,12 @@ fn registers_no_more_than_stock(
     check: impl Fn(&str),
 ) {
     let [stock, ours] = [false, true].map(|is_launched| {
-        let mut command = job(mpi, transport, is_launched);
-        // Otherwise it depends on the heap's random layout whether `free` unmaps a large buffer.
-        command.env("MALLOC_MMAP_THRESHOLD_", "65536");
-        command.args(program.split_whitespace());
-        let printed = output_of(&mut command, is_launched, || _ = registrations());
+        let printed = past_stock_crashes(is_launched, || {
+            registrations();
+            let mut command = job(mpi, transport, is_launched);
+            // Otherwise it depends on the heap's random layout whether `free` unmaps a large buffer.
+            run_job(command.env("MALLOC_MMAP_THRESHOLD_", "65536").args(program.split_whitespace()))
+        });
         check(&printed);
         assert_eq!(printed.contains(transport.in_report), is_launched, "{printed}");
         registrations()
@@ -128,8 +126,9 @@ fn every_way_of_replacing_pages_gives_right_bytes_and_some_do_not_without_the_la
     let sends = SET_UPS.into_iter().map(|(mpi, transport)| (mpi, transport, "send"));
     for (mpi, transport, how) in sends.chain([(Mpi::Open50, &BTL_UCT, "put")]) {
         let ways = mpi.compiled("ways", &[]);
-        let [stock, ours] = [false, true]
-            .map(|it| output_of(job(mpi, transport, it).arg(&ways).arg(how), it, || ()));
+        let [stock, ours] = [false, true].map(|it| {
+            past_stock_crashes(it, || run_job(job(mpi, transport, it).arg(&ways).arg(how)))
+        });
         let wrong = stock.lines().find(|line| line.starts_with("wrong bytes")).expect(&stock);
         println!("{mpi:?}, {}, {how}, without the launcher: {wrong}", transport.name);
         assert_ne!(wrong, "wrong bytes after: none.");
@@ -151,6 +150,7 @@ fn netpipe_passes_its_integrity_check() {
     }
 }
 
+/// Its count of registrations varies from run to run, so that is not compared.
 #[test]
 #[ignore = "needs the guest"]
 fn hpcc_succeeds() {
@@ -161,9 +161,12 @@ fn hpcc_succeeds() {
         .replace("1000         Ns", "256          Ns")
         .replace("2            Ps", "1            Ps");
     fs::write(env::temp_dir().join("hpccinf.txt"), input).unwrap();
-    // Its count of registrations varies from run to run, so that is not compared.
-    let printed = output_of(job(Mpi::Open50, &BTL_UCT, true).arg("hpcc"), true, || ());
-    assert_has(&printed, BTL_UCT.in_report);
+    // It moves gigabytes, which takes longer than the watchdog allows. The guest has its own limit.
+    let output = job(Mpi::Open50, &BTL_UCT, true).arg("hpcc").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stderr);
+    println!("{report}");
+    assert!(output.status.success());
+    assert_has(&report, BTL_UCT.in_report);
     assert_has(&fs::read_to_string(env::temp_dir().join("hpccoutf.txt")).unwrap(), "Success=1");
 }
 
