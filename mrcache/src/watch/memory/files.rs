@@ -34,7 +34,8 @@ struct Slot {
     listed_device: AtomicU64,
     device: AtomicU64,
     stamp: AtomicI64,
-    has_distinct_stamps: AtomicBool,
+    stamps_are_distinct: AtomicBool,
+    stamps_may_be_seconds: AtomicBool,
 }
 
 impl Slot {
@@ -56,7 +57,8 @@ impl Slot {
         self.device.store(descriptor.identity().0, SeqCst);
         self.listed_device.store(file.device, SeqCst);
         self.inode.store(file.inode, SeqCst);
-        self.has_distinct_stamps.store(stamps == Stamps::Distinct, SeqCst);
+        self.stamps_are_distinct.store(stamps.are_distinct, SeqCst);
+        self.stamps_may_be_seconds.store(stamps.may_be_seconds, SeqCst);
         // No file has this stamp, so the first look retires what an earlier slot has left here.
         self.stamp.store(i64::MIN, SeqCst);
         self.fd.store(descriptor.into_raw(), SeqCst);
@@ -72,8 +74,10 @@ impl Slot {
             return true;
         }
         notify(Event::new(self.range(), Cause::Discarded));
-        let is_distinct = self.has_distinct_stamps.load(SeqCst);
-        let stamps = if is_distinct { Stamps::Distinct } else { Stamps::ByTick };
+        let stamps = Stamps {
+            are_distinct: self.stamps_are_distinct.load(SeqCst),
+            may_be_seconds: self.stamps_may_be_seconds.load(SeqCst),
+        };
         match stamp {
             Some(stamp) if stamps.is_final(stamp, before) => {
                 self.stamp.store(stamp, SeqCst);

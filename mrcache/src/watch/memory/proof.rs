@@ -48,24 +48,32 @@ pub(super) fn is_lasting(why: Uncached) -> bool {
     [OF_A_DEVICE, NO_DESCRIPTOR, NO_STAMPS].contains(&why)
 }
 
+const SECOND: Time = 1_000_000_000;
+
 /// How a file system stamps its changes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stamps {
-    /// With the time of the clock's last tick, so two changes can get the same stamp.
-    ByTick,
+#[derive(Clone, Copy)]
+pub(super) struct Stamps {
     /// Once a stamp has been read, the next change gets a later one. That came with Linux 6.13.
-    Distinct,
+    /// Otherwise stamps are the time of the clock's last tick, so two changes can get the same.
+    pub(super) are_distinct: bool,
+    /// Small inodes of ext4 have room for whole seconds only, and nothing tells us their size.
+    pub(super) may_be_seconds: bool,
 }
 
 impl Stamps {
+    fn of(file_system: u32, linux: Option<(u32, u32)>) -> Option<Self> {
+        matches!(file_system, TMPFS | EXT4 | XFS | BTRFS | OVERLAY).then_some(Self {
+            are_distinct: file_system != OVERLAY && linux >= Some((6, 13)),
+            may_be_seconds: matches!(file_system, EXT4 | OVERLAY),
+        })
+    }
+
     /// Whether any change after `stamp` was read gets another. The clock read `before` that.
     pub(super) fn is_final(self, stamp: Time, before: Time) -> bool {
-        const SECOND: Time = 1_000_000_000;
-        // Some formats have room for whole seconds only.
-        if stamp % SECOND == 0 {
+        if self.may_be_seconds && stamp % SECOND == 0 {
             stamp + SECOND <= before
         } else {
-            self == Self::Distinct || stamp < before
+            self.are_distinct || stamp < before
         }
     }
 }
@@ -73,14 +81,11 @@ impl Stamps {
 /// Opens the mapped file, if its stamps can prove anything.
 pub(super) fn open(mapping: &Mapping<'_>) -> Result<(PathDescriptor, Stamps), Uncached> {
     let file = find(mapping)?.ok_or(NO_DESCRIPTOR)?;
-    match file.file_system() {
-        _ if !file.leaves_room_for_others() => Err(TOO_MANY),
-        Some(TMPFS | EXT4 | XFS | BTRFS) if kernel_version() >= Some((6, 13)) => {
-            Ok((file, Stamps::Distinct))
-        }
-        Some(TMPFS | EXT4 | XFS | BTRFS | OVERLAY) => Ok((file, Stamps::ByTick)),
-        _ => Err(NO_STAMPS),
+    if !file.leaves_room_for_others() {
+        return Err(TOO_MANY);
     }
+    let stamps = file.file_system().and_then(|it| Stamps::of(it, kernel_version()));
+    Ok((file, stamps.ok_or(NO_STAMPS)?))
 }
 
 /// Takes the user's word for a file. That word does not extend to a device.
@@ -123,5 +128,33 @@ fn find(mapping: &Mapping<'_>) -> Result<Option<PathDescriptor>, Uncached> {
         None if is_under(b"/dev/") && !is_memory => Err(OF_A_DEVICE),
         None if is_short => Err(TOO_MANY),
         found => Ok(found),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: Time = 4_000_000;
+
+    /// How long after a change with this stamp the file can be cached.
+    fn wait(file_system: u32, linux: (u32, u32), stamp: Time) -> Time {
+        let stamps = Stamps::of(file_system, Some(linux)).unwrap();
+        (0..).map(|ticks| ticks * TICK).find(|wait| stamps.is_final(stamp, stamp + wait)).unwrap()
+    }
+
+    #[test]
+    fn a_stamp_is_final_after_a_tick_or_at_once_where_stamps_are_distinct() {
+        let waits = |linux| [TMPFS, XFS, BTRFS, EXT4, OVERLAY].map(|it| wait(it, linux, 7 * TICK));
+        assert_eq!(waits((6, 12)), [TICK; 5]);
+        assert_eq!(waits((6, 13)), [0, 0, 0, 0, TICK]);
+    }
+
+    /// With the HPET as the clock, one tick in 250 falls on a whole second.
+    #[test]
+    fn a_whole_second_is_waited_out_only_where_stamps_may_have_no_fraction() {
+        let waits = |linux| [TMPFS, XFS, BTRFS, EXT4, OVERLAY].map(|it| wait(it, linux, SECOND));
+        assert_eq!(waits((6, 12)), [TICK, TICK, TICK, SECOND, SECOND]);
+        assert_eq!(waits((6, 13)), [0, 0, 0, SECOND, SECOND]);
     }
 }
