@@ -166,7 +166,9 @@ pub(crate) fn interpret(output: io::Result<Output>) -> (Outcome, String) {
     let (said, errors) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
     let parsed = said.split_once(':').and_then(|(word, why)| Some((Outcome::named(word)?, why)));
     let (outcome, detail) = match parsed.filter(|_| status.success()) {
-        Some((Outcome::Failed, why)) => (Outcome::Failed, format!("{why} {errors}")),
+        Some((outcome @ (Outcome::Failed | Outcome::Uncached), why)) => {
+            (outcome, format!("{why} {errors}"))
+        }
         Some((outcome, why)) => (outcome, why.into()),
         None if status.signal() == Some(libc::SIGKILL) => {
             (Outcome::Failed, format!("killed, presumably by the watchdog: {said} {errors}"))

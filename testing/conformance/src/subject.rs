@@ -3,7 +3,7 @@
 use crate::outcome::{Attempt, Setback};
 use crate::span::Span;
 use crate::{Judge, UringJudge, VerbsJudge, judge};
-use mrcache::{Access, Cache, Config, Counters, Error, Handle, Registrar, Request};
+use mrcache::{Access, Cache, Config, Counters, Error, Handle, Registrar, Request, Uncached};
 
 /// A registrar that scenarios can run on.
 #[derive(Debug)]
@@ -34,6 +34,10 @@ pub(crate) trait Pin: Send + Sync {
 
     fn is_retired(&self) -> bool {
         false
+    }
+
+    fn uncached(&self) -> Option<Uncached> {
+        None
     }
 }
 
@@ -80,6 +84,10 @@ impl<J: Judge> Pin for Lent<'_, J> {
 
     fn is_retired(&self) -> bool {
         self.1.is_retired()
+    }
+
+    fn uncached(&self) -> Option<Uncached> {
+        self.1.uncached()
     }
 }
 

@@ -64,8 +64,14 @@ impl Trial {
         }
         let hits = subject.counters().hits;
         let is_cached = || subject.counters().hits > hits;
+        let mut refusal = None;
         for _ in (0..4).take_while(|_| !is_cached()) {
-            require(subject.acquire(span)?.is_fresh(span), "the first registration works")?;
+            let pin = subject.acquire(span)?;
+            require(pin.is_fresh(span), "the first registration works")?;
+            refusal = pin.uncached();
+        }
+        if let Some(why) = refusal.filter(|_| self.expected != Outcome::Uncached) {
+            eprintln!("because {}", why.detail());
         }
         Ok(Primed { subject, span, is_cached: is_cached(), witness })
     }
