@@ -60,6 +60,9 @@ fn guest() -> MutexGuard<'static, ()> {
 fn job(mpi: Mpi, transport: &Transport, is_launched: bool) -> Command {
     let mut command = mpi.job(transport.flags, is_launched);
     command.envs(SOFT_ROCE).current_dir(env::temp_dir());
+    // Open MPI 5.0's btl uct spins for ever if UCX's timer takes in the answer to a connection
+    // request before it has begun to wait for one. This keeps that timer from firing.
+    command.envs((transport.name == BTL_UCT.name).then_some(("UCX_UD_ASYNC_TIMER_TICK", "1000s")));
     // Debian's programs run on either version.
     command.envs((mpi == Mpi::Open50).then(|| ("LD_LIBRARY_PATH", conda("lib"))));
     command
