@@ -1,8 +1,8 @@
 //! What monitors share, used by several at once.
 
 use monitor_core::AddrRange;
-use monitor_core::internal::{generation, is_generation, is_generation_at_rest};
 use monitor_core::support::{before_munmap, hold_hits, on_munmap};
+use mrcache_process::{generation, is_generation, is_generation_at_rest};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use testkit::{in_fork, isolated};
 

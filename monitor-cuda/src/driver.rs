@@ -1,9 +1,9 @@
 //! What CUDA's answers mean to a cache.
 
 use crate::sys::{self, Attribute::*, Cuda};
-use monitor_core::internal::{Library, note_hmm};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
 use monitor_gpu::{Driver, Sonames, State, combine, refusal};
+use mrcache_process::{Library, note_hmm};
 
 impl Driver for Cuda {
     const NAME: &'static str = "cuda";

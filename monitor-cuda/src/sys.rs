@@ -2,9 +2,9 @@
 
 #[cfg(feature = "link")]
 use cuda_driver_sys as linked;
-use monitor_core::internal::Library;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
 use monitor_gpu::{Sonames, adopt_dma_buf, function, refusal, required};
+use mrcache_process::Library;
 use std::ffi::{c_int, c_uint, c_void};
 
 // SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.

@@ -4,8 +4,8 @@
 
 use crate::{Driver, State, library, loads, refusal};
 use monitor_core::Refusal;
-use monitor_core::internal::heap::{self, NoMemory};
-use monitor_core::internal::{Library, Published, generation, is_generation, with_stack_room};
+use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::{Library, Published, generation, is_generation, with_stack_room};
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -1,8 +1,8 @@
 //! What differs between vendors.
 
 use crate::Sonames;
-use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
+use mrcache_process::Library;
 use std::ffi::c_int;
 
 /// How far a loaded driver has come.
@@ -34,7 +34,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     const DEVICE_FILES: &'static [&'static str];
 
     /// Fills the table, or says why this library will not do. Only the refusal for
-    /// [`NoMemory`](monitor_core::internal::heap::NoMemory) has it tried again.
+    /// [`NoMemory`](mrcache_process::heap::NoMemory) has it tried again.
     fn bind(library: Library) -> Result<Self, Refusal>;
 
     /// The driver's state. Cheap.

@@ -3,8 +3,8 @@
 //! HIP destroys its tables in static destructors, and a background thread would go on reading
 //! them. Exit handlers run last first, so one added once the driver runs comes before those.
 
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::{PerProcess, at_exit, nap};
+use mrcache_process::heap::NoMemory;
+use mrcache_process::{PerProcess, at_exit, nap};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 

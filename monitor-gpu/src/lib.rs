@@ -26,6 +26,6 @@ pub use monitor::GpuMonitor;
 #[macro_export]
 macro_rules! refusal {
     ($($text:tt)*) => {
-        ::monitor_core::Refusal::new(::monitor_core::internal::heap::text(format_args!($($text)*)))
+        ::monitor_core::Refusal::new(::mrcache_process::heap::text(format_args!($($text)*)))
     };
 }

@@ -2,8 +2,8 @@
 
 use crate::refusal;
 use monitor_core::Refusal;
-use monitor_core::internal::Library;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::Library;
+use mrcache_process::heap::{self, NoMemory};
 use std::borrow::Cow;
 use std::ffi::{CStr, c_int, c_void};
 

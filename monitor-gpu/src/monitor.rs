@@ -3,10 +3,10 @@
 use crate::binding::Binding;
 use crate::watched::Watched;
 use crate::{Driver, exit, mappings, refusal};
-use monitor_core::internal::{PerProcess, keep_library_loaded};
 use monitor_core::{
     AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor, Refusal, Role, Unwatchable,
 };
+use mrcache_process::{PerProcess, keep_library_loaded};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const NO_MEMORY: Unwatchable = Unwatchable::new("there is no memory to track the GPU allocation");

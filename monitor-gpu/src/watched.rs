@@ -4,8 +4,8 @@
 //! after the address's next owner is watched, and retire that one's entries for nothing.
 //! No driver is called under the lock. It is `std`'s, because a fork can come while it is contended.
 
-use monitor_core::internal::heap::NoMemory;
 use monitor_core::{AddrRange, Allocation, Cause, Event, notify};
+use mrcache_process::heap::NoMemory;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A set smaller than this is not worth sweeping for its size alone.

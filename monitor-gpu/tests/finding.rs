@@ -1,9 +1,9 @@
 //! Finding a driver that comes late, among other libraries that come and go.
 
-use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor};
 use monitor_core::{Refusal, Unwatchable};
 use monitor_gpu::{Driver, GpuMonitor, Sonames, State};
+use mrcache_process::Library;
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};

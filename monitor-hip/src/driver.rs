@@ -2,9 +2,9 @@
 
 use crate::hsa;
 use crate::sys::{self, Attribute::*, Hip};
-use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
 use monitor_gpu::{Driver, Sonames, State, refusal};
+use mrcache_process::Library;
 
 /// Stands for the ID of memory that another client of HSA allocated. HIP's IDs start at 1.
 const FOREIGN: u64 = 0;

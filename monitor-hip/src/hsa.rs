@@ -1,9 +1,9 @@
 //! The HSA runtime under HIP, behind safe calls. Names and numbers are those of `hsa.h` and
 //! `hsa_ext_amd.h`. Unlike HIP's, none of these functions starts anything.
 
-use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Cause, DmaBuf, Event, Refusal, notify};
 use monitor_gpu::{adopt_dma_buf, loaded, refusal, required};
+use mrcache_process::Library;
 use std::ffi::{c_int, c_uint};
 
 /// An `hsa_status_t`.

@@ -6,9 +6,9 @@
 use crate::hsa::Hsa;
 #[cfg(feature = "link")]
 use hip_sys::hiprt as linked;
-use monitor_core::internal::Library;
 use monitor_core::{AddrRange, Refusal};
 use monitor_gpu::{Sonames, function, refusal};
+use mrcache_process::Library;
 use std::ffi::{c_int, c_uint};
 
 // SAFETY: the vendor's library may be loaded at any time, as its own runtimes and plug-ins do.

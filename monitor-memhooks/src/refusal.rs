@@ -1,7 +1,7 @@
 //! Wording a refusal, also when no memory is left.
 
 use monitor_core::Refusal;
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io;

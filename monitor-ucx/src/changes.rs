@@ -2,9 +2,9 @@
 
 use crate::selftest;
 use crate::sys::{self, Arguments};
-use monitor_core::internal::keeping_errno;
 use monitor_core::support::{discards, segment_at};
 use monitor_core::{AddrRange, Cause, Event, notify, page_size};
+use mrcache_process::keeping_errno;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

@@ -1,7 +1,7 @@
 //! The first bytes of libc's memory functions, which is where every patcher writes its jump.
 
 use monitor_core::Refusal;
-use monitor_core::internal::Library;
+use mrcache_process::Library;
 use std::ffi::CStr;
 
 const NAMES: [&CStr; 8] =

@@ -6,10 +6,10 @@
 use crate::entries::Entries;
 use crate::sys::{Turn, Ucm};
 use crate::{changes, selftest};
-use monitor_core::internal::{Published, Turns, heap, keep_library_loaded};
 use monitor_core::{
     AddrRange, BlindSpot, Event, Monitor, Refusal, Role, Unheard, Unwatchable, notify, page_size,
 };
+use mrcache_process::{Published, Turns, heap, keep_library_loaded};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 

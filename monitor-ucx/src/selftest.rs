@@ -6,8 +6,8 @@
 
 use crate::entries::Entries;
 use crate::sys;
-use monitor_core::internal::{heap, this_thread};
 use monitor_core::page_size;
+use mrcache_process::{heap, this_thread};
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 use std::ptr::null_mut;

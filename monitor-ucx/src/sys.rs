@@ -1,8 +1,8 @@
 //! The part of `ucm/api/ucm.h` that is the same from UCX 1.13 to 1.22.
 
 use monitor_core::Refusal;
-use monitor_core::internal::Library;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::Library;
+use mrcache_process::heap::{self, NoMemory};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::NonNull;
 

@@ -5,7 +5,7 @@
 //! Counting mappings is slow, so one count pays for as many watches as could not matter.
 
 use monitor_core::Unwatchable;
-use monitor_core::internal::{for_each_mapping, read_file};
+use mrcache_process::{for_each_mapping, read_file};
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};

@@ -1,6 +1,6 @@
 //! A descriptor of ours that the program may close, or replace with another, at any time.
 
-use monitor_core::internal::status_of;
+use mrcache_process::status_of;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 

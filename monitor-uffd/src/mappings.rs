@@ -1,8 +1,8 @@
 //! Which whole mappings hold a range, and whether their changes can be seen.
 
 use crate::descriptor::Descriptor;
-use monitor_core::internal::{Mapping, for_each_mapping, query_mapping};
 use monitor_core::{AddrRange, Role, Unwatchable};
+use mrcache_process::{Mapping, for_each_mapping, query_mapping};
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;

@@ -6,13 +6,13 @@ use crate::mappings::Mappings;
 use crate::reader::Launch;
 use crate::settle::{self, Lull};
 use crate::{sys, unwatch};
-use monitor_core::internal::{
-    PerProcess, Published, arm_fork_detection, heap, keep_library_loaded, kernel_version,
-    mprotect_moves_pinned_pages,
-};
 use monitor_core::support::on_munmap;
 use monitor_core::{
     AddrRange, BlindSpot, Event, Monitor, Refusal, Role, Unheard, Unwatchable, notify, page_size,
+};
+use mrcache_process::{
+    PerProcess, Published, arm_fork_detection, heap, keep_library_loaded, kernel_version,
+    mprotect_moves_pinned_pages,
 };
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -169,7 +169,7 @@ impl Running {
         if pages.is_empty() {
             return Ok(());
         }
-        if monitor_core::internal::may_use_hmm() {
+        if mrcache_process::may_use_hmm() {
             return Err(HMM);
         }
         self.crowding.admit()?;
@@ -236,7 +236,7 @@ impl Running {
     fn stop(&self) {
         notify(Event::ANYTHING);
         if !self.stopped.swap(true, AcqRel) {
-            tracing::warn!("the uffd monitor has stopped: {STOPPED}");
+            mrcache_log::warn!("the uffd monitor has stopped: {STOPPED}");
         }
     }
 }

@@ -9,9 +9,9 @@
 //! because a waiter could find that word marked every time it looks, in one pass after another.
 
 use crate::sys::{self, Message};
-use monitor_core::internal::{Bell, Thread, nap};
 use monitor_core::support::hold_hits;
 use monitor_core::{AddrRange, Cause, Event, notify};
+use mrcache_process::{Bell, Thread, nap};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};

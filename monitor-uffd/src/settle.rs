@@ -2,7 +2,7 @@
 
 use crate::reader::Pass;
 use crate::sys;
-use monitor_core::internal::nap;
+use mrcache_process::nap;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};

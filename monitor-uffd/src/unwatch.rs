@@ -7,7 +7,7 @@
 use crate::descriptor::Descriptor;
 use crate::sys;
 use monitor_core::AddrRange;
-use monitor_core::internal::keeping_errno;
+use mrcache_process::keeping_errno;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Unregistering visits every page, so beyond this the event is cheaper.

@@ -6,7 +6,7 @@ use crate::boundary::error::{Failure, guard};
 use crate::cache::handle::{Handle, borrow_handle, mrcache_handle_t};
 use crate::cache::lifecycle::{mrcache_t, open};
 use crate::registrar::any::AnyRegistrar;
-use monitor_core::internal::heap::NoMemory;
+use mrcache_process::heap::NoMemory;
 use std::array::from_fn;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;

@@ -5,7 +5,6 @@ pub mod stderr;
 
 #[doc(hidden)]
 pub use ::tracing as upstream;
-pub use ::tracing::*;
 
 /// As `tracing::error!`, with fields and then a message.
 #[macro_export]

@@ -1,8 +1,8 @@
 //! What the feeds share: each lasts as long as the process, and there is one for each copy of a peer.
 
 use monitor_core::Refusal;
-use monitor_core::internal::Published;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::Published;
+use mrcache_process::heap::{self, NoMemory};
 use std::{io, iter};
 
 /// A list that only grows. Reading it takes no lock, so a forked child can do so too.

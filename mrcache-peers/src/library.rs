@@ -1,8 +1,8 @@
 //! Loading a peer, with refusals that name it.
 
 use monitor_core::Refusal;
-use monitor_core::internal::Library;
-use monitor_core::internal::heap::text;
+use mrcache_process::Library;
+use mrcache_process::heap::text;
 use std::ffi::CStr;
 
 /// The copy that the process has, or else the one on the search path.

@@ -5,10 +5,10 @@
 
 use crate::fed::{Fed, not_subscribed};
 use crate::library::{function, load};
-use monitor_core::internal::{Library, heap, keep_library_loaded, keeping_errno, with_stack_room};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
 use monitor_core::{Role, Unheard};
-use mrcache::report;
+use mrcache_process::{Library, heap, keep_library_loaded, keeping_errno, with_stack_room};
+use mrcache_report as report;
 use std::ffi::c_int;
 use std::fmt;
 

@@ -1,9 +1,10 @@
 //! Feeding the copies of UCX and libfabric that the program has loaded. A feed that is refused says
 //! why in the report, and the program goes on.
 
-use monitor_core::internal::{Library, heap};
-use mrcache::{Config, report};
+use mrcache::Config;
 use mrcache_peers::internal::{feed_loaded_libfabric, feed_loaded_ucx};
+use mrcache_process::{Library, heap};
+use mrcache_report as report;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Each call also checks the hooks, which UCX never asks us to do.

@@ -4,7 +4,7 @@
 mod feeds;
 mod open_mpi;
 
-use monitor_core::internal::Library;
+use mrcache_process::Library;
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::panic::{UnwindSafe, catch_unwind};
@@ -58,5 +58,5 @@ unsafe extern "C" fn mrcache_replace_grdma(function: *const c_void, grdma: *mut 
 /// This process writes a report even if it uses no peer.
 #[unsafe(no_mangle)]
 extern "C" fn mrcache_start_report() {
-    let _ = catch_unwind(mrcache::report::start);
+    let _ = catch_unwind(mrcache_report::start);
 }

@@ -1,7 +1,7 @@
 //! What can go wrong, in a form that can travel to the other ranks.
 
-use monitor_core::internal::heap::{self, NoMemory};
-use monitor_core::internal::panic_message;
+use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::panic_message;
 use std::borrow::Cow;
 use std::{error, fmt, io};
 

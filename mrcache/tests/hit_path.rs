@@ -4,8 +4,8 @@
 mod recorder;
 mod stepping;
 
-use mrcache::monitor::internal::for_each_mapping;
 use mrcache::{AddrRange, Cache};
+use mrcache_process::for_each_mapping;
 use recorder::{Recorder, key, open};
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;

@@ -218,7 +218,7 @@ fn the_parents_entries_retire_only_on_a_kernel_that_may_share_pinned_pages() {
                     // SAFETY: this only changes what `uname` says.
                     unsafe { libc::personality(UNAME26) };
                 }
-                let is_old = mrcache::monitor::internal::kernel_version().unwrap() < (5, 12);
+                let is_old = mrcache_process::kernel_version().unwrap() < (5, 12);
                 assert!(is_old || !claims_to_be_old);
                 let (cache, _) = open("");
                 let handle = take(&cache, pages(0, 1));

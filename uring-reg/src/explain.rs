@@ -1,7 +1,7 @@
 //! What the kernel's refusals mean, in words. Nothing here allocates: memory may be what is lacking.
 
-use mrcache::monitor::internal::read_file;
 use mrcache::{AddrRange, RegistrarError};
+use mrcache_process::read_file;
 use std::io;
 
 const MAX_BUFFER: usize = 1 << 30;

@@ -5,8 +5,8 @@ use crate::table::{MAX_SLOTS, Table};
 use crate::{FixedBuffer, explain};
 use io_uring::opcode::{ReadFixed, WriteFixed};
 use io_uring::types::Fd;
-use mrcache::monitor::internal::{Published, heap};
 use mrcache::{AddrRange, Capabilities, Registrar, RegistrarError, Request};
+use mrcache_process::{Published, heap};
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
 

@@ -3,8 +3,8 @@
 use crate::explain;
 use io_uring::{IoUring, squeue};
 use mrcache::RegistrarError;
-use mrcache::monitor::internal::nap;
 use mrcache::monitor::support::make_harmless_ring;
+use mrcache_process::nap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;

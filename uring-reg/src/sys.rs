@@ -1,7 +1,7 @@
 //! The calls on a ring's buffer table. They need only its descriptor, so any binding's ring will do.
 
 use mrcache::AddrRange;
-use mrcache::monitor::internal::heap;
+use mrcache_process::heap;
 use std::ffi::{c_uint, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};

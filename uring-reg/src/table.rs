@@ -1,10 +1,8 @@
 //! A ring's buffer table, and which of its slots are free.
 
 use crate::{explain, sys};
-use mrcache::monitor::internal::{
-    arm_fork_detection, generation, heap, is_generation, kernel_version, nap,
-};
 use mrcache::{AddrRange, RegistrarError};
+use mrcache_process::{arm_fork_detection, generation, heap, is_generation, kernel_version, nap};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -9,8 +9,8 @@ use crate::pages::{ScratchPage, has_hole};
 use crate::routes::Refused;
 use crate::{Domain, Region, rights};
 use libc::{EAGAIN, EBUSY, EFAULT, EINVAL, EIO, ENOMEM, ENOSPC, EOPNOTSUPP};
-use monitor_core::internal::size_in_file;
 use mrcache::{Access, AddrRange, Request, lock_limit};
+use mrcache_process::size_in_file;
 
 /// Why a registration failed.
 #[derive(Clone, Copy, PartialEq)]

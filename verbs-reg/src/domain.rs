@@ -3,8 +3,8 @@
 use crate::Error;
 use crate::error::no_memory;
 use crate::sys::{self, Library, Opaque};
-use monitor_core::internal::{generation, heap, is_generation};
 use mrcache::Access;
+use mrcache_process::{generation, heap, is_generation};
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 use std::{fmt, io, process, slice};

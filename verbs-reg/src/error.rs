@@ -1,6 +1,6 @@
 //! Why a protection domain cannot be had.
 
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use std::{fmt, io};
 
 /// Why a [`Domain`](crate::Domain) or a [`Verbs`](crate::Verbs) cannot be made.

@@ -2,8 +2,8 @@
 
 use crate::Domain;
 use crate::sys::{self, Mr};
-use monitor_core::internal::heap::{self, NoMemory};
 use mrcache::{AddrRange, DmaBuf};
+use mrcache_process::heap::{self, NoMemory};
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;

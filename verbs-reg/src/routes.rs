@@ -1,9 +1,9 @@
 //! The two ways into a NIC: a dma-buf, which only GPU memory has, and an address.
 
 use crate::{Domain, Region};
-use monitor_core::internal::heap;
 use mrcache::monitor::Refusal;
 use mrcache::{AddrRange, DmaBuf};
+use mrcache_process::heap;
 use std::ffi::c_uint;
 use std::{fmt, io};
 

@@ -74,7 +74,7 @@ pub struct Library {
 impl Library {
     /// Finds the process's libibverbs, or loads it. It stays loaded for good.
     pub fn load() -> Result<Self, Error> {
-        use monitor_core::internal::{self, heap};
+        use mrcache_process::{Library, heap};
 
         let missing = |reason| {
             heap::string(reason).map_or(Error::OutOfMemory, |reason| Error::NoLibrary { reason })
@@ -82,7 +82,7 @@ impl Library {
         // SAFETY: the library's constructors have no preconditions. Each field has the type that
         // rdma-core's headers declare.
         unsafe {
-            let library = internal::Library::load(c"libibverbs.so.1").map_err(missing)?;
+            let library = Library::load(c"libibverbs.so.1").map_err(missing)?;
             Ok(Self {
                 get_device_list: library.function(c"ibv_get_device_list").map_err(missing)?,
                 free_device_list: library.function(c"ibv_free_device_list").map_err(missing)?,

@@ -1,6 +1,6 @@
 //! What a monitor that hears every new mapping can remember for a cache.
 
-use crate::range::AddrRange;
+use crate::AddrRange;
 
 /// What is behind some addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

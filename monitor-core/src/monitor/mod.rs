@@ -5,6 +5,5 @@ pub(crate) mod device;
 pub(crate) mod known;
 pub(crate) mod refusal;
 pub(crate) mod registry;
-pub(crate) mod rings;
 pub(crate) mod source;
 pub(crate) mod unmapping;

@@ -1,6 +1,6 @@
 //! How a monitor says no.
 
-use crate::os::heap::NoMemory;
+use mrcache_process::heap::NoMemory;
 use std::borrow::Cow;
 use std::{error, fmt};
 

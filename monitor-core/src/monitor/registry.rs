@@ -17,7 +17,7 @@ inventory::collect!(Registered);
 #[macro_export]
 macro_rules! register_monitor {
     ($monitor:path) => {
-        $crate::internal::inventory::submit!($crate::internal::Registered(&$monitor));
+        $crate::inventory::submit!($crate::Registered(&$monitor));
     };
 }
 

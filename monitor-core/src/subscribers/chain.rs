@@ -1,8 +1,8 @@
 //! A list that is read on the event path and changed off it. Readers never wait. Each change is
 //! one store, and taking an item out allocates nothing.
 
-use crate::lockfree::readers::Reading;
-use crate::sync::AtomicPtr;
+use mrcache_process::Reading;
+use mrcache_process::sync::AtomicPtr;
 use std::iter;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Release};

@@ -6,13 +6,13 @@ use super::pause::Pause;
 use super::ring::Ring;
 use super::roster::{Callback, ORDINARY};
 use crate::Event;
-use crate::fork::{ForkHandlers, PerProcess, Turns, event_readers, generation, is_generation};
-use crate::host::caller::this_thread;
-use crate::host::resident::keep_library_loaded;
-use crate::host::thread::Thread;
-use crate::lockfree::bell::Bell;
-use crate::os::heap::NoMemory;
-use crate::sync::wait_until;
+use mrcache_process::Bell;
+use mrcache_process::Thread;
+use mrcache_process::heap::NoMemory;
+use mrcache_process::keep_library_loaded;
+use mrcache_process::this_thread;
+use mrcache_process::wait_until;
+use mrcache_process::{ForkHandlers, PerProcess, Turns, event_readers, generation, is_generation};
 use std::io;
 use std::ops::ControlFlow::{Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -141,7 +141,7 @@ impl Dispatcher {
         let Some(subscribers) = ORDINARY.load() else { return };
         let call = |callback: &Callback| {
             if catch_unwind(AssertUnwindSafe(|| callback(event))).is_err() {
-                tracing::warn!(range = %event.range(), "a subscriber panicked");
+                mrcache_log::warn!(range = %event.range(), "a subscriber panicked");
             }
         };
         let _ = subscribers.overlapping(event.range(), |member| {

@@ -9,10 +9,10 @@
 use super::intervals::Intervals;
 use super::member::Member;
 use crate::AddrRange;
-use crate::fork::{PerProcess, Turns, event_readers, outwait_forks};
-use crate::lockfree::readers::Reading;
-use crate::os::heap::{self, NoMemory};
 use arc_swap::ArcSwapAny;
+use mrcache_process::Reading;
+use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::{PerProcess, Turns, event_readers, outwait_forks};
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -9,7 +9,7 @@
 //! knows the highest end in its slice, so a search skips the slices that end too early.
 
 use crate::AddrRange;
-use crate::os::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 use std::iter;
 use std::ops::ControlFlow;
 use std::sync::Arc;

@@ -5,7 +5,7 @@
 //! it. That thread enters only an open member, and whoever closes it then waits for that thread to
 //! leave. Both change the word atomically, so one of them sees the other.
 
-use crate::sync::{AtomicU64, UnsafeCell, step};
+use mrcache_process::sync::{AtomicU64, UnsafeCell, step};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 const CLOSED: u64 = 1;

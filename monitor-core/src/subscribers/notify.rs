@@ -4,10 +4,10 @@
 use super::dispatch;
 use super::index::List;
 use super::roster::{self, Callback, INLINE, Inline, ORDINARY};
-use crate::fork::{Turns, event_readers};
-use crate::host::jumps::{is_over, unless_jumped_out, without_signals};
-use crate::lockfree::readers::Reading;
 use crate::{AddrRange, Event};
+use mrcache_process::Reading;
+use mrcache_process::{Turns, event_readers};
+use mrcache_process::{is_over, unless_jumped_out, without_signals};
 use std::ops::ControlFlow::{Break, Continue};
 
 /// Publishes an event to every subscriber whose range it overlaps. Inline subscribers have run

@@ -5,7 +5,7 @@
 //! and then looks for the other. Both waits are bounded, because the forking thread may hold what
 //! a subscriber is waiting for.
 
-use crate::sync::wait_at_most;
+use mrcache_process::wait_at_most;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;

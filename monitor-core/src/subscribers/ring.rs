@@ -3,8 +3,8 @@
 //! Each cell has a turn number. It equals a producer's position when the cell is free for that
 //! position, and is one more when the event in it is complete.
 
-use crate::os::heap::{self, NoMemory};
 use crate::{AddrRange, Cause, Event};
+use mrcache_process::heap::{self, NoMemory};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 

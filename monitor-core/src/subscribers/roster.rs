@@ -3,11 +3,11 @@
 use super::chain::{Chain, Node};
 use super::index::Index;
 use super::inline::InlineSubscriber;
-use crate::fork::{Turns, event_readers, outwait_forks};
-use crate::lockfree::readers::Reading;
-use crate::os::heap::{self, NoMemory};
-use crate::sync::AtomicPtr;
 use crate::{AddrRange, Event};
+use mrcache_process::Reading;
+use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::sync::AtomicPtr;
+use mrcache_process::{Turns, event_readers, outwait_forks};
 use std::ptr::{NonNull, null_mut};
 
 pub(super) type Inline = Box<dyn InlineSubscriber>;

@@ -5,11 +5,11 @@ use super::index::Place;
 use super::inline::InlineSubscriber;
 use super::notify::rescue;
 use super::roster::{Callback, INLINE, Inline, Link, ORDINARY};
-use crate::fork::arm_fork_detection;
-use crate::host::cleanups::find_cleanup_list;
-use crate::lockfree::readers::Readers;
-use crate::os::heap;
 use crate::{AddrRange, Event};
+use mrcache_process::Readers;
+use mrcache_process::arm_fork_detection;
+use mrcache_process::find_cleanup_list;
+use mrcache_process::heap;
 use std::{fmt, io};
 
 /// Dropping it unsubscribes. After that the subscriber is not running and will not run;

@@ -2,7 +2,7 @@
 
 use super::Site;
 use super::call::{Call, Effect};
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
 
 /// One entry of an unwind table: a function, or a part of one that the compiler has set aside.

@@ -6,7 +6,7 @@ pub(crate) mod link;
 
 use call::Call;
 use findings::{Findings, FunctionAt};
-use monitor_core::internal::heap::NoMemory;
+use mrcache_process::heap::NoMemory;
 use std::ops::Range;
 
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]

@@ -6,7 +6,7 @@ use super::link::Intercept;
 use super::{SearchError, Site, Trampoline, occurrences};
 use crate::arch::call::Call;
 use monitor_core::AddrRange;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
 
 pub(super) const WORD: usize = 4;

@@ -13,11 +13,11 @@ use super::{known, news, tripwire};
 use crate::arch;
 use crate::arch::call::Call;
 use crate::sys::kernel::{self, Outcome};
-use monitor_core::internal::{
-    is_arena_unwanted, is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file,
-};
 use monitor_core::support::{before_discard, before_munmap, discards, segment_at};
 use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
+use mrcache_process::{
+    is_arena_unwanted, is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file,
+};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Makes the call. It must be used exactly once.

@@ -11,8 +11,8 @@
 //! A `munmap` raises nothing, because wrong bits on a hole last only until something is mapped there.
 
 use crate::sys::scratch::Scratch;
-use monitor_core::internal::outwait_forks;
 use monitor_core::{AddrRange, Backing, KnownMappings};
+use mrcache_process::outwait_forks;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};

@@ -5,8 +5,8 @@
 //! none, so no entry is retired for it here. Instead hits leave their quickest path until one of
 //! them, or a miss, has had the code read.
 
-use monitor_core::internal::heap;
 use monitor_core::support::Doubt;
+use mrcache_process::heap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 

@@ -4,7 +4,7 @@ use crate::arch;
 use crate::hook::tripwire;
 use crate::patch::text::Text;
 use crate::sys::wrappers::Wrappers;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 
 const WORD: usize = size_of::<u64>();
 

@@ -3,7 +3,7 @@
 use crate::refusal::because;
 use crate::sys::maps::with_mappings;
 use monitor_core::Refusal;
-use monitor_core::internal::{Library, Mapping};
+use mrcache_process::{Library, Mapping};
 use std::ffi::CStr;
 
 const SANITIZERS: [(&CStr, &str); 5] = [

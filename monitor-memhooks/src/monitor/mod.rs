@@ -14,11 +14,11 @@ use crate::sys::loader::{uncancellable, with_code_at_rest};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 use guard::Guard;
-use monitor_core::internal::{
-    Mapping, Published, heap, keep_library_loaded, nap, offer_to_refuse_arenas, with_stack_room,
-};
 use monitor_core::{
     AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
+};
+use mrcache_process::{
+    Mapping, Published, heap, keep_library_loaded, nap, offer_to_refuse_arenas, with_stack_room,
 };
 use std::time::Duration;
 
@@ -114,8 +114,8 @@ fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
     if broken.is_some() || GUARD.get().is_some_and(|guard| !guard.holds()) {
         notify(Event::ANYTHING);
         match &outcome {
-            Ok(_) => tracing::info!("libc's code has changed; the hooks still work"),
-            Err(reason) => tracing::warn!(%reason, "the hooks on libc no longer work"),
+            Ok(_) => mrcache_log::info!("libc's code has changed; the hooks still work"),
+            Err(reason) => mrcache_log::warn!(%reason, "the hooks on libc no longer work"),
         }
     }
     match outcome {

@@ -7,8 +7,8 @@ use crate::refusal::{because, failed};
 use crate::sys::scratch::Scratch;
 use crate::sys::wrappers::{Functions, Wrappers};
 use libc::{c_int, c_long, c_void};
-use monitor_core::internal::this_thread;
 use monitor_core::{AddrRange, Event, InlineSubscriber, Refusal, page_size, subscribe_inline};
+use mrcache_process::this_thread;
 use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

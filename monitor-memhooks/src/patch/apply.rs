@@ -14,9 +14,9 @@ use crate::sys::file::File;
 use crate::sys::hardening::hardening_of;
 use crate::sys::kernel;
 use crate::sys::scratch::{Code, Scratch};
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal, page_size};
+use mrcache_process::heap::NoMemory;
+use mrcache_process::{Mapping, heap};
 use std::io;
 
 /// Room for a link and its trampoline.

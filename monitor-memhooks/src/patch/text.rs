@@ -8,9 +8,9 @@ use crate::refusal::{because, failed, named};
 use crate::sys::file::File;
 use crate::sys::maps::segments;
 use crate::sys::scratch::Scratch;
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, Refusal};
+use mrcache_process::heap::NoMemory;
+use mrcache_process::{Mapping, heap};
 use std::io;
 
 /// The executable segment of one object.

@@ -2,7 +2,7 @@
 
 use crate::arch::findings::Function;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 use object::LittleEndian as Le;
 use object::elf::{self, ProgramHeader64};
 use object::read::elf::ProgramHeader;

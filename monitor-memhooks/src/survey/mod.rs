@@ -23,8 +23,8 @@ use crate::sys::kernel;
 use crate::sys::loader::with_loader_at_rest;
 use crate::sys::maps::{segments, with_mappings};
 use image::Image;
-use monitor_core::internal::{Mapping, has_advising_ring, heap};
 use monitor_core::{AddrRange, Event, Refusal, Unheard, notify};
+use mrcache_process::{Mapping, has_advising_ring, heap};
 use progress::Progress;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -85,13 +85,13 @@ pub(crate) fn step(hooked: &[Text], budget: Budget) {
     });
     // A log's subscriber may take any lock, so nothing is logged under the loader's.
     for path in patched {
-        tracing::info!(library = %named(&path), "its own system calls are patched");
+        mrcache_log::info!(library = %named(&path), "its own system calls are patched");
     }
     if let Some(reason) = verdict::reason().filter(|_| verdict::reason() != known_before) {
-        tracing::info!(reason, "the hooks cannot hear every call");
+        mrcache_log::info!(reason, "the hooks cannot hear every call");
     }
     if let Err(why) = stepped {
-        tracing::warn!(%why, "the program's code cannot be searched for system calls just now");
+        mrcache_log::warn!(%why, "the program's code cannot be searched for system calls just now");
     }
 }
 

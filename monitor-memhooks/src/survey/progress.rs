@@ -3,8 +3,8 @@
 use crate::hook::news::News;
 use crate::sys::maps::segments;
 use monitor_core::AddrRange;
-use monitor_core::internal::Mapping;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::Mapping;
+use mrcache_process::heap::{self, NoMemory};
 
 /// Addresses whose code has been read. Code that is unloaded may stay listed, because the hooks
 /// tell of whatever takes its place.

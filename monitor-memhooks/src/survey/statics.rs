@@ -6,7 +6,7 @@ use crate::patch::text::Text;
 use crate::refusal::failed;
 use crate::sys::maps::segments;
 use monitor_core::Refusal;
-use monitor_core::internal::Mapping;
+use mrcache_process::Mapping;
 
 /// The search for libc's sites takes all that it reads to be libc's code. Here some is not, so this
 /// keeps only the sites that a survey would not take for data.

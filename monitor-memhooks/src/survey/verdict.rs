@@ -1,9 +1,9 @@
 //! What the surveys have found that the hooks cannot hear. It only ever gets worse.
 
 use crate::hook::news;
-use monitor_core::internal::Published;
-use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::{BlindSpot, Unheard};
+use mrcache_process::Published;
+use mrcache_process::heap::{self, NoMemory};
 use std::fmt::Display;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};

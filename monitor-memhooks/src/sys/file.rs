@@ -1,8 +1,8 @@
 //! Reading files, without `std`'s allocations for a long path or a file of unknown length.
 
 use super::kernel::try_call;
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::status_of;
+use mrcache_process::heap::NoMemory;
+use mrcache_process::status_of;
 use std::io;
 
 /// A file that is open for reading.

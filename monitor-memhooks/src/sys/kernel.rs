@@ -3,8 +3,8 @@
 
 use crate::arch::{self, link::Request};
 use libc::c_long;
-use monitor_core::internal::keeping_errno;
 use monitor_core::page_size;
+use mrcache_process::keeping_errno;
 use std::io;
 use std::mem::MaybeUninit;
 

@@ -5,7 +5,7 @@
 
 use super::maps;
 use monitor_core::Refusal;
-use monitor_core::internal::{Mapping, without_forks};
+use mrcache_process::{Mapping, without_forks};
 use std::ffi::{c_int, c_void};
 
 /// Runs `body` on the process's mappings, while no library is unloaded and no copy of this one

@@ -3,7 +3,7 @@
 use super::file::File;
 use crate::refusal::failed;
 use monitor_core::Refusal;
-use monitor_core::internal::{Mapping, heap, parse_line};
+use mrcache_process::{Mapping, heap, parse_line};
 use std::io;
 
 /// Runs `body` on the mappings, in rising order.

@@ -3,8 +3,8 @@
 use super::file::File;
 use super::kernel::{self, try_call};
 use crate::arch;
-use monitor_core::internal::{Mapping, heap};
 use monitor_core::{AddrRange, page_size};
+use mrcache_process::{Mapping, heap};
 use std::io;
 
 /// A private mapping, writable at first, that is unmapped when dropped.

@@ -1,7 +1,7 @@
 //! The addresses of libc's memory functions: those that other patchers divert.
 
 use monitor_core::Refusal;
-use monitor_core::internal::Library;
+use mrcache_process::Library;
 use std::ffi::CStr;
 
 /// One address for each function.

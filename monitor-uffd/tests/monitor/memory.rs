@@ -1,8 +1,8 @@
 //! Mappings of each kind. None is unmapped unless a test does it: the process is short-lived.
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE, c_int};
-use monitor_core::internal::for_each_mapping;
 use monitor_core::{AddrRange, page_size};
+use mrcache_process::for_each_mapping;
 use std::io;
 use std::ops::ControlFlow;
 

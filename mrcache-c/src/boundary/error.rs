@@ -3,8 +3,8 @@
 use super::codes::{MRCACHE_ERR_INTERNAL, MRCACHE_ERR_SYSTEM, MRCACHE_OK, code_of};
 use super::details;
 use super::sanitizer::Hidden;
-use monitor_core::internal::heap::{NoMemory, shown};
-use monitor_core::internal::panic_message;
+use mrcache_process::heap::{NoMemory, shown};
+use mrcache_process::panic_message;
 use std::any::Any;
 use std::ffi::{c_char, c_int};
 use std::fmt::Display;

@@ -2,7 +2,7 @@
 //! beforehand, where it can still report a failure, and its allocator falls back on that.
 
 use super::thread_key::ThreadKey;
-use monitor_core::internal::heap::NoMemory;
+use mrcache_process::heap::NoMemory;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ffi::c_void;

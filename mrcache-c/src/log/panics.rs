@@ -8,7 +8,7 @@ use std::panic;
 #[unsafe(link_section = ".init_array")]
 static LOG_PANICS: extern "C" fn() = {
     extern "C" fn install() {
-        panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+        panic::set_hook(Box::new(|panic| mrcache_log::error!("{panic}")));
     }
     install
 };

@@ -2,8 +2,8 @@
 
 use crate::boundary::args::Opaque;
 use crate::boundary::sanitizer::{Hidden, Order, OrderByKey};
-use monitor_core::internal::heap::{self, NoMemory};
 use mrcache::{Capabilities, Registrar, RegistrarError, Request};
+use mrcache_process::heap::{self, NoMemory};
 use std::any::Any;
 use std::ffi::c_void;
 

@@ -6,8 +6,8 @@ use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::Failure;
 use crate::boundary::sanitizer::call_program;
 use crate::location::kind_and_device;
-use monitor_core::internal::heap;
 use mrcache::{Capabilities, Registrar, RegistrarError, Request};
+use mrcache_process::heap;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
@@ -205,7 +205,7 @@ impl Registrar for Callbacks {
             Some(Err(why)) if request.has_dmabuf() => {
                 return Err(RegistrarError::new(libc::EMFILE, heap::text(why)));
             }
-            Some(Err(why)) => tracing::debug!(range = %request.range(), %why, "no dma-buf"),
+            Some(Err(why)) => mrcache_log::debug!(range = %request.range(), %why, "no dma-buf"),
             None => {}
         }
         let mut key = null_mut();

@@ -4,7 +4,7 @@ use crate::boundary::args::{Growable, Opaque, null, read_struct};
 use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::Failure;
 use crate::boundary::sanitizer::call_program;
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use mrcache_window::{Error, ErrorKind, Group, Remote, RemoteRead};
 use std::ffi::{c_int, c_void};
 use std::io;

@@ -4,8 +4,8 @@
 //! slot on and only then moves the tail, so at every moment an event is in here, or delivered, or
 //! both. What cannot be read exactly (a slot being filled, an overflow) touches everything.
 
-use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
+use mrcache_process::heap::{self, NoMemory};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 const SLOTS: usize = 1024;

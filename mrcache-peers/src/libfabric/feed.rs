@@ -2,9 +2,9 @@
 
 use super::backlog::Backlog;
 use super::witness::Witness;
-use monitor_core::internal::heap::NoMemory;
-use monitor_core::internal::{generation, is_generation};
 use monitor_core::{AddrRange, Event, InlineSubscriber};
+use mrcache_process::heap::NoMemory;
+use mrcache_process::{generation, is_generation};
 use std::fmt::{self, Display};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};

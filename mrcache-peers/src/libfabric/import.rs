@@ -3,10 +3,10 @@
 use super::feed::Feed;
 use super::sys::{self, Fid, MemMonitor, MonitorOps};
 use crate::library::function;
-use monitor_core::internal::{Library, heap};
 use monitor_core::{
     AddrRange, Event, InlineSubscriber, Refusal, Subscription, subscribe, subscribe_inline,
 };
+use mrcache_process::{Library, heap};
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::io;

@@ -4,12 +4,13 @@
 //! may need a check, and a new library may have to be read. A cache does all that for its own
 //! entries, so libfabric's are judged by asking for the same bytes here.
 
-use monitor_core::internal::heap;
 use monitor_core::{AddrRange, Refusal};
 use mrcache::{
     Access, AcquireOptions, Cache, Config, MemoryKind, Registrar, RegistrarError, Request,
 };
-use mrcache::{UncachedReason, available_monitors, report};
+use mrcache::{UncachedReason, available_monitors};
+use mrcache_process::heap;
+use mrcache_report as report;
 
 /// libfabric has monitors of its own for the memory of devices.
 const ON_HOST: AcquireOptions = AcquireOptions::new().kind(MemoryKind::Host);

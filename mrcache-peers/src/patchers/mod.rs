@@ -4,9 +4,9 @@
 mod jump;
 mod space;
 
-use monitor_core::internal::Library;
-use monitor_core::internal::heap::{self, NoMemory};
 use monitor_core::page_size;
+use mrcache_process::Library;
+use mrcache_process::heap::{self, NoMemory};
 use space::{Space, owned_path};
 use std::ffi::CStr;
 use std::os::unix::ffi::OsStrExt;

@@ -1,8 +1,8 @@
 //! Looking around the address space, while other threads may change it.
 
 use monitor_core::AddrRange;
-use monitor_core::internal::for_each_mapping;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::for_each_mapping;
+use mrcache_process::heap::{self, NoMemory};
 use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::ops::ControlFlow;

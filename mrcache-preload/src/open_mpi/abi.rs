@@ -3,7 +3,7 @@
 //! They are declared here so that one build serves both, without their headers. What differs with
 //! the version or with the options of `configure` is worked out from the sizes of Open MPI's classes.
 
-use monitor_core::internal::Library;
+use mrcache_process::Library;
 use std::ffi::{CStr, c_int, c_void};
 use std::fmt::{self, Display};
 use std::ptr::NonNull;

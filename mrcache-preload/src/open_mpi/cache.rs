@@ -1,8 +1,9 @@
 //! What Open MPI expects of a cache, in terms of ours.
 
 use super::abi::{FLAG_ACCELERATOR_MEM, FLAG_CACHE_BYPASS, FLAG_PERSIST};
-use monitor_core::internal::heap;
-use mrcache::{Access, AcquireOptions, Cache, Config, Error, Handle, Registrar, classify, report};
+use mrcache::{Access, AcquireOptions, Cache, Config, Error, Handle, Registrar, classify};
+use mrcache_process::heap;
+use mrcache_report as report;
 
 const ALL_RIGHTS: Access = Access::LOCAL_WRITE
     .union(Access::REMOTE_READ)

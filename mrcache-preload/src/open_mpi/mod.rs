@@ -12,8 +12,8 @@ mod transport;
 
 use abi::{Component, OpenMpi, Resources};
 use module::Module;
-use monitor_core::internal::{Library, Published, heap};
-use mrcache::report;
+use mrcache_process::{Library, Published, heap};
+use mrcache_report as report;
 use std::fmt;
 use std::panic::catch_unwind;
 use std::ptr::null_mut;

@@ -6,9 +6,9 @@
 use super::abi::{self, OpenMpi, Resources};
 use super::cache;
 use super::transport::{Registration, Transport, rights_of};
-use monitor_core::internal::heap;
 use monitor_core::page_size;
 use mrcache::{Access, AcquireOptions, Cache, ErrorKind, Handle, Registrar};
+use mrcache_process::heap;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{NonNull, null_mut};

@@ -3,7 +3,7 @@
 use super::agree::{Subject, vote};
 use crate::error::catch;
 use crate::{Error, ErrorKind, Group, Remote};
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 use xxhash_rust::xxh64::xxh64;

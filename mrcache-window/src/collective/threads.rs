@@ -1,7 +1,7 @@
 //! A group whose ranks are threads.
 
 use crate::{Error, ErrorKind, Group};
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use parking_lot::{Condvar, Mutex};
 use std::fmt;
 use std::ops::Range;

@@ -2,8 +2,8 @@
 
 use crate::error::catch;
 use crate::{Error, Remote};
-use monitor_core::internal::heap;
 use mrcache::{Access, AcquireOptions, Cache, Handle, Registrar};
+use mrcache_process::heap;
 use std::borrow::Borrow;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! Keeping a forked child away from what it has inherited.
 
 use crate::{Error, ErrorKind};
-use monitor_core::internal::{generation, is_generation};
+use mrcache_process::{generation, is_generation};
 use std::mem::ManuallyDrop;
 
 /// A value that only the process which made it can reach, or will drop.

@@ -3,7 +3,7 @@
 use crate::collective::agree::Subject;
 use crate::collective::directory::{Descriptor, Directory};
 use crate::{Error, ErrorKind, Group, Remote, RemoteRead};
-use monitor_core::internal::read_file;
+use mrcache_process::read_file;
 use std::os::unix::fs::MetadataExt;
 use std::{fmt, fs, io, process};
 use xxhash_rust::xxh64::xxh64;

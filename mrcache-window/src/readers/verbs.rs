@@ -3,8 +3,8 @@
 use crate::memory::mapping::Mapping;
 use crate::memory::unforked::Unforked;
 use crate::{Error, ErrorKind, Remote, RemoteRead};
-use monitor_core::internal::heap;
 use mrcache::{AcquireOptions, Cache, Handle};
+use mrcache_process::heap;
 use parking_lot::Mutex;
 use std::ffi::{c_int, c_void};
 use std::{fmt, io, ptr, thread};

@@ -2,8 +2,8 @@
 
 use super::layout::{BadHeader, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LEN, Slot};
 use crate::{Error, ErrorKind, Remote};
-use monitor_core::internal::heap::{self, NoMemory};
-use monitor_core::internal::nap;
+use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::nap;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 

@@ -3,8 +3,8 @@
 use super::layout::{GENERATION_WORD, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LEN};
 use crate::memory::mapping::Mapping;
 use crate::{Error, ErrorKind};
-use monitor_core::internal::heap::NoMemory;
 use mrcache::AddrRange;
+use mrcache_process::heap::NoMemory;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::fmt;

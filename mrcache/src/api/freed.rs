@@ -2,8 +2,8 @@
 
 use crate::engine::reclaim_everywhere;
 use crate::terms::Error;
-use crate::watch::device_monitors;
 use monitor_core::{AddrRange, DeviceMonitor, manual};
+use mrcache_watch::device_monitors;
 
 /// Gives `range`, which is being freed or has just been, back to its driver: every cache in the
 /// process retires its entries there, and deregisters those that no handle holds before this

@@ -70,6 +70,6 @@ pub(crate) fn heavy(pairs_with_light: bool) {
     // A seccomp filter has come since. A thread that passed no fence had already made its store,
     // and a processor does not keep one to itself for milliseconds.
     let _ = MODE.0.compare_exchange(ASYMMETRIC, SWITCHING, SeqCst, SeqCst);
-    monitor_core::internal::nap(Duration::from_millis(5));
+    mrcache_process::nap(Duration::from_millis(5));
     MODE.0.store(SYMMETRIC, SeqCst);
 }

@@ -1,7 +1,7 @@
 //! Room for a registrar's key, whose type the cache's inside does not know.
 #![expect(unsafe_code, reason = "it stores a value without its type")]
 
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 

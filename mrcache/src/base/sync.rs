@@ -1,7 +1,7 @@
 //! The atomics and the sizes of the lock-free structures. The model checker supplies its own
 //! copy of this module, with small sizes.
 
-pub(crate) use monitor_core::internal::{fence_after_rmw, is_generation_at_rest, step};
+pub(crate) use mrcache_process::{fence_after_rmw, is_generation_at_rest, step};
 pub(crate) use std::sync::atomic::{
     AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
 };

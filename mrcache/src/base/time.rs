@@ -1,7 +1,7 @@
 //! A cheap clock, and waits that end.
 #![expect(unsafe_code, reason = "`std` has no coarse clock")]
 
-use monitor_core::internal::nap;
+use mrcache_process::nap;
 use std::time::{Duration, Instant};
 
 /// The time since some fixed moment. It moves only at the kernel's tick, every few milliseconds,

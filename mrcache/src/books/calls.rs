@@ -9,7 +9,7 @@ use super::profile::Profile;
 use crate::index::{Entry, Hold};
 use crate::registrar::{Failure, Registrar, RegistrarError, Request};
 use crate::terms::{Error, ErrorKind};
-use monitor_core::internal::heap::NoMemory;
+use mrcache_process::heap::NoMemory;
 use std::sync::Arc;
 
 /// A registrar. Every entry that it is given belongs to books that were opened on it.
@@ -163,17 +163,17 @@ impl Chore {
         let (Task { entry, tells, deregisters }, range) = (self.task, self.task.entry.range());
         // SAFETY: the task says that nobody can take the key.
         if tells && unsafe { self.backend.retired(entry) }.is_err() {
-            tracing::warn!(%range, "the registrar panicked on a retirement");
+            mrcache_log::warn!(%range, "the registrar panicked on a retirement");
         }
         if !deregisters || !may_go_on() {
             return Done { task: Task { deregisters: false, ..self.task }, result: Ok(()) };
         }
-        tracing::debug!(%range, "deregistering");
+        mrcache_log::debug!(%range, "deregistering");
         // SAFETY: the task says that nobody else can reach the key.
         let result = unsafe { self.backend.deregister(entry) }.map_err(|failure| {
             let error =
                 failure.into_error(ErrorKind::RegistrarFailed, "cannot be deregistered").on(range);
-            tracing::warn!(%error, "a deregistration failed");
+            mrcache_log::warn!(%error, "a deregistration failed");
             error
         });
         Done { task: self.task, result }

@@ -14,8 +14,8 @@ use super::profile::Profile;
 use crate::index::{Entry, Table};
 use crate::registrar::Request;
 use crate::terms::{Access, AccessSet};
-use crate::watch::Check;
 use monitor_core::AddrRange;
+use mrcache_watch::Check;
 use std::cell::Cell;
 use std::ptr;
 

@@ -5,8 +5,8 @@
 
 use crate::registrar::{Identity, Request};
 use crate::terms::{Access, AccessSet, Uncached};
-use crate::watch::Check;
 use monitor_core::AddrRange;
+use mrcache_watch::Check;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};

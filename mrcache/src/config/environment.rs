@@ -3,7 +3,7 @@
 
 use super::spelling::trimmed;
 use crate::terms::Error;
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use std::ffi::{CStr, c_char};
 use std::fmt::{self, Display};
 

@@ -4,11 +4,11 @@ mod environment;
 mod quantity;
 mod spelling;
 
-use crate::limits::shared_limit;
 use crate::registrar::Capabilities;
 use crate::terms::{Error, ErrorKind};
-use crate::watch::Choice;
-use monitor_core::internal::heap::{self, joined};
+use mrcache_process::heap::{self, joined};
+use mrcache_process::shared_limit;
+use mrcache_watch::Choice;
 use std::fmt::{self, Display, Write};
 
 #[derive(Clone, Copy, Debug)]
@@ -175,7 +175,7 @@ impl Config {
             };
             let is_slip = || key_near(key).is_some_and(is_meant);
             if key_named(key).is_none() && !is_slip() {
-                tracing::debug!(name, "the variable is no option, and is ignored");
+                mrcache_log::debug!(name, "the variable is no option, and is ignored");
                 return Ok(());
             }
             let place = format_args!("environment variable {}: ", quote(name));

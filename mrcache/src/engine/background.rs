@@ -4,9 +4,9 @@ use super::process::may_wait;
 use super::store::{Desk, Stage, Store};
 use super::work::{Work, next_demanded};
 use crate::books::Chore;
-use crate::watch::device_monitors;
 use monitor_core::DeviceMonitor;
-use monitor_core::internal::Thread;
+use mrcache_process::Thread;
+use mrcache_watch::device_monitors;
 use std::io;
 use std::time::Duration;
 

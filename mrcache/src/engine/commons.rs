@@ -2,7 +2,7 @@
 //! registrars and drivers during a fork and after an exit has begun.
 
 use crate::base::time::{now, wait_until};
-use monitor_core::internal::{Grace, Readers};
+use mrcache_process::{Grace, Readers};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;

@@ -7,8 +7,8 @@ use super::store::Store;
 use crate::books::{Part, Profile};
 use crate::index::{Entry, Hold, OwnSeat};
 use crate::terms::{Uncached, UncachedReason};
-use crate::watch::{Monitors, Verdict};
 use monitor_core::MemoryKind;
+use mrcache_watch::{Monitors, Verdict};
 
 const REQUESTED: Uncached =
     UncachedReason::Requested.because("the caller asked for an uncached registration");

@@ -12,11 +12,12 @@ use crate::base::barrier;
 use crate::books::{Aim, Backend, Limits, Need, Terms};
 use crate::config::Config;
 use crate::index::{Hold, Index};
-use crate::report::{Listing, Standing, Subject};
 use crate::terms::{Counters, Error};
-use crate::watch::{Monitors, device_monitors};
-use monitor_core::internal::{event_readers, heap, on_event_path};
+use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
+use mrcache_process::{event_readers, heap};
+use mrcache_report::{Listing, Standing, Subject};
+use mrcache_watch::{Monitors, device_monitors};
 use std::io;
 use std::sync::Arc;
 
@@ -43,7 +44,8 @@ impl Instance {
         let failed = |message: &'static str| move |cause: io::Error| Error::system(message, &cause);
         barrier::choose();
         let monitors =
-            Monitors::start(config.monitors(), config.is_strict(), config.trusts_files())?;
+            Monitors::start(config.monitors(), config.is_strict(), config.trusts_files())
+                .map_err(Error::of_monitors)?;
         let (device, entries) = (config.declared(), config.max_entries());
         let (bytes, weight) = config.byte_limit();
         let room = heap::room().map_err(Error::no_memory)?;
@@ -81,7 +83,7 @@ impl Instance {
         // SAFETY: the instance is boxed, and drops its listing first.
         let listing = unsafe { Listing::new(&*instance) };
         instance.listing = listing.map_err(Error::no_memory)?;
-        tracing::info!(options = %config, "a cache has opened");
+        mrcache_log::info!(options = %config, "a cache has opened");
         Ok(instance)
     }
 

@@ -17,9 +17,9 @@ use crate::books::{Part, Plan, Profile, Registered, Wish};
 use crate::index::Hold;
 use crate::registrar::Failure;
 use crate::terms::{Error, ErrorKind, Uncached, UncachedReason};
-use crate::watch::{Check, Place};
-use monitor_core::internal::heap;
 use monitor_core::{AddrRange, MemoryKind};
+use mrcache_process::heap;
+use mrcache_watch::{Check, Place};
 use std::mem;
 use std::time::Duration;
 
@@ -52,13 +52,13 @@ pub(super) fn miss(
     let located = finder.monitors().locate(asked, query.kind);
     let place = match located {
         Ok(ref place) => place,
-        Err(error) => return Err(error),
+        Err(error) => return Err(Error::of_monitors(error)),
     };
     let kind = place.origin().location().kind;
     if kind != MemoryKind::Host {
         query.request = query.request.with_origin(*place.origin());
     }
-    tracing::debug!(range = %asked, access = ?query.request.access(), %kind, "miss");
+    mrcache_log::debug!(range = %asked, access = ?query.request.access(), %kind, "miss");
     let (store, relief) = (finder.store(), Relief::default());
     let mut miss =
         Miss { registry, finder, store, query, relief, is_counted: false, uncached, refusal: None };
@@ -212,7 +212,7 @@ impl Miss<'_> {
         }
         if let Some(why) = Profile::of(hold.entry()).uncached() {
             self.store.lock().count_uncached(why);
-            tracing::debug!(range = %hold.entry().range(), %why, "served uncached");
+            mrcache_log::debug!(range = %hold.entry().range(), %why, "served uncached");
         } else if plan.may_replace(wish) {
             // Only an entry that can be kept takes the place of others.
             let mut work = Work::on(self.store);
@@ -243,7 +243,7 @@ impl Miss<'_> {
             self.refusal.take().unwrap_or((heap::NoMemory.into(), request.range()));
         let error = failure.explain(&request.with_range(range), self.registry.is_locked(request));
         let error = error.on(request.range());
-        tracing::debug!(%error, "refused");
+        mrcache_log::debug!(%error, "refused");
         Err(error)
     }
 
@@ -270,8 +270,8 @@ impl Miss<'_> {
     #[cold]
     fn serve_uncached(&self, registered: Registered, is_listed: bool, why: Uncached) -> Hold {
         let hold = self.store.lock().serve_uncached(registered, is_listed, why);
-        crate::report::note_uncached(why);
-        tracing::debug!(range = %hold.entry().range(), %why, "served uncached");
+        mrcache_report::note_uncached(why);
+        mrcache_log::debug!(range = %hold.entry().range(), %why, "served uncached");
         hold
     }
 }

@@ -9,7 +9,7 @@ use super::store::{Stage, Store};
 use crate::base::time::{now, wait_until};
 use crate::books::{Aim, Need};
 use crate::terms::{Error, ErrorKind};
-use monitor_core::internal::{event_readers, let_reader_finish};
+use mrcache_process::{event_readers, let_reader_finish};
 use std::time::Duration;
 use std::{mem, ptr};
 

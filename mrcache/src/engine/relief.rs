@@ -6,8 +6,8 @@ use super::store::Store;
 use super::work::Work;
 use crate::base::time::now;
 use crate::books::{Aim, Need};
-use crate::limits::lock_limit;
 use crate::registrar::Shortage;
+use mrcache_process::lock_limit;
 use std::time::Duration;
 use std::{mem, ptr};
 

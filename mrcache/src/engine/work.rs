@@ -8,7 +8,7 @@
 use super::store::{Desk, Locked, Stage, Store};
 use crate::books::{Aim, Books, Chore, Need};
 use crate::terms::Error;
-use monitor_core::internal::is_inside_subscriber;
+use monitor_core::support::is_inside_subscriber;
 use std::mem;
 
 /// A thread that is inside this many chores begins no more of its own accord.

@@ -1,10 +1,10 @@
 //! Turning a registrar's failure into an error that names the cause.
 
 use super::{RegistrarError, Request};
-use crate::limits::lock_limit;
 use crate::terms::{Error, ErrorKind};
 use monitor_core::MemoryKind;
-use monitor_core::internal::{for_each_mapping, heap, panic_message};
+use mrcache_process::lock_limit;
+use mrcache_process::{for_each_mapping, heap, panic_message};
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,6 +1,6 @@
 //! What a registrar says when it fails.
 
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use std::borrow::Cow;
 use std::{error, fmt, io};
 

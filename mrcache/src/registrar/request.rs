@@ -2,8 +2,8 @@
 
 use super::dmabuf::Lent;
 use crate::terms::Access;
-use crate::watch::{Location, Origin};
 use monitor_core::{AddrRange, DmaBuf, Refusal};
+use mrcache_watch::{Location, Origin};
 use std::fmt;
 
 /// Words that are equal where one registration may serve two requests for the same bytes. They are

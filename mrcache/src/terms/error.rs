@@ -1,7 +1,7 @@
 //! What can go wrong. Making an error from a fixed text allocates nothing.
 
 use monitor_core::AddrRange;
-use monitor_core::internal::heap::{NoMemory, shown};
+use mrcache_process::heap::{NoMemory, shown};
 use std::borrow::Cow;
 use std::{error, fmt, io};
 
@@ -75,6 +75,17 @@ impl Error {
 
     pub(crate) fn no_memory(cause: NoMemory) -> Self {
         Self::system("the heap is exhausted", &cause.into())
+    }
+
+    pub(crate) fn of_monitors(error: mrcache_watch::Error) -> Self {
+        let kind = match error.kind {
+            mrcache_watch::ErrorKind::BadOption => ErrorKind::BadOption,
+            mrcache_watch::ErrorKind::MonitorUnavailable => ErrorKind::MonitorUnavailable,
+            mrcache_watch::ErrorKind::ManagedMemory => ErrorKind::ManagedMemory,
+            mrcache_watch::ErrorKind::Device => ErrorKind::Device,
+            mrcache_watch::ErrorKind::System => ErrorKind::System,
+        };
+        Self { range: error.range, errno: error.errno, ..Self::new(kind, error.message) }
     }
 
     pub(crate) fn on(self, range: AddrRange) -> Self {

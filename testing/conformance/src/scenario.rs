@@ -30,7 +30,7 @@ impl Scenario {
 
     /// What must come of it on this machine's kernel.
     pub fn expected(&self, set: &MonitorSet) -> Outcome {
-        let linux = mrcache::monitor::internal::kernel_version().unwrap_or_default();
+        let linux = mrcache_process::kernel_version().unwrap_or_default();
         self.way.expected(self.route, set, linux)
     }
 }

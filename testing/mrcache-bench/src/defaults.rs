@@ -4,7 +4,7 @@
 use crate::contender::Contender;
 use crate::{REQUEST, best, time};
 use anyhow::{Context, Result, ensure};
-use mrcache::monitor::internal::for_each_mapping;
+use mrcache_process::for_each_mapping;
 use std::fs::{self, File};
 use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::AsRawFd;

@@ -1,6 +1,6 @@
 //! The controls that only a stand-in driver has (`standins/heap.h`).
 
-use monitor_core::internal::Library;
+use mrcache_process::Library;
 use std::ffi::c_int;
 
 pub struct StandIn {

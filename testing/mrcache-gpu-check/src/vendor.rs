@@ -1,7 +1,7 @@
 //! The two vendors.
 
-use monitor_core::internal::Library;
 use monitor_core::{DeviceMonitor, MemoryKind, Monitor};
+use mrcache_process::Library;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vendor {

@@ -7,6 +7,7 @@
 #![cfg(test)]
 
 extern crate self as monitor_core;
+extern crate self as mrcache_process;
 
 /// Includes shipped sources as they are. Each step that a protocol's argument rests on is named
 /// in them with `step!`, which here can switch it off.
@@ -19,8 +20,8 @@ macro_rules! shipped {
 }
 
 shipped! {
-    range: "../../../monitor-core/src/range.rs",
-    readers: "../../../monitor-core/src/lockfree/readers.rs",
+    range: "../../../monitor-range/src/lib.rs",
+    readers: "../../../mrcache-process/src/lockfree/readers.rs",
     member: "../../../monitor-core/src/subscribers/member.rs",
     chain: "../../../monitor-core/src/subscribers/chain.rs",
     access: "../../../mrcache/src/terms/access.rs",
@@ -36,13 +37,10 @@ mod subscribers;
 mod surroundings;
 
 use range::AddrRange;
+use readers::{Grace, Readers, Reading};
 use std::cell::Cell;
 use std::sync::RwLock;
 use surroundings::sync;
-
-mod internal {
-    pub(crate) use crate::readers::{Grace, Readers};
-}
 
 mod base {
     pub(crate) use crate::surroundings::{barrier, key, pool, sync, thread};
@@ -51,10 +49,6 @@ mod base {
 
 mod terms {
     pub(crate) use crate::access::{Access, AccessSet};
-}
-
-mod lockfree {
-    pub(crate) use crate::readers;
 }
 
 thread_local! {

@@ -48,7 +48,7 @@ fn the_sites_in_musl_agree_with_objdump() {
         unknown.push(offset);
     }
     let line = format!("1000-2000 r-xp 0 0:0 0 {path}");
-    let segment = monitor_core::internal::parse_line(line.as_bytes()).unwrap();
+    let segment = mrcache_process::parse_line(line.as_bytes()).unwrap();
     compare(&[Text::new(&segment, &file).unwrap()], &unknown);
 }
 

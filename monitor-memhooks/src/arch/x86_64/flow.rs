@@ -2,7 +2,7 @@
 
 use super::instruction::{Flow, Instruction, decode_all, whole};
 use crate::arch::findings::Numbers;
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
 use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
 

@@ -12,7 +12,7 @@ use super::{JUMP_LEN, LONGEST_RUN, OWN_CALL, SHORTEST_REPLACED, SYSCALL};
 use crate::arch::call::Call;
 use crate::arch::findings::{Findings, Function, FunctionAt};
 use crate::arch::{Site, occurrences};
-use monitor_core::internal::heap::{self, NoMemory};
+use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
 use yaxpeax_x86::long_mode::Opcode;
 

@@ -7,7 +7,7 @@ use super::instruction::{Flow, Instruction, boundary, decode_all, whole};
 use super::{JUMP_LEN, LONGEST_RUN, SYSCALL};
 use crate::arch::call::Call;
 use crate::arch::{SearchError, Site, occurrences};
-use monitor_core::internal::heap;
+use mrcache_process::heap;
 use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
 
 /// How far before a call its number may be loaded.

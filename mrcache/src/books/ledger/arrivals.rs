@@ -12,8 +12,8 @@ use crate::books::record::Home;
 use crate::index::{Entry, Hold, Offer, Warmth};
 use crate::registrar::Request;
 use crate::terms::{Access, AccessSet, Uncached, UncachedReason};
-use crate::watch::Check;
 use monitor_core::AddrRange;
+use mrcache_watch::Check;
 use std::io;
 
 const BEYOND_LIMITS: Uncached = UncachedReason::OverLimit.because(

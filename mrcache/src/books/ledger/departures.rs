@@ -12,7 +12,7 @@ use crate::books::profile::Profile;
 use crate::books::queue::{Name, Queue};
 use crate::index::Entry;
 use monitor_core::AddrRange;
-use monitor_core::internal::{Grace, event_readers};
+use mrcache_process::{Grace, event_readers};
 use std::ptr;
 use std::time::Duration;
 

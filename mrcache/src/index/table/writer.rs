@@ -10,7 +10,7 @@ use crate::base::list::List;
 use crate::base::pool::Pool;
 use crate::base::sync::step;
 use crate::index::entry::Entry;
-use monitor_core::internal::{Grace, Readers};
+use mrcache_process::{Grace, Readers};
 use std::{io, mem};
 
 /// The right to change one table, and its spare parts.

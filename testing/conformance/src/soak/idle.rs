@@ -7,7 +7,7 @@ use crate::outcome::{Attempt, Setback, require};
 use crate::route::Route;
 use crate::span::Span;
 use crate::{MonitorSet, UringJudge};
-use mrcache::monitor::internal::kernel_version;
+use mrcache_process::kernel_version;
 use std::time::{Duration, Instant};
 
 /// The kernel's count of resident pages is approximate.

@@ -12,7 +12,7 @@ pub use mapping::Backing;
 
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use monitor_core::internal::Library;
+use mrcache_process::Library;
 use std::ffi::c_int;
 use std::os::fd::{FromRawFd, OwnedFd};
 

@@ -32,7 +32,7 @@ pub fn hmm_refuses(gpu: &Gpu) -> Result<()> {
     };
     touch("touching memory that is not watched", buffer + MIB)?;
     // The monitor would refuse for the very reason that is on trial.
-    monitor_core::internal::note_hmm(false);
+    mrcache_process::note_hmm(false);
     monitor_uffd::MONITOR.start().or_else(skip)?;
     let watched = AddrRange::saturating(buffer + 8 * MIB, LARGE).to_pages();
     monitor_uffd::MONITOR.watch(watched, Role::Sole).or_else(skip)?;

@@ -1,0 +1,36 @@
+#![doc = include_str!("../README.md")]
+
+mod fork;
+mod host;
+mod lockfree;
+mod os;
+pub mod sync;
+
+pub use __step as step;
+pub use fork::{
+    Doubt, ForkHandlers, Freed, PerProcess, Published, Turns, arm_fork_detection, event_readers,
+    generation, hold_hits, is_generation, is_generation_at_rest, is_in_doubt, let_reader_finish,
+    outwait_forks, without_forks,
+};
+pub use host::arena::{is_arena_unwanted, offer_to_refuse_arenas};
+pub use host::caller::this_thread;
+pub use host::cleanups::find_cleanup_list;
+pub use host::jumps::{is_over, unless_jumped_out, without_signals};
+pub use host::library::Library;
+pub use host::panic::panic_message;
+pub use host::resident::{at_exit, keep_library_loaded};
+pub use host::rings::{has_advising_ring, is_making_harmless_ring, make_harmless_ring};
+pub use host::stack::with_stack_room;
+pub use host::thread::{Thread, spawn_thread};
+pub use lockfree::bell::Bell;
+pub use lockfree::readers::{Grace, Readers, Reading};
+pub use os::changes::{discards, segment_at};
+pub use os::descriptors::{for_each_descriptor, status_of};
+pub use os::heap;
+pub use os::hmm::{may_use_hmm, note_hmm};
+pub use os::kernel::{keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap, read_file};
+pub use os::limits::{lock_limit, shared_limit};
+pub use os::lines::{for_each_line, size_in_file};
+pub use os::maps::{Mapping, for_each_mapping, parse_line};
+pub use os::query::{for_each_mapping_of, query_mapping};
+pub use sync::{fence_after_rmw, wait_at_most, wait_until};

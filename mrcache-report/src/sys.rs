@@ -1,0 +1,81 @@
+//! What the report asks of the system. `std`'s ways to ask would abort without memory.
+#![expect(unsafe_code, reason = "it calls libc")]
+
+use mrcache_process::heap::{self, NoMemory};
+use std::ffi::{CStr, OsStr, c_char};
+use std::fmt::{self, Display};
+use std::fs::File;
+use std::io::{self, Write};
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
+use std::os::unix::ffi::OsStrExt;
+
+unsafe extern "C" {
+    fn secure_getenv(name: *const c_char) -> *const c_char;
+    static program_invocation_short_name: *const c_char;
+}
+
+/// Where launchers put the rank. Those of an MPI come before those of the batch system around it.
+const RANK_VARIABLES: [&CStr; 8] = [
+    c"OMPI_COMM_WORLD_RANK",
+    c"PMIX_RANK",
+    c"PMI_RANK",
+    c"MV2_COMM_WORLD_RANK",
+    c"RANK",
+    c"PALS_RANKID",
+    c"FLUX_TASK_RANK",
+    c"SLURM_PROCID",
+];
+
+/// A variable's value, to be used at once. A set-user-ID program has none, so that its caller
+/// cannot make it write a file.
+pub(super) fn variable(name: &CStr) -> Option<&[u8]> {
+    // SAFETY: the result is null or a C string. Whoever changes the environment excludes its readers.
+    unsafe { secure_getenv(name.as_ptr()).as_ref().map(|it| CStr::from_ptr(it).to_bytes()) }
+}
+
+pub(super) fn rank() -> Option<u64> {
+    RANK_VARIABLES.into_iter().find_map(|name| str::from_utf8(variable(name)?).ok()?.parse().ok())
+}
+
+pub(super) fn program_name() -> impl Display {
+    // SAFETY: libc sets it to a C string before any of our code runs.
+    OsStr::from_bytes(unsafe { CStr::from_ptr(program_invocation_short_name) }.to_bytes()).display()
+}
+
+pub(super) fn host_name() -> impl Display {
+    let mut name = [0_u8; 65];
+    // SAFETY: it writes no more than the length, which leaves the last zero alone.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    fmt::from_fn(move |f| {
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        OsStr::from_bytes(name.to_bytes()).display().fmt(f)
+    })
+}
+
+/// The working directory and a slash, or nothing if it has no name.
+pub(super) fn working_folder() -> Result<Vec<u8>, NoMemory> {
+    let mut path = heap::filled(0_u8, libc::PATH_MAX as usize)?;
+    // SAFETY: it writes no more than the length.
+    if unsafe { libc::getcwd(path.as_mut_ptr().cast(), path.len()) }.is_null() {
+        return Ok(Vec::new());
+    }
+    path.truncate(CStr::from_bytes_until_nul(&path).map_or(0, CStr::count_bytes));
+    heap::push(&mut path, b'/')?;
+    Ok(path)
+}
+
+pub(super) fn write_all(stream: i32, bytes: &[u8]) -> io::Result<()> {
+    // SAFETY: the descriptor is only borrowed, and if it is closed the write fails.
+    ManuallyDrop::new(unsafe { File::from_raw_fd(stream) }).write_all(bytes)
+}
+
+pub(super) fn append(path: &CStr, bytes: &[u8]) -> io::Result<()> {
+    let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_APPEND | libc::O_CLOEXEC | libc::O_NOCTTY;
+    // SAFETY: the path is a C string, and a new descriptor is ours alone.
+    match unsafe { libc::open(path.as_ptr(), flags, 0o666) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: as above.
+        file => unsafe { File::from_raw_fd(file) }.write_all(bytes),
+    }
+}
