@@ -60,7 +60,7 @@ struct ibv_mr;
 /**
  * The header's patch level.
  */
-#define MRCACHE_VERSION_PATCH 0
+#define MRCACHE_VERSION_PATCH 1
 
 /**
  * Success.

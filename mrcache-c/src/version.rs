@@ -7,7 +7,7 @@ pub const MRCACHE_VERSION_MAJOR: u32 = 0;
 /// The header's minor version.
 pub const MRCACHE_VERSION_MINOR: u32 = 1;
 /// The header's patch level.
-pub const MRCACHE_VERSION_PATCH: u32 = 0;
+pub const MRCACHE_VERSION_PATCH: u32 = 1;
 
 /// The version of the library that is running, such as "0.1.0".
 ///
