@@ -11,8 +11,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{self, Path, PathBuf};
 use std::{env, io};
 
-pub const USAGE: &str =
-    "usage: [DESTDIR=DIR] cargo xtask install --prefix DIR [--debug] [--libraries-only]";
+pub const USAGE: &str = "usage: [DESTDIR=DIR] cargo xtask install --prefix DIR [--debug] \
+    [--libraries-only | --commands-only]";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// As in mrcache-c/build.rs.
 const SONAME: &str = "libmrcache.so.0";
@@ -28,6 +28,8 @@ pub struct Install {
     pub debug: bool,
     /// Leave out `mrcache-info`, and `mrcache-run` with its libraries.
     pub libraries_only: bool,
+    /// Leave out the C library, as the Python wheel does.
+    pub commands_only: bool,
 }
 
 pub fn run(args: &[String]) -> Result<()> {
@@ -39,6 +41,7 @@ pub fn run(args: &[String]) -> Result<()> {
             "--prefix" => install.prefix = args.next().unwrap_or_default().into(),
             "--debug" => install.debug = true,
             "--libraries-only" => install.libraries_only = true,
+            "--commands-only" => install.commands_only = true,
             _ => match arg.strip_prefix("--prefix=") {
                 Some(prefix) => install.prefix = prefix.into(),
                 None => bail!("unknown argument `{arg}`\n{USAGE}"),
@@ -47,6 +50,9 @@ pub fn run(args: &[String]) -> Result<()> {
     }
     if install.prefix.as_os_str().is_empty() {
         bail!("no prefix is given\n{USAGE}");
+    }
+    if install.libraries_only && install.commands_only {
+        bail!("that leaves nothing to install\n{USAGE}");
     }
     println!("installed mrcache {VERSION} in {}", install.run()?.display());
     Ok(())
@@ -69,11 +75,26 @@ impl Install {
         let lock = File::create(built.join("install.lock"))?;
         lock.lock()?;
         let mut build = cargo();
-        build.args(["build", "--package", "mrcache-c", "--target-dir"]).arg(target_dir());
+        build.args(["build", "--target-dir"]).arg(target_dir());
+        build.args((!self.commands_only).then_some("-pmrcache-c"));
         if !self.libraries_only {
             build.args(["-pmrcache-info", "-pmrcache-run", "-pmrcache-preload"]);
         }
         shell::run(build.args((!self.debug).then_some("--release")))?;
+
+        if !self.libraries_only {
+            for (file, path) in [
+                (built.join("mrcache-info"), "bin/mrcache-info"),
+                (launcher::build_shim(&built)?, "lib/mrcache/libmrcache-shim.so"),
+                (built.join("libmrcache_preload.so"), "lib/mrcache/libmrcache-preload.so"),
+                (built.join("mrcache-run"), "bin/mrcache-run"),
+            ] {
+                copy(&file, &to.join(path), 0o755)?;
+            }
+        }
+        if self.commands_only {
+            return Ok(to);
+        }
 
         let source = root().join("mrcache-c");
         let shared = format!("libmrcache.so.{VERSION}");
@@ -84,16 +105,6 @@ impl Install {
         for header in fs::read_dir(source.join("include"))? {
             let header = header?;
             copy(&header.path(), &to.join("include").join(header.file_name()), 0o644)?;
-        }
-        if !self.libraries_only {
-            for (file, path) in [
-                (built.join("mrcache-info"), "bin/mrcache-info"),
-                (launcher::build_shim(&built)?, "lib/mrcache/libmrcache-shim.so"),
-                (built.join("libmrcache_preload.so"), "lib/mrcache/libmrcache-preload.so"),
-                (built.join("mrcache-run"), "bin/mrcache-run"),
-            ] {
-                copy(&file, &to.join(path), 0o755)?;
-            }
         }
         for (folder, name) in [
             ("pkgconfig", "mrcache.pc"),
