@@ -10,6 +10,7 @@ mod hosts;
 mod location;
 mod memory;
 mod uncached;
+mod watcher;
 
 pub use catalog::available_monitors;
 pub use catalog::device_monitors;
@@ -20,6 +21,7 @@ pub use error::{Error, ErrorKind};
 pub use location::Origin;
 pub use location::{Location, classify};
 pub use uncached::{Uncached, UncachedReason};
+pub use watcher::{Watch, Watcher};
 
 use devices::Devices;
 use hosts::Hosts;

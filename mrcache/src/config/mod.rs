@@ -247,6 +247,12 @@ impl Config {
         self.strict
     }
 
+    /// Starts the monitors that these settings choose, for a feed that serves another cache.
+    #[doc(hidden)]
+    pub fn start_watcher(&self) -> Result<mrcache_watch::Watcher, mrcache_watch::Error> {
+        mrcache_watch::Watcher::start(&self.monitors, self.strict, self.trust_files)
+    }
+
     pub(crate) fn monitors(&self) -> &Choice {
         &self.monitors
     }
