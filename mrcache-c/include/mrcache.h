@@ -856,7 +856,8 @@ int mrcache_classify(const void *addr, uint32_t *kind, int32_t *device);
  * Starts the chosen monitors, and opens an empty cache. On failure `*cache` is null.
  *
  * `options` is null or "key=value,key=value", in at most 4096 bytes. It overrides the
- * environment's MRCACHE_KEY variables. The keys are `monitors`, `max_entries`, `max_bytes`,
+ * environment's MRCACHE_KEY variables, but "key?=value" is a default that yields to them.
+ * The keys are `monitors`, `max_entries`, `max_bytes`,
  * `rights`, `fork`, `background`, `trust_files` and `strict`.
  *
  * Ownership: the struct is copied. Its `context` must last until `destroy`, which is not called

@@ -123,3 +123,10 @@ fn an_errno_of_either_sign_names_the_cause_and_zero_is_no_success() {
         assert_eq!((error.kind(), error.errno()), (kind, Some(errno)), "{given}");
     }
 }
+
+#[test]
+fn an_error_becomes_an_io_error_that_keeps_it() {
+    let error = std::io::Error::from(Config::default().with_options("strict=7").unwrap_err());
+    assert!(error.kind() == std::io::ErrorKind::InvalidInput && error.to_string().contains("`7`"));
+    assert_eq!(error.downcast::<mrcache::Error>().unwrap().kind(), ErrorKind::BadOption);
+}

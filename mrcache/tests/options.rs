@@ -93,6 +93,21 @@ fn code_overrides_the_environment_which_overrides_the_defaults() {
     );
 }
 
+#[test]
+fn a_librarys_defaults_rank_below_the_users_variables() {
+    isolated(|| {
+        let users = with_variable("MRCACHE_MAX_BYTES", "2G").unwrap().with_strict(false);
+        let config = users.clone().with_options("max_bytes?=1G, Max Entries ?= 7, strict ? = on");
+        let config = config.unwrap();
+        assert_eq!(value(&config, "max_bytes"), ("2GiB".into(), Source::Environment));
+        assert_eq!(value(&config, "max_entries"), ("7".into(), Source::Code));
+        assert_eq!(value(&config, "strict").0, "off");
+        for (bad, named) in [("max_bytes?=lots", "lots"), ("max_byte?=1", "`max_bytes` meant")] {
+            assert!(users.clone().with_options(bad).unwrap_err().to_string().contains(named));
+        }
+    });
+}
+
 /// What `from_env` makes of one variable.
 fn with_variable(name: &str, value: &str) -> Result<Config, String> {
     // SAFETY: no other thread of the test's own process reads the environment.

@@ -6,8 +6,9 @@ use crate::sys::{self, Library, Opaque};
 use mrcache::Access;
 use mrcache_process::{generation, heap, is_generation};
 use std::ffi::{CStr, c_void};
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
-use std::{fmt, io, process, slice};
+use std::{fmt, io, mem, process, slice};
 
 /// A protection domain. Clones share it.
 #[derive(Clone)]
@@ -18,10 +19,17 @@ struct Inner {
     pd: Opaque,
     /// Set if we opened the device, and so must free the domain and close it.
     context: Option<Opaque>,
+    /// What keeps another binding's domain allocated.
+    owner: Option<Box<dyn Owner>>,
     generation: u64,
     /// For where a denied call keeps the generation from changing.
     pid: u32,
 }
+
+/// It is only ever dropped, so a panic cannot show it in a broken state.
+trait Owner: Send + UnwindSafe + RefUnwindSafe {}
+
+impl<T: Send> Owner for AssertUnwindSafe<T> {}
 
 impl Inner {
     fn is_inherited(&self) -> bool {
@@ -53,10 +61,24 @@ impl Domain {
     /// `pd` is null (an error) or was allocated by this process's libibverbs. It stays allocated
     /// until every cache that uses it has been closed and its last handle dropped.
     pub unsafe fn from_raw(pd: *mut c_void) -> Result<Self, Error> {
+        // SAFETY: the caller's promise is the stronger one.
+        unsafe { Self::from_owner(pd, ()) }
+    }
+
+    /// As [`from_raw`](Self::from_raw), and keeps the binding's `owner` of the domain until the last
+    /// clone goes. A cache has a clone until it is closed and its last handle dropped, so they may
+    /// all be dropped in any order. A forked child never drops the owner.
+    ///
+    /// # Safety
+    ///
+    /// `pd` is null (an error) or was allocated by this process's libibverbs, and stays allocated
+    /// while `owner` lives. A key that is made without a cache is not used after the last clone.
+    pub unsafe fn from_owner(pd: *mut c_void, owner: impl Send + 'static) -> Result<Self, Error> {
         if pd.is_null() {
             return Err(Error::NullDomain);
         }
-        Self::share(Library::load()?, pd, None)
+        let owner = heap::boxed(AssertUnwindSafe(owner)).map_err(no_memory)?;
+        Self::share(Library::load()?, pd, None, Some(owner))
     }
 
     /// The `struct ibv_pd *`, for making queue pairs. Destroy them before the domain is dropped.
@@ -95,8 +117,14 @@ impl Domain {
         self.0.is_inherited()
     }
 
-    fn share(library: Library, pd: Opaque, context: Option<Opaque>) -> Result<Self, Error> {
-        let inner = Inner { library, pd, context, generation: generation(), pid: process::id() };
+    fn share(
+        library: Library,
+        pd: Opaque,
+        context: Option<Opaque>,
+        owner: Option<Box<dyn Owner>>,
+    ) -> Result<Self, Error> {
+        let inner =
+            Inner { library, pd, context, owner, generation: generation(), pid: process::id() };
         heap::arc(inner).map(Self).map_err(no_memory)
     }
 
@@ -118,7 +146,7 @@ impl Domain {
             checked((library.alloc_pd)(context), format_args!("ibv_alloc_pd on {name}"))
                 .inspect_err(|_| _ = (library.close_device)(context))?
         };
-        Self::share(library, pd, Some(context))
+        Self::share(library, pd, Some(context), None)
     }
 }
 
@@ -131,7 +159,9 @@ impl fmt::Debug for Domain {
 impl Drop for Inner {
     fn drop(&mut self) {
         // A forked child shares the kernel's objects with its parent, and would destroy them.
-        if let Some(context) = self.context.filter(|_| !self.is_inherited()) {
+        if self.is_inherited() {
+            mem::forget(self.owner.take());
+        } else if let Some(context) = self.context {
             // SAFETY: both are ours. If the caller left a queue pair on the domain, the first call
             // fails and the context stays open for it.
             unsafe {

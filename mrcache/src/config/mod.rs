@@ -10,6 +10,7 @@ use mrcache_process::heap::{self, joined};
 use mrcache_process::shared_limit;
 use mrcache_watch::Choice;
 use std::fmt::{self, Display, Write};
+use std::mem;
 
 #[derive(Clone, Copy, Debug)]
 enum Key {
@@ -186,6 +187,14 @@ impl Config {
 
     /// Applies `key=value,key=value`. A semicolon or a new line may stand for a comma. Letter case
     /// and spaces do not matter, except inside a number. The last value wins.
+    ///
+    /// `key?=value` is a default: it applies only if nothing has set that option. With it a library
+    /// ranks its own choices below its user's variables.
+    ///
+    /// ```
+    /// let config = mrcache::Config::from_env()?.with_options("max_bytes ?= 4G, rights ?= any")?;
+    /// # Ok::<(), mrcache::Error>(())
+    /// ```
     pub fn with_options(mut self, options: &str) -> Result<Self, Error> {
         for option in options.split([',', ';', '\n']).filter(|it| !spelling::trimmed(it).is_empty())
         {
@@ -196,7 +205,15 @@ impl Config {
                     list_keys()
                 ))
             })?;
-            self.set(key, value, Source::Code, "")?;
+            let default_for = spelling::trimmed(key).strip_suffix('?');
+            let key = default_for.unwrap_or(key);
+            let is_set = |(key, _): (Key, _)| self.sources[key as usize] != Source::Default;
+            if default_for.is_some() && key_named(key).is_some_and(is_set) {
+                // A bad default is refused even so, or it would fail only for some users.
+                Self::default().set(key, value, Source::Code, "")?;
+            } else {
+                self.set(key, value, Source::Code, "")?;
+            }
         }
         Ok(self)
     }
@@ -307,8 +324,16 @@ impl Config {
     }
 
     fn set_by_code(mut self, key: Key) -> Self {
-        self.sources[key as usize] = Source::Code;
+        self.note_source(key, Source::Code);
         self
+    }
+
+    fn note_source(&mut self, key: Key, source: Source) {
+        let before = mem::replace(&mut self.sources[key as usize], source);
+        if (before, source) == (Source::Environment, Source::Code) {
+            let option = KEYS[key as usize].1;
+            mrcache_log::warn!(option, "the program overrides this option's MRCACHE_ variable");
+        }
     }
 
     /// `place` goes before the text of an error.
@@ -367,7 +392,7 @@ impl Config {
                 self.background = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
             }
         }
-        self.sources[key as usize] = source;
+        self.note_source(key, source);
         Ok(())
     }
 }

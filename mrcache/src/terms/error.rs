@@ -136,3 +136,21 @@ impl fmt::Display for Error {
 }
 
 impl error::Error for Error {}
+
+/// The result has the nearest kind, and keeps this error inside for `get_ref` and `downcast`.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use ErrorKind::*;
+        let kind = match error.kind {
+            ZeroLength | RangeWraps | NullAddress | Unmapped | BadOption | TooLarge => {
+                io::ErrorKind::InvalidInput
+            }
+            Protected => io::ErrorKind::PermissionDenied,
+            LockLimit | RegistrarFull => io::ErrorKind::OutOfMemory,
+            MonitorUnavailable | ManagedMemory => io::ErrorKind::Unsupported,
+            StillHeld => io::ErrorKind::ResourceBusy,
+            _ => error.errno.map_or(io::ErrorKind::Other, |it| Self::from_raw_os_error(it).kind()),
+        };
+        Self::new(kind, error)
+    }
+}

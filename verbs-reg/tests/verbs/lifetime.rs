@@ -6,6 +6,7 @@ use crate::rig::{
 use mrcache::{Access, AcquireOptions, ErrorKind};
 use mrcache_rc::Status;
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 use testkit::{in_fork, isolated};
 use verbs_reg::{Domain, Verbs};
 
@@ -76,5 +77,28 @@ fn the_callers_domain_can_be_freed_once_the_cache_and_the_last_handle_are_gone()
             assert_eq!(pinned_bytes(), before);
             assert_eq!(dealloc(pd), 0);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn another_bindings_owner_lives_until_the_last_handle_and_is_not_dropped_by_a_child() {
+    isolated(|| {
+        let (owner, pages) = (Arc::new(Domain::open_first().unwrap()), pages_of(1, 1));
+        let alive = Arc::downgrade(&owner);
+        // SAFETY: the owner keeps its domain allocated.
+        let domain = unsafe { Domain::from_owner(owner.as_raw(), owner.clone()) }.unwrap();
+        let mut domain = Some(domain);
+        drop(owner);
+        in_fork(|| {
+            domain = None;
+            assert_eq!(alive.strong_count(), 1);
+        });
+        let cache = rig::cache_on(Verbs::new(domain.unwrap()));
+        let handle = cache.acquire_addr(pages.addr, 8, Access::LOCAL_WRITE).unwrap();
+        drop(cache);
+        assert_eq!(alive.strong_count(), 1);
+        drop(handle);
+        assert_eq!(alive.strong_count(), 0);
     });
 }
