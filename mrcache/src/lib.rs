@@ -6,9 +6,11 @@ mod api;
 
 mod engine;
 
-mod books;
+mod policy;
 
 mod index;
+
+mod record;
 
 mod config;
 

@@ -100,7 +100,7 @@ fn a_hit_waits_for_a_deferred_monitor() {
 }
 
 #[test]
-fn a_watch_that_is_voided_before_its_placeholder_is_published_caches_nothing() {
+fn a_watch_that_is_voided_before_its_entry_is_published_caches_nothing() {
     isolated(|| {
         let (cache, _) = open("monitors=puppet");
         PUPPET.upheavals.store(2, SeqCst);

@@ -2,11 +2,11 @@
 
 use super::handle::Handle;
 use super::owned::{Owned, Refused};
-use crate::base::link::Tie;
+use crate::base::link::NonEmptyLink;
 use crate::config::Config;
-use crate::engine::{AcquireOptions, Instance, Query, join_host, release};
+use crate::engine::{AcquireOptions, Instance, join_host, release};
 use crate::index::{Hold, Index};
-use crate::registrar::{Failure, Registrar};
+use crate::registrar::{Failure, Registrar, Request};
 use crate::terms::{Access, Counters, Error, ErrorKind};
 use monitor_core::{AddrRange, page_size};
 use mrcache_process::{Published, heap, let_reader_finish, with_stack_room};
@@ -32,7 +32,7 @@ pub struct Attempt(Option<Hold>);
 /// and the registrar is never dropped there, because both still serve the parent.
 pub struct Cache<R: Registrar> {
     /// The instance's index, which is all that a quick hit needs.
-    index: Tie<Index>,
+    index: NonEmptyLink<Index>,
     /// It is replaced, and leaked, only in a forked child.
     instance: Published<Instance>,
     registrar: Arc<R>,
@@ -49,7 +49,7 @@ impl<R: Registrar> Cache<R> {
         let registrar = heap::arc(registrar).map_err(Error::no_memory)?;
         let instance = with_stack_room(|| Instance::open(registrar.clone(), &config, false))?;
         Ok(Self {
-            index: Tie::new(instance.index()),
+            index: NonEmptyLink::new(instance.index()),
             instance: Published::new(instance),
             registrar,
             config,
@@ -141,8 +141,9 @@ impl<R: Registrar> Cache<R> {
         if let Some(handle) = self.plain_hit(addr, len, access, &options) {
             return Ok(Some(handle));
         }
-        let find = |query: &mut Query| Ok(self.ours()?.find(query).map(Handle::new));
-        Query::with(checked(addr, len)?, access, &options, find)
+        let mut request = Request::new(checked(addr, len)?, access);
+        options.add_to(&mut request)?;
+        Ok(self.ours()?.find(&request, &options).ok().map(Handle::new))
     }
 
     #[inline]
@@ -165,8 +166,9 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         options: &AcquireOptions,
     ) -> Result<Handle<R>, Error> {
-        let acquire = |query: &mut Query| self.ours()?.acquire(query).map(Handle::new);
-        Query::with(checked(addr, len)?, access, options, acquire)
+        let mut request = Request::new(checked(addr, len)?, access);
+        options.add_to(&mut request)?;
+        self.ours()?.acquire(&mut request, options).map(Handle::new)
     }
 
     /// Retires this cache's entries that overlap `range`, for a change that no monitor can see.

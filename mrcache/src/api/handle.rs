@@ -1,7 +1,6 @@
 //! What the cache lends.
 #![expect(unsafe_code, reason = "a handle knows its key's type, and can be carried as a word")]
 
-use crate::books::{Part, Profile};
 use crate::engine::{is_inherited, release, revoke};
 use crate::index::Hold;
 use crate::registrar::Registrar;
@@ -47,17 +46,17 @@ impl<R: Registrar> Handle<R> {
 
     /// The registration's rights. Under `rights=any` they may be more than were asked for.
     pub fn access(&self) -> Access {
-        Profile::of(self.hold.entry()).request().access()
+        self.hold.entry().record().request.get().access()
     }
 
     /// The kind of memory, and its device.
     pub fn location(&self) -> Location {
-        Profile::of(self.hold.entry()).request().location()
+        self.hold.entry().record().request.get().location()
     }
 
     /// Why the cache will not keep the registration, if that was clear when it was made.
     pub fn uncached(&self) -> Option<Uncached> {
-        Profile::of(self.hold.entry()).uncached()
+        self.hold.entry().record().uncached.get()
     }
 
     /// Whether the registration was cached and no longer serves new requests. It is still valid,

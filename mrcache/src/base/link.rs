@@ -51,9 +51,9 @@ fn follow<T>(pointer: *mut T) -> Option<&'static T> {
 }
 
 /// A link that is never empty.
-pub(crate) struct Tie<T: 'static>(Link<T>);
+pub(crate) struct NonEmptyLink<T: 'static>(Link<T>);
 
-impl<T: Sync> Tie<T> {
+impl<T: Sync> NonEmptyLink<T> {
     pub(crate) fn new(item: &'static T) -> Self {
         Self(Link(AtomicPtr::new(address(Some(item)))))
     }

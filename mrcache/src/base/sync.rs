@@ -6,8 +6,8 @@ pub(crate) use std::sync::atomic::{
     AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 
-/// The table knows granules of 4 KiB, whatever the size of a page. A leaf, like a slot of a
-/// branch, stands for 64 KiB, and a slot of the root for 32 MiB.
+/// The table knows granules of 4 KiB, whatever the size of a page. A leaf, like a bucket of a
+/// branch, stands for 64 KiB, and a bucket of the root for 32 MiB.
 pub(crate) const GRANULE_BITS: u32 = 12;
 pub(crate) const LEAF_BITS: u32 = 4;
 pub(crate) const BRANCH_BITS: u32 = 9;
@@ -19,7 +19,7 @@ pub(crate) const SEAT_BITS: u32 = 11;
 pub(crate) const PROBES: usize = 8;
 /// The slots in a thread's first ring, which fill 128 bytes.
 pub(crate) const FIRST_RING: usize = 16;
-/// A seat is put to sleep once this many surveys in a row have found that it had no hit.
-pub(crate) const IDLE_SURVEYS: u32 = 4;
-/// How many hits it takes to warm an entry that has been chilled. At most 15.
-pub(crate) const CHILL: u64 = 15;
+/// A seat is put to sleep once this many scans in a row have found that it had no hit.
+pub(crate) const IDLE_SCANS: u32 = 4;
+/// For how many hits an entry is sampled. At most 15.
+pub(crate) const SAMPLES: u64 = 15;

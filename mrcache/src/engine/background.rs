@@ -1,9 +1,10 @@
 //! The thread that unpins retired entries while the cache is not being called.
 
 use super::process::may_wait;
-use super::store::{Desk, Stage, Store};
-use super::work::{Work, next_demanded};
-use crate::books::Chore;
+use super::store::Store;
+use super::tasks::next_demanded;
+use crate::policy::Reclaimer;
+use crate::policy::{CacheState, Task};
 use monitor_core::DeviceMonitor;
 use mrcache_process::Thread;
 use mrcache_watch::device_monitors;
@@ -14,15 +15,16 @@ use std::time::Duration;
 /// pay for a wake-up each.
 const REST: Duration = Duration::from_millis(10);
 /// How often it makes a pass while something is kept that does not say when it ends: device
-/// memory, or an entry that is watched until its release.
+/// memory, or an entry that is polled until its release.
 const ROUND: Duration = Duration::from_millis(50);
 
 pub(super) struct Background(Thread);
 
 impl Background {
     pub(super) fn start(store: &'static Store) -> io::Result<Self> {
-        store.add_user();
-        store.lock().stage = Stage::Background;
+        let mut state = store.lock();
+        (state.reclaimer, state.users) = (Reclaimer::Background, state.users + 1);
+        drop(state);
         let body = move || {
             store.set_background(true);
             run(store);
@@ -41,23 +43,23 @@ impl Background {
 }
 
 fn run(store: &'static Store) {
-    let is_stopped = |desk: &Desk| desk.stage != Stage::Background;
-    let needs_rounds = |desk: &Desk| desk.needs_sweeps() || desk.watched() > 0;
-    let is_urgent = |desk: &Desk| is_stopped(desk) || desk.demand.is_some();
-    while !is_stopped(&store.lock()) && !store.commons().is_exiting() {
+    let is_stopped = |state: &CacheState| state.reclaimer != Reclaimer::Background;
+    let needs_rounds = |state: &CacheState| state.needs_sweeps() || state.needs_polling();
+    let is_urgent = |state: &CacheState| is_stopped(state) || state.demand.is_some();
+    while !is_stopped(&store.lock()) && !store.shared().is_exiting() {
         let has_rounds = needs_rounds(&store.lock());
         let has_work = || {
-            let desk = store.lock();
-            is_urgent(&desk)
-                || desk.has_backlog()
-                || store.must_recover(&desk)
-                || needs_rounds(&desk) != has_rounds
+            let state = store.lock();
+            is_urgent(&state)
+                || state.has_backlog()
+                || store.must_recover(&state)
+                || needs_rounds(&state) != has_rounds
         };
         store.bell().sleep_unless(has_work, has_rounds.then_some(ROUND));
         let is_open = pass(store).is_some();
         let is_needed = || {
-            let desk = store.lock();
-            if is_open { is_urgent(&desk) } else { is_stopped(&desk) }
+            let state = store.lock();
+            if is_open { is_urgent(&state) } else { is_stopped(&state) }
         };
         store.alarm().sleep_unless(is_needed, Some(REST));
     }
@@ -66,29 +68,29 @@ fn run(store: &'static Store) {
 /// Does what there is to do now, and passes the gate anew for each call. `None` if that is shut.
 fn pass(store: &'static Store) -> Option<()> {
     if store.lock().needs_sweeps() {
-        store.commons().pass_gate(|| device_monitors().for_each(DeviceMonitor::sweep))?;
+        store.shared().pass_gate(|| device_monitors().for_each(DeviceMonitor::sweep))?;
     }
-    let mut desk = store.lock();
-    store.recover(&mut desk);
-    desk.collect(usize::MAX);
-    desk.poll(usize::MAX);
+    let mut state = store.lock();
+    store.recover(&mut state);
+    state.collect(usize::MAX);
+    state.poll(usize::MAX);
     // What is retired from here on waits for the next pass, and so shares its barriers.
-    let mut turns = 0..desk.backlog().len();
-    drop(desk);
-    let mut next = |desk: &mut Desk| -> Option<Chore> {
-        if desk.stage != Stage::Background {
+    let mut turns = 0..state.backlog.len();
+    drop(state);
+    let mut next = |state: &mut CacheState| -> Option<Task> {
+        if state.reclaimer != Reclaimer::Background {
             return None;
         }
-        next_demanded(desk)
-            .or_else(|| turns.next().and_then(|_| desk.next_chore()))
-            .or_else(|| desk.make_room(|books| books.surplus()))
+        next_demanded(state)
+            .or_else(|| turns.next().and_then(|_| state.next_task()))
+            .or_else(|| state.next_task_for_room(CacheState::surplus))
     };
     let mut step = || {
-        let mut work = Work::on(store);
-        let has_run = next(work.desk()).map(|chore| work.run(chore)).is_some();
-        work.end();
+        let mut state = store.lock();
+        let has_run = next(&mut state).map(|task| state.run(task)).is_some();
+        state.finish();
         has_run
     };
-    while store.commons().pass_gate(&mut step)? {}
+    while store.shared().pass_gate(&mut step)? {}
     Some(())
 }

@@ -1,10 +1,10 @@
 //! What the caches do when their host forks or exits, and when one of its threads ends.
 
-use super::process::{commons, stores};
-use super::store::{Stage, Store};
-use super::work::Work;
+use super::process::{shared, stores};
+use super::store::Store;
 use crate::base::thread::{ThreadEnd, around_forks, thread_pointer};
 use crate::base::time::{now, wait_until};
+use crate::policy::Reclaimer;
 use crate::terms::Error;
 use monitor_core::{Event, notify};
 use mrcache_process::{arm_fork_detection, at_exit, keep_library_loaded, kernel_version};
@@ -61,20 +61,20 @@ extern "C" fn leave_seats(_: *mut c_void) {
 
 /// Keeps the background threads out of libraries whose destructors are about to run.
 extern "C" fn before_exit() {
-    if let Some(commons) = commons().filter(|commons| commons.begin_exit())
+    if let Some(shared) = shared().filter(|shared| shared.begin_exit())
         && !stores().any(Store::is_background)
     {
-        commons.wait_for_workers();
+        shared.wait_for_workers();
     }
 }
 
 /// Keeps the background threads out of the registrars, whose locks the child would find taken.
 extern "C" fn before_fork() {
-    let Some(commons) = commons() else { return };
-    commons.begin_fork();
+    let Some(shared) = shared() else { return };
+    shared.begin_fork();
     if FORKING.swap(mark(), Relaxed) != mark() {
         if !stores().any(Store::is_background) {
-            commons.wait_for_workers();
+            shared.wait_for_workers();
         }
         stores().for_each(unpin);
         report_shared_pins();
@@ -82,10 +82,10 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn after_fork() {
-    let Some(commons) = commons() else { return };
+    let Some(shared) = shared() else { return };
     FORKING.store(0, Relaxed);
     report_shared_pins();
-    commons.end_fork();
+    shared.end_fork();
 }
 
 /// Names the calling thread in this process. A child's first fork must not pass for its parent's.
@@ -102,12 +102,12 @@ fn report_shared_pins() {
 /// Deregisters all that is idle, if the cache has `fork=unpin`.
 fn unpin(store: &'static Store) {
     if store.unpins_at_fork() && wait_until(now() + LOCK_WAIT, || !store.is_locked()) {
-        let mut work = Work::on(store);
-        // A registrar that forks from inside a chore may hold its own lock.
-        if work.desk().stage != Stage::Closed && work.desk().backlog().depth() == 0 {
-            work.desk().evict_all();
-            work.clear_backlog();
+        let mut state = store.lock();
+        // A registrar that forks from inside a task may hold its own lock.
+        if state.reclaimer != Reclaimer::Closed && state.backlog.depth() == 0 {
+            state.evict_all();
+            state.clear_backlog();
         }
-        work.end();
+        state.finish();
     }
 }

@@ -1,17 +1,13 @@
 //! A cache as it exists in one process: opening it, cleaning it and closing it.
 
 use super::background::Background;
-use super::hit::Finder;
-use super::miss::miss;
-use super::options::Query;
 use super::process::{reclaim, take_store};
-use super::registry::Registry;
-use super::store::{Stage, Store, Subscriber};
-use super::work::Work;
+use super::store::{Store, Subscriber};
 use crate::base::barrier;
-use crate::books::{Aim, Backend, Limits, Need, Terms};
 use crate::config::Config;
-use crate::index::{Hold, Index};
+use crate::index::Index;
+use crate::policy::{AnyRegistrar, Limits, Need, Reclaimer, Victims};
+use crate::registrar::Capabilities;
 use crate::terms::{Counters, Error};
 use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
@@ -20,14 +16,18 @@ use mrcache_report::{Listing, Standing, Subject};
 use mrcache_watch::{Monitors, device_monitors};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 /// Dropping it closes the cache, which a forked child must not do to the one that it inherited.
 /// Hits read it, so it shares its cache lines with nothing.
 #[repr(align(128))]
 pub(crate) struct Instance {
-    store: &'static Store,
-    monitors: Monitors,
-    registry: Registry,
+    pub(super) store: &'static Store,
+    pub(super) monitors: Monitors,
+    pub(super) registrar: Arc<dyn AnyRegistrar>,
+    pub(super) declared: Capabilities,
+    /// How many registrations have been timed exactly.
+    pub(super) timed_registrations: AtomicU32,
     subscription: Option<Subscription>,
     background: Option<Background>,
     limits: Limits,
@@ -37,7 +37,7 @@ pub(crate) struct Instance {
 impl Instance {
     /// `config` has its registrar's defaults. `is_inherited` says that a fork brought the cache here.
     pub(crate) fn open(
-        backend: Arc<dyn Backend>,
+        registrar: Arc<dyn AnyRegistrar>,
         config: &Config,
         is_inherited: bool,
     ) -> Result<Box<Self>, Error> {
@@ -46,33 +46,26 @@ impl Instance {
         let monitors =
             Monitors::start(config.monitors(), config.is_strict(), config.trusts_files())
                 .map_err(Error::of_monitors)?;
-        let (device, entries) = (config.declared(), config.max_entries());
         let (bytes, weight) = config.byte_limit();
         let room = heap::room().map_err(Error::no_memory)?;
         let store = take_store().map_err(failed("there is no memory for the cache"))?;
-        let shared = config.shares_byte_limit().then(|| store.commons().shared_bytes());
-        let limits = Limits { entries, bytes, weight, shared };
-        let terms = Terms {
-            backend: backend.clone(),
-            limits,
-            rights_nest: config.rights_nest(),
-            largest: device.largest(),
-        };
-        store.open(terms, config.unpins_at_fork());
+        let shared = config.shares_byte_limit().then(|| store.shared().charged_bytes());
+        let limits = Limits { entries: config.max_entries(), bytes, weight, shared };
+        store.open(registrar.clone(), config, limits);
 
-        let registry = Registry::new(backend, device, is_inherited);
-        let mut instance = Box::write(
-            room,
-            Self {
-                store,
-                monitors,
-                registry,
-                subscription: None,
-                background: None,
-                limits,
-                listing: None,
-            },
-        );
+        let instance = Self {
+            store,
+            monitors,
+            registrar,
+            declared: config.declared(),
+            // A forked child adds no exit handler at its first, as it may have inherited their lock.
+            timed_registrations: u32::from(is_inherited).into(),
+            subscription: None,
+            background: None,
+            limits,
+            listing: None,
+        };
+        let mut instance = Box::write(room, instance);
         let subscription = subscribe_inline(AddrRange::ALL, Subscriber(store));
         instance.subscription = Some(subscription.map_err(failed("cannot subscribe to events"))?);
         if config.has_background() {
@@ -105,34 +98,14 @@ impl Instance {
         self.store.counters()
     }
 
-    #[inline]
-    fn finder(&self) -> Finder<'_> {
-        Finder::new(self.store, &self.monitors)
-    }
-
-    /// Any hit that the quick one does not cover.
-    #[inline]
-    pub(crate) fn find(&self, query: &Query) -> Option<Hold> {
-        self.finder().find(query).ok()
-    }
-
-    /// Such a hit, or a miss.
-    #[inline]
-    pub(crate) fn acquire(&self, query: &mut Query) -> Result<Hold, Error> {
-        if self.store.is_in_demand() {
-            self.meet_demand();
-        }
-        let finder = self.finder();
-        finder.find(query).or_else(|uncached| miss(&self.registry, finder, query, uncached))
-    }
-
-    /// Even a thread that only hits comes here once in each lap of its slots.
+    /// Does what other caches have asked of one that has no background thread. Even a thread that
+    /// only hits comes here once in each lap of its slots.
     #[cold]
-    fn meet_demand(&self) {
-        let mut work = Work::on(self.store);
-        work.pay_share();
-        self.store.set_in_demand(work.desk().demand.is_some());
-        work.end();
+    pub(super) fn meet_demand(&self) {
+        let mut state = self.store.lock();
+        state.pay_share();
+        self.store.set_in_demand(state.demand.is_some());
+        state.finish();
     }
 
     /// Safe inside an allocator or a signal handler.
@@ -157,9 +130,9 @@ impl Instance {
 
     /// Deregisters one entry that is retired or idle, and returns whether there was one.
     pub(crate) fn evict(&self) -> Result<bool, Error> {
-        let mut work = Work::on(self.store);
-        work.shed(Need { aim: Aim::Any, entries: 1, bytes: 0 });
-        let progress = work.end();
+        let mut state = self.store.lock();
+        state.shed(Need { victims: Victims::Any, entries: 1, bytes: 0 });
+        let progress = state.finish();
         let has_evicted = progress.deregistered > 0;
         progress.result().map(|()| has_evicted)
     }
@@ -179,7 +152,7 @@ impl Subject for Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         self.listing = None;
-        self.store.lock().stage = Stage::Closed;
+        self.store.lock().reclaimer = Reclaimer::Closed;
         if let Some(background) = self.background.take() {
             background.stop(self.store);
         }

@@ -1,79 +1,124 @@
-//! A miss: watch, make room, publish a placeholder, register with no lock held, and go live.
+//! A miss, from top to bottom:
 //!
-//! A thread that finds another's placeholder on its pages waits for that registration and shares
-//! it. The wait is bounded, so it cannot close a cycle with a lock that the other's registrar wants.
+//! 1. Find out where the memory is, and round the request.
+//! 2. Have the monitors watch it.
+//! 3. Under the lock, plan what to register, make room, and put a pending entry in the table.
+//! 4. Call the registrar, with no lock held.
+//! 5. Let the entry go live, unless an event has hit it meanwhile.
+//!
+//! A request that cannot be kept is registered for itself alone. One that finds another thread's
+//! pending entry on its pages waits for that registration and shares it. The wait is bounded, so it
+//! cannot close a cycle with a lock that the other thread's registrar wants.
 
-use super::hit::Finder;
-use super::options::Query;
-use super::placement::{Placement, place};
-use super::registry::Registry;
+use super::host::renew_exit_handler;
+use super::instance::Instance;
+use super::neighbours::ask_for_room;
+use super::options::AcquireOptions;
 use super::release::release;
-use super::relief::Relief;
-use super::shapes::shapes;
-use super::store::Store;
-use super::work::Work;
-use crate::base::time::{now, wait_until};
-use crate::books::{Part, Plan, Profile, Registered, Wish};
+use super::retry::Retry;
+use super::store::Locked;
+use crate::base::time::{now, timed, wait_until};
 use crate::index::Hold;
-use crate::registrar::Failure;
+use crate::policy::{Conflict, Pending, Plan, Reclaimer};
+use crate::registrar::{Failure, Request, Shortage, note_device_registration};
 use crate::terms::{Error, ErrorKind, Uncached, UncachedReason};
-use monitor_core::{AddrRange, MemoryKind};
+use monitor_core::{AddrRange, MemoryKind, page_size};
 use mrcache_process::heap;
 use mrcache_watch::{Check, Place};
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// A miss waits for other threads' registrations for a second, and one more for each GiB that they
 /// pin, but never for longer than this.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// It gives up on sharing after this many of them have come to nothing.
-const MOST_RIVALS: u32 = 8;
+const MOST_WAITS: u32 = 8;
+/// So many of a cache's first registrations are timed exactly, and the rest by the coarse clock.
+const TIMED_EXACTLY: u32 = 1024;
 
-const RIVAL: Uncached =
+const TOO_SLOW: Uncached =
     UncachedReason::Raced.because("another registration of the same pages did not finish in time");
-const SPOILED: Uncached =
+const RACED: Uncached =
     UncachedReason::Raced.because("an event arrived while the pages were being registered");
+const CLOSING: Uncached = UncachedReason::Raced.because("the cache is closing");
+const RECURSIVE: Uncached =
+    UncachedReason::Raced.because("the registrar has asked for the pages that it is registering");
+const TOO_DEEP: Uncached = UncachedReason::OverLimit.because(
+    "the cache is at its limit, and cannot evict from so deep inside its registrar's callbacks",
+);
+const NO_TABLE: Uncached =
+    UncachedReason::OverLimit.because("there is no memory for the cache's table");
 
-/// Registers a request, for itself alone if there is already a reason in `uncached`.
-#[inline]
-pub(super) fn miss(
-    registry: &Registry,
-    finder: Finder<'_>,
-    query: &mut Query,
-    uncached: Option<Uncached>,
-) -> Result<Hold, Error> {
-    let (asked, largest) = (query.request.range(), registry.device().largest());
-    if asked.len() > largest {
-        let text = format_args!(
-            "the device registers at most {largest} bytes at once; ask for smaller parts"
-        );
-        return Err(Error::new(ErrorKind::TooLarge, heap::text(text)).on(asked));
+impl Instance {
+    /// Serves any request that the quick hit has not.
+    #[inline]
+    pub(crate) fn acquire(
+        &self,
+        request: &mut Request,
+        options: &AcquireOptions,
+    ) -> Result<Hold, Error> {
+        if self.store.is_in_demand() {
+            self.meet_demand();
+        }
+        self.find(request, options).or_else(|uncached| self.miss(request, options, uncached))
     }
-    let located = finder.monitors().locate(asked, query.kind);
-    let place = match located {
-        Ok(ref place) => place,
-        Err(error) => return Err(Error::of_monitors(error)),
-    };
-    let kind = place.origin().location().kind;
-    if kind != MemoryKind::Host {
-        query.request = query.request.with_origin(*place.origin());
+
+    /// Registers a request, for itself alone if there is already a reason in `uncached`.
+    #[inline]
+    fn miss(
+        &self,
+        request: &mut Request,
+        options: &AcquireOptions,
+        uncached: Option<Uncached>,
+    ) -> Result<Hold, Error> {
+        let (asked, largest) = (request.range(), self.declared.largest());
+        if asked.len() > largest {
+            let text = format_args!(
+                "the device registers at most {largest} bytes at once; ask for smaller parts"
+            );
+            return Err(Error::new(ErrorKind::TooLarge, heap::text(text)).on(asked));
+        }
+        let located = self.monitors.locate(asked, options.kind);
+        let place = match located {
+            Ok(ref place) => place,
+            Err(error) => return Err(Error::of_monitors(error)),
+        };
+        let kind = place.origin().location().kind;
+        if kind != MemoryKind::Host {
+            *request = request.with_origin(*place.origin());
+        }
+        mrcache_log::debug!(range = %asked, access = ?request.access(), %kind, "miss");
+        let retry = Retry::default();
+        let mut miss = Miss {
+            cache: self,
+            request,
+            options,
+            retry,
+            is_counted: false,
+            uncached,
+            refusal: None,
+        };
+        match miss.register_cached(place) {
+            Some(hold) => Ok(hold),
+            None => miss.register_uncached(),
+        }
     }
-    mrcache_log::debug!(range = %asked, access = ?query.request.access(), %kind, "miss");
-    let (store, relief) = (finder.store(), Relief::default());
-    let mut miss =
-        Miss { registry, finder, store, query, relief, is_counted: false, uncached, refusal: None };
-    match miss.keep(place) {
-        Some(hold) => Ok(hold),
-        None => miss.fall_back(),
+
+    /// Whether the kernel charges a registration of this memory to the lock limit.
+    #[inline]
+    fn is_locked(&self, request: &Request) -> bool {
+        !request.is_on_device() || self.registrar.locks_device_memory()
     }
 }
 
+/// One request, and what has been tried for it.
 struct Miss<'a> {
-    registry: &'a Registry,
-    finder: Finder<'a>,
-    store: &'static Store,
-    query: &'a Query,
-    relief: Relief,
+    cache: &'a Instance,
+    request: &'a Request,
+    options: &'a AcquireOptions,
+    retry: Retry,
+    /// A request counts as one miss, however many times it goes to the registrar.
     is_counted: bool,
     /// Why the request must be served uncached, once that is known.
     uncached: Option<Uncached>,
@@ -81,28 +126,26 @@ struct Miss<'a> {
     refusal: Option<(Failure, AddrRange)>,
 }
 
-impl Miss<'_> {
+impl<'a> Miss<'a> {
     /// Gets the request an entry in the table, or else notes why not.
     #[inline]
-    fn keep(&mut self, place: &Place) -> Option<Hold> {
-        let (request, mut unwatched) = (&self.query.request, None);
-        for range in
-            shapes(request, !request.has_dmabuf(), self.registry.device(), |it| place.clip(it))
-        {
+    fn register_cached(&mut self, place: &Place) -> Option<Hold> {
+        let (request, mut unwatched) = (self.request, None);
+        for rounded in self.roundings(!request.has_dmabuf(), |range| place.clip(range)) {
             if self.uncached.is_some() {
                 break;
             }
-            let (check, upheavals) = match self.watch(place, range) {
+            let (check, epoch) = match self.watch(place, rounded) {
                 Ok(watched) => watched,
                 // The trouble may lie in the pages that only the device's alignment has added.
-                Err(why) if range.to_pages() != request.range().to_pages() => {
+                Err(why) if rounded.to_pages() != request.range().to_pages() => {
                     unwatched = Some(why);
                     continue;
                 }
                 Err(why) => return self.give_up(why),
             };
-            let wish = Wish { request, range, check, is_exempt: !self.registry.is_locked(request) };
-            if let Some(hold) = self.keep_shape(&wish, upheavals) {
+            let mut plan = Plan::new(request, rounded, check, !self.cache.is_locked(request));
+            if let Some(hold) = self.carry_out(&mut plan, epoch) {
                 return Some(hold);
             }
         }
@@ -110,59 +153,212 @@ impl Miss<'_> {
         None
     }
 
-    /// Has the pages watched. Returns what a hit must check, and the store's upheavals till then.
+    /// The request rounded out as far as is useful, then less, and at last not at all. So rounding
+    /// never makes a request fail that the device would take as it was asked. `clip` cuts a rounded
+    /// range to what one registration may cover.
+    #[inline]
+    fn roundings<C: Fn(AddrRange) -> AddrRange>(
+        &self,
+        in_pages: bool,
+        clip: C,
+    ) -> impl Iterator<Item = AddrRange> + use<'a, C> {
+        let (request, declared) = (self.request, &self.cache.declared);
+        let (asked, mut previous) = (request.range(), None);
+        let page = if in_pages { page_size() } else { 1 };
+        let round_out = move |unit: usize| {
+            let start = asked.start() & !(unit - 1);
+            AddrRange::new(start, (asked.end().checked_add(unit - 1)? & !(unit - 1)) - start)
+        };
+        [declared.unit().max(page), declared.unit().min(page), 1]
+            .into_iter()
+            .filter_map(round_out)
+            .map(move |range| clip(range).hull(asked))
+            .filter(move |range| request.may_grow_to(*range) && range.len() <= declared.largest())
+            .filter(move |range| previous.replace(*range) != Some(*range))
+    }
+
+    /// Has the pages watched. Returns what a hit must check, and the epoch in which that holds.
     #[inline]
     fn watch(&self, place: &Place, range: AddrRange) -> Result<(Check, u64), Uncached> {
-        let (monitors, mut may_repeat) = (self.finder.monitors(), true);
+        let (Instance { monitors, store, .. }, mut may_repeat) = (self.cache, true);
         loop {
-            let upheavals = self.store.upheavals();
+            let epoch = store.epoch();
             let watched = monitors.watch(place, place.clip(range.to_pages()));
-            // If the count has moved, most likely the watch found something amiss, and mended it.
-            if upheavals != self.store.upheavals() && mem::take(&mut may_repeat) {
+            // If the epoch has moved, most likely the watch found something amiss, and mended it.
+            if epoch != store.epoch() && mem::take(&mut may_repeat) {
                 continue;
             }
-            match watched {
-                Ok(check) => return Ok((check, upheavals)),
+            return match watched {
                 // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
-                Err(_) if self.query.request.has_dmabuf() && !monitors.are_off() => {
-                    return Ok((Check::default(), upheavals));
+                Err(_) if self.request.has_dmabuf() && !monitors.are_off() => {
+                    Ok((Check::default(), epoch))
                 }
-                Err(why) => return Err(why),
+                watched => watched.map(|check| (check, epoch)),
+            };
+        }
+    }
+
+    /// Registers what `plan` comes to, or shares the registration that another thread is making.
+    #[inline]
+    fn carry_out(&mut self, plan: &mut Plan<'_>, epoch: u64) -> Option<Hold> {
+        let (mut waits, mut deadline) = (0..MOST_WAITS, None);
+        loop {
+            let mut state = self.cache.store.lock();
+            let published = self.publish(&mut state, plan);
+            state.finish();
+            let mut pending = match published? {
+                Ok(pending) => pending,
+                Err(other) => match self.share(other, &mut deadline) {
+                    Ok(hold) => return Some(hold),
+                    Err(None) if waits.next().is_some() => continue,
+                    Err(why) => return self.give_up(why.unwrap_or(TOO_SLOW)),
+                },
+            };
+            // Nothing is evicted for the sake of more than was asked for.
+            let Err(failure) = self.call_registrar(&mut pending, !plan.is_widened()) else {
+                return Some(self.go_live(pending, plan, epoch));
+            };
+            self.refusal = Some((failure, plan.rounded));
+            let mut state = self.cache.store.lock();
+            state.abandon(pending);
+            if !plan.is_widened() {
+                return None;
+            }
+            state.forfeit_credit(plan);
+            plan.may_merge = false;
+        }
+    }
+
+    /// Completes `plan`, makes room for it, and puts its pending entry in the table. The error is a
+    /// hold on another thread's entry that would serve the request.
+    #[inline(never)]
+    fn publish(
+        &mut self,
+        state: &mut Locked,
+        plan: &mut Plan<'_>,
+    ) -> Option<Result<Pending, Hold>> {
+        let mut may_evict = true;
+        state.pay_share();
+        loop {
+            // A callback may ask while its cache closes, and nothing would retire the entry then.
+            if state.reclaimer == Reclaimer::Closed {
+                return self.give_up(CLOSING);
+            }
+            match state.complete(plan) {
+                Ok(()) => {}
+                Err(Conflict::Other(hold)) => return Some(Err(hold)),
+                Err(Conflict::Own) => return self.give_up(RECURSIVE),
+            }
+            let cost = state.budget.cost_of(plan.rounded.len(), plan.is_exempt);
+            if state.budget.lack(1, cost).is_some() && mem::take(&mut may_evict) {
+                if state.is_too_deep() {
+                    return self.give_up(TOO_DEEP);
+                }
+                // An entry that could never be kept needs no room, and a merge makes its own. Neither
+                // counts against the limits until its release.
+                if state.budget.could_keep(cost) && !plan.is_merge() {
+                    make_room(state, plan, cost);
+                    continue;
+                }
+            }
+            match state.begin(plan) {
+                Ok(Some(pending)) => {
+                    self.count(state);
+                    return Some(Ok(pending));
+                }
+                Ok(None) => plan.may_merge = false,
+                Err(_) => return self.give_up(NO_TABLE),
             }
         }
     }
 
-    #[inline]
-    fn keep_shape(&mut self, wish: &Wish<'_>, upheavals: u64) -> Option<Hold> {
-        let (mut may_widen, mut rivals, mut deadline) = (true, 0..MOST_RIVALS, None);
-        let mut plan = Plan::plain(wish);
+    /// Calls the registrar. If it has run out and the caller `may_evict`, this unpins other memory
+    /// and calls it again.
+    #[inline(always)]
+    fn call_registrar(&mut self, pending: &mut Pending, may_evict: bool) -> Result<(), Failure> {
+        let Instance { store, registrar, timed_registrations, .. } = self.cache;
         loop {
-            let draft = match place(self.store, wish, &mut plan, may_widen, &mut self.is_counted) {
-                Placement::Placed(draft) => draft,
-                Placement::Denied(why) => return self.give_up(*why),
-                Placement::Rival(rival) => match self.share(rival, &mut deadline) {
-                    Ok(hold) => return Some(hold),
-                    Err(None) if rivals.next().is_some() => continue,
-                    Err(why) => return self.give_up(why.unwrap_or(RIVAL)),
-                },
-            };
-            // Nothing is evicted for the sake of more than was wished for.
-            let is_wider = plan.is_wider_than(wish);
-            match self.registry.register(self.store, draft, (!is_wider).then_some(&mut self.relief))
-            {
-                Ok(registered) => return Some(self.conclude(registered, wish, &plan, upheavals)),
-                Err((draft, failure)) => {
-                    self.refusal = Some((failure, wish.range));
-                    let mut desk = self.store.lock();
-                    desk.abandon(draft, true);
-                    if !is_wider {
-                        return None;
-                    }
-                    desk.absorb(wish, &plan, None);
-                    may_widen = false;
-                }
+            let unpins = store.shared().unpins();
+            let is_timed = timed_registrations.load(Relaxed) < TIMED_EXACTLY;
+            let is_first = is_timed && timed_registrations.fetch_add(1, Relaxed) == 0;
+            let (outcome, time) = timed(is_timed, || pending.register(&**registrar));
+            store.count_registering(time);
+            if is_first {
+                renew_exit_handler(); // Many registrars set themselves up on their first call.
             }
+            match outcome {
+                Ok(()) if self.request.is_on_device() => note_device_registration(),
+                Err(failure) if may_evict && self.evict_for(pending, &failure, unpins) => continue,
+                _ => return outcome,
+            }
+            return Ok(());
         }
+    }
+
+    /// Unpins whatever would cure `failure`, and returns whether it is worth another try.
+    #[cold]
+    fn evict_for(&mut self, pending: &Pending, failure: &Failure, unpins: u64) -> bool {
+        let (store, request) = (self.cache.store, pending.entry().record().request.get());
+        let Some(shortage) = failure.shortage(&request, self.cache.is_locked(&request)) else {
+            return false;
+        };
+        // Verbs says `ENOMEM` for a full table too. The count includes the pending entry.
+        let is_full = |most: usize| store.counters().registrations > most as u64;
+        let shortage = if self.cache.declared.most().is_some_and(is_full) {
+            Shortage::Registrations
+        } else {
+            shortage
+        };
+        self.retry.make_room(store, shortage, request.range().len(), unpins)
+    }
+
+    /// Lets hits have a new registration, unless an event has got in the way.
+    #[inline]
+    fn go_live(&self, pending: Pending, plan: &Plan<'_>, epoch: u64) -> Hold {
+        let (store, entry) = (self.cache.store, pending.entry());
+        if plan.is_exempt && self.cache.is_locked(self.request) {
+            store.lock().end_exemption(entry);
+        }
+        let hold = match if store.epoch() == epoch { pending.go_live() } else { Err(pending) } {
+            Ok(hold) => hold,
+            Err(pending) => return self.serve_uncached(pending, RACED),
+        };
+        if entry.state().is_sampled_endlessly() {
+            store.note_endless_sampling();
+        }
+        if let Some(why) = entry.record().uncached.get() {
+            store.lock().counters.count_uncached(why.reason());
+            mrcache_log::debug!(range = %entry.range(), %why, "served uncached");
+        } else if plan.may_replace() {
+            // Only an entry that can be kept takes the place of others.
+            let mut state = store.lock();
+            state.replace_covered(plan, Some(entry));
+            state.pay_share();
+            state.finish();
+        }
+        if plan.check.needs_sweeps() {
+            store.bell().ring(); // The background thread may have to start sweeping.
+        }
+        hold
+    }
+
+    /// Waits for another thread's registration, and takes it as a hit.
+    #[cold]
+    fn share(
+        &self,
+        other: Hold,
+        deadline: &mut Option<Duration>,
+    ) -> Result<Hold, Option<Uncached>> {
+        let entry = other.entry();
+        let patience =
+            Duration::from_secs(1 + (entry.range().len() >> 30) as u64).min(LONGEST_WAIT);
+        let deadline = *deadline.get_or_insert_with(|| now() + patience);
+        let has_ended = wait_until(deadline, || !entry.state().is_pending());
+        if entry.state().is_live() {
+            return self.cache.accept(other, self.cache.seat(), self.request, self.options);
+        }
+        release(other);
+        Err((!has_ended).then_some(TOO_SLOW))
     }
 
     #[cold]
@@ -171,107 +367,58 @@ impl Miss<'_> {
         None
     }
 
-    /// Waits for another thread's registration, and takes it as a hit.
-    #[cold]
-    fn share(
-        &self,
-        rival: Hold,
-        deadline: &mut Option<Duration>,
-    ) -> Result<Hold, Option<Uncached>> {
-        let entry = rival.entry();
-        let patience =
-            Duration::from_secs(1 + (entry.range().len() >> 30) as u64).min(LONGEST_WAIT);
-        let deadline = *deadline.get_or_insert_with(|| now() + patience);
-        let has_ended = wait_until(deadline, || !entry.state().is_placeholder());
-        if entry.state().is_live() {
-            return self.finder.accept(rival, self.query);
-        }
-        release(rival);
-        Err((!has_ended).then_some(RIVAL))
-    }
-
-    /// Lets hits have a new registration, unless an event has got in the way.
-    #[inline]
-    fn conclude(
-        &self,
-        registered: Registered,
-        wish: &Wish<'_>,
-        plan: &Plan,
-        upheavals: u64,
-    ) -> Hold {
-        if wish.is_exempt && self.registry.is_locked(wish.request) {
-            self.store.lock().end_exemption(&registered);
-        }
-        let is_watched = self.store.upheavals() == upheavals;
-        let hold = match if is_watched { registered.go_live() } else { Err(registered) } {
-            Ok(hold) => hold,
-            Err(registered) => return self.serve_uncached(registered, true, SPOILED),
-        };
-        if hold.entry().state().is_frozen() {
-            self.store.note_frozen_entry();
-        }
-        if let Some(why) = Profile::of(hold.entry()).uncached() {
-            self.store.lock().count_uncached(why);
-            mrcache_log::debug!(range = %hold.entry().range(), %why, "served uncached");
-        } else if plan.may_replace(wish) {
-            // Only an entry that can be kept takes the place of others.
-            let mut work = Work::on(self.store);
-            work.desk().absorb(wish, plan, Some(&hold));
-            work.pay_share();
-            work.end();
-        }
-        if wish.check.needs_sweeps() {
-            self.store.bell().ring(); // The background thread may have to start sweeping.
-        }
-        hold
-    }
-
     /// Serves a request that the cache cannot keep, or refuses it.
     #[cold]
     #[inline(never)]
-    fn fall_back(&mut self) -> Result<Hold, Error> {
-        let request = &self.query.request;
-        if let Some(why) = self.uncached {
-            for range in shapes(request, false, self.registry.device(), |range| range) {
-                if let Some(hold) = self.register_alone(range, why)? {
-                    return Ok(hold);
-                }
+    fn register_uncached(&mut self) -> Result<Hold, Error> {
+        let (store, request) = (self.cache.store, self.request);
+        let no_memory =
+            |cause| Error::system("there is no memory for an entry", &cause).on(request.range());
+        for range in self.roundings(false, |range| range) {
+            let Some(why) = self.uncached else { break };
+            let mut state = store.lock();
+            state.pay_share();
+            self.count(&mut state);
+            let pending = state.begin_unlisted(request.with_range(range));
+            state.finish();
+            let mut pending = pending.map_err(no_memory)?;
+            match self.call_registrar(&mut pending, true) {
+                Ok(()) => return Ok(self.serve_uncached(pending, why)),
+                Err(failure) => self.refusal = Some((failure, range)),
             }
+            store.lock().abandon(pending);
         }
-        // The last shape is always the caller's own bytes, so there has been a refusal.
+        // The last rounding is always the caller's own bytes, so there has been a refusal.
         let (failure, range) =
             self.refusal.take().unwrap_or((heap::NoMemory.into(), request.range()));
-        let error = failure.explain(&request.with_range(range), self.registry.is_locked(request));
+        let error = failure.explain(&request.with_range(range), self.cache.is_locked(request));
         let error = error.on(request.range());
         mrcache_log::debug!(%error, "refused");
         Err(error)
     }
 
-    /// `None` means that the registrar has refused.
-    fn register_alone(&mut self, range: AddrRange, why: Uncached) -> Result<Option<Hold>, Error> {
-        let (mut work, request) = (Work::on(self.store), &self.query.request);
-        work.pay_share();
-        work.desk().count_miss(&mut self.is_counted);
-        let draft = work.desk().begin_alone(self.store, request, range);
-        work.end();
-        let no_memory =
-            |cause| Error::system("there is no memory for an entry", &cause).on(request.range());
-        match self.registry.register(self.store, draft.map_err(no_memory)?, Some(&mut self.relief))
-        {
-            Ok(registered) => Ok(Some(self.serve_uncached(registered, false, why))),
-            Err((draft, failure)) => {
-                self.store.lock().abandon(draft, false);
-                self.refusal = Some((failure, range));
-                Ok(None)
-            }
-        }
-    }
-
     #[cold]
-    fn serve_uncached(&self, registered: Registered, is_listed: bool, why: Uncached) -> Hold {
-        let hold = self.store.lock().serve_uncached(registered, is_listed, why);
+    fn serve_uncached(&self, pending: Pending, why: Uncached) -> Hold {
+        let hold = self.cache.store.lock().serve_uncached(pending, why);
         mrcache_report::note_uncached(why);
         mrcache_log::debug!(range = %hold.entry().range(), %why, "served uncached");
         hold
     }
+
+    #[inline]
+    fn count(&mut self, state: &mut Locked) {
+        state.counters.misses += u64::from(!mem::replace(&mut self.is_counted, true));
+    }
+}
+
+/// The entries that the new one would replace go first, and then those of the largest cache.
+#[inline]
+fn make_room(state: &mut Locked, plan: &Plan<'_>, cost: usize) {
+    let store = state.store;
+    if plan.may_replace() {
+        state.replace_covered(plan, None);
+    } else if state.budget.is_crowded_out(cost) {
+        state.unlocked(|_| ask_for_room(store, cost));
+    }
+    state.make_room(plan.rounded.len(), |state| state.budget.lack(1, cost));
 }

@@ -4,10 +4,11 @@
 //! leaves a demand for the other cache's background thread, and waits a bounded time for it. A
 //! cache without such a thread meets the demand in its own next miss, slow hit or `reclaim`.
 
-use super::process::{may_wait, reclaim, stores, wait_for_chores};
-use super::store::{Stage, Store};
+use super::process::{may_wait, reclaim, stores, wait_for_tasks};
+use super::store::Store;
 use crate::base::time::{now, wait_until};
-use crate::books::{Aim, Need};
+use crate::policy::Reclaimer;
+use crate::policy::{Need, Victims};
 use crate::terms::{Error, ErrorKind};
 use mrcache_process::{event_readers, let_reader_finish};
 use std::time::Duration;
@@ -30,46 +31,46 @@ pub(super) fn others(ours: &'static Store) -> impl Iterator<Item = &'static Stor
 
 /// Leaves a demand with another store, and returns whether there is a thread to meet it.
 pub(super) fn demand(store: &'static Store, need: Need) -> bool {
-    let mut desk = store.lock();
-    if desk.stage == Stage::Closed {
+    let mut state = store.lock();
+    if state.reclaimer == Reclaimer::Closed {
         return false;
     }
-    desk.demand = Some(desk.demand.map_or(need, |earlier| Need {
-        aim: if earlier.aim == need.aim { need.aim } else { Aim::Any },
+    state.demand = Some(state.demand.map_or(need, |earlier| Need {
+        victims: if earlier.victims == need.victims { need.victims } else { Victims::Any },
         entries: earlier.entries.max(need.entries),
         bytes: earlier.bytes.max(need.bytes),
     }));
-    store.set_in_demand(desk.stage == Stage::Callers);
-    let has_thread = desk.stage == Stage::Background && !store.is_background();
-    drop(desk);
+    store.set_in_demand(state.reclaimer == Reclaimer::Callers);
+    let has_thread = state.reclaimer == Reclaimer::Background && !store.is_background();
+    drop(state);
     store.raise_alarm();
-    has_thread && store.commons().is_gate_open()
+    has_thread && store.shared().is_gate_open()
 }
 
 /// Waits until a store has done what it can for the demands so far, and returns whether it has.
 pub(super) fn wait_for(store: &'static Store, deadline: Duration) -> bool {
     let is_met = || {
-        let desk = store.lock();
-        desk.demand.is_none() || desk.stage != Stage::Background
+        let state = store.lock();
+        state.demand.is_none() || state.reclaimer != Reclaimer::Background
     };
-    wait_until(deadline, is_met) && wait_for_chores(store, deadline)
+    wait_until(deadline, is_met) && wait_for_tasks(store, deadline)
 }
 
 /// Gets room for `cost` under the shared limit from the caches that have the most of it.
 #[cold]
 pub(super) fn ask_for_room(ours: &'static Store, cost: usize) {
     let (deadline, share) =
-        (now() + SHORT_WAIT, |store: &'static Store| store.lock().budget().share());
+        (now() + SHORT_WAIT, |store: &'static Store| store.lock().budget.share());
     while let Some(theirs) = others(ours).max_by_key(|store| share(store)) {
-        let desk = ours.lock();
+        let state = ours.lock();
         let (is_crowded_out, excess, own) =
-            (desk.budget().is_crowded_out(cost), desk.budget().excess(cost), desk.budget().share());
-        drop(desk);
+            (state.budget.is_crowded_out(cost), state.budget.excess(cost), state.budget.share());
+        drop(state);
         let before = share(theirs);
         let bytes =
-            theirs.lock().budget().bytes_for(excess.max(before.saturating_sub(own) / LEVELLING));
+            theirs.lock().budget.bytes_for(excess.max(before.saturating_sub(own) / LEVELLING));
         if !is_crowded_out
-            || !demand(theirs, Need { aim: Aim::Bytes, entries: 1, bytes })
+            || !demand(theirs, Need { victims: Victims::Bytes, entries: 1, bytes })
             || now() < theirs.lock().slow_until
         {
             return;
@@ -90,12 +91,12 @@ pub(crate) fn reclaim_everywhere() -> Result<(), Error> {
     let_reader_finish();
     event_readers().wait(); // An event may have retired an entry and not yet queued it.
     let reclaim_in = |store: &'static Store| {
-        let stage = store.lock().stage;
-        match stage {
-            _ if store.commons().is_exiting() => Ok(()),
-            Stage::Background => have_reclaimed(store),
-            Stage::Callers => reclaim(store, true),
-            Stage::Closed => Ok(()),
+        let reclaimer = store.lock().reclaimer;
+        match reclaimer {
+            _ if store.shared().is_exiting() => Ok(()),
+            Reclaimer::Background => have_reclaimed(store),
+            Reclaimer::Callers => reclaim(store, true),
+            Reclaimer::Closed => Ok(()),
         }
     };
     stores().map(reclaim_in).fold(Ok(()), Result::and)
@@ -104,18 +105,18 @@ pub(crate) fn reclaim_everywhere() -> Result<(), Error> {
 /// Wakes a store's thread for its backlog, and waits for as long as that gets on with it.
 fn have_reclaimed(store: &'static Store) -> Result<(), Error> {
     let failures = store.counters().failed_deregistrations;
-    let mut desk = store.lock();
-    desk.collect(usize::MAX);
-    desk.poll(usize::MAX);
-    let mut begun = desk.backlog().begun();
-    // An entry that is released while the registrar is told of it has two chores.
-    let last = begun + 2 * desk.backlog().chores() as u64;
-    drop(desk);
+    let mut state = store.lock();
+    state.collect(usize::MAX);
+    state.poll(usize::MAX);
+    let mut begun = state.backlog.begun();
+    // An entry that is released while the registrar is told of it has two tasks.
+    let last = begun + 2 * state.backlog.tasks() as u64;
+    drop(state);
     let is_done = || {
-        let desk = store.lock();
-        let (backlog, is_closed) = (desk.backlog(), desk.stage != Stage::Background);
+        let state = store.lock();
+        let (backlog, is_closed) = (&state.backlog, state.reclaimer != Reclaimer::Background);
         let is_done = (backlog.len() == 0 || backlog.begun() >= last) && backlog.has_ended(last);
-        drop(desk);
+        drop(state);
         if !is_done {
             store.raise_alarm();
         }
@@ -123,7 +124,7 @@ fn have_reclaimed(store: &'static Store) -> Result<(), Error> {
     };
     if !is_done() && may_wait() {
         while !wait_until(now() + LONG_WAIT, is_done) {
-            if mem::replace(&mut begun, store.lock().backlog().begun()) == begun {
+            if mem::replace(&mut begun, store.lock().backlog.begun()) == begun {
                 let message = "a cache's registrar has not returned from a call for a second";
                 return Err(Error::new(ErrorKind::StillHeld, message));
             }

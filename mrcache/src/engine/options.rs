@@ -1,16 +1,16 @@
 //! The options of one request.
 
 use crate::registrar::{Extras, Lent, Request};
-use crate::terms::{Access, Error, ErrorKind};
-use monitor_core::{AddrRange, MemoryKind};
+use crate::terms::{Error, ErrorKind};
+use monitor_core::MemoryKind;
 use std::os::fd::RawFd;
 
 /// How one request departs from the usual.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct AcquireOptions {
-    uncached: bool,
-    kind: Option<MemoryKind>,
+    pub(super) uncached: bool,
+    pub(super) kind: Option<MemoryKind>,
     tag: u64,
     argument: usize,
     dmabuf: Option<(RawFd, u64)>,
@@ -73,35 +73,20 @@ impl AcquireOptions {
             && self.dmabuf.is_none()
             && self.kind.is_none_or(MemoryKind::is_host)
     }
-}
 
-/// A request as the caller has made it.
-pub(crate) struct Query {
-    pub(super) request: Request,
-    pub(super) kind: Option<MemoryKind>,
-    pub(super) is_uncached: bool,
-}
-
-impl Query {
-    /// Runs `serve` on the query for a request. It is lent, and not returned, because it is large.
+    /// Adds to `request` those of the options that the registrar gets to see.
     #[inline(always)]
-    pub(crate) fn with<T>(
-        range: AddrRange,
-        access: Access,
-        options: &AcquireOptions,
-        serve: impl FnOnce(&mut Self) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let extras = Extras { tag: options.tag, argument: options.argument, dmabuf: None };
-        let request = Request::new(range, access).with_extras(extras);
-        let mut query = Self { request, kind: options.kind, is_uncached: options.uncached };
-        if let Some((fd, offset)) = options.dmabuf {
-            let dmabuf = Lent::identify(fd, range.start(), offset).map_err(|cause| {
+    pub(crate) fn add_to(&self, request: &mut Request) -> Result<(), Error> {
+        let mut extras = Extras { tag: self.tag, argument: self.argument, dmabuf: None };
+        if let Some((fd, offset)) = self.dmabuf {
+            let range = request.range();
+            extras.dmabuf = Some(Lent::identify(fd, range.start(), offset).map_err(|cause| {
                 let error =
                     Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
                 error.caused_by("".into(), cause.raw_os_error()).on(range)
-            })?;
-            query.request = request.with_extras(Extras { dmabuf: Some(dmabuf), ..extras });
+            })?);
         }
-        serve(&mut query)
+        *request = request.with_extras(extras);
+        Ok(())
     }
 }

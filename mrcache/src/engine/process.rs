@@ -1,40 +1,60 @@
-//! The stores of one process, and the calls that wait for other threads' chores. A forked child
+//! The stores of one process, and the calls that wait for other threads' tasks. A forked child
 //! starts with no store.
 
-use super::commons::Commons;
-use super::store::{Stage, Store};
-use super::work::{Work, next_demanded};
+use super::shared::Shared;
+use super::store::Store;
+use super::tasks::next_demanded;
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::time::{now, wait_until};
+use crate::index::Entry;
+use crate::policy::{CacheState, Reclaimer};
+use crate::record::StoreId;
 use crate::terms::{Error, ErrorKind};
 use monitor_core::support::is_inside_subscriber;
-use mrcache_process::{PerProcess, event_readers, let_reader_finish};
-use std::sync::atomic::Ordering::Acquire;
+use mrcache_process::{PerProcess, event_readers, generation, let_reader_finish};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 use std::{io, iter};
 
-/// How long a call that promises to leave nothing half done waits for another thread's chore.
+/// How long a call that promises to leave nothing half done waits for another thread's task.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Process {
-    /// The newest store. Each leads to the one before, and none is ever freed.
-    newest: Link<Store>,
-    commons: Commons,
+    /// A hash table of the stores by their numbers. None is ever freed.
+    chains: [Link<Store>; 32],
+    store_count: AtomicUsize,
+    shared: Shared,
+}
+
+impl Process {
+    fn chain_of(&self, id: StoreId) -> &Link<Store> {
+        &self.chains[id.number % self.chains.len()]
+    }
+}
+
+fn members(chain: &Link<Store>) -> impl Iterator<Item = &'static Store> + use<> {
+    iter::successors(chain.load(Acquire), |store| store.next())
 }
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
 
 /// What the caches share, unless the process has never had one.
-pub(super) fn commons() -> Option<&'static Commons> {
-    PROCESS.peek().map(|process| &process.commons)
+pub(super) fn shared() -> Option<&'static Shared> {
+    PROCESS.peek().map(|process| &process.shared)
 }
 
 /// Every store, open or not.
 pub(super) fn stores() -> impl Iterator<Item = &'static Store> {
-    let newest = PROCESS.peek().and_then(|process| process.newest.load(Acquire));
-    iter::successors(newest, |store| store.next())
+    PROCESS.peek().into_iter().flat_map(|process| &process.chains).flat_map(members)
+}
+
+/// The store of an entry, unless that is the parent's, in a forked child.
+pub(super) fn store_of(entry: &Entry) -> Option<&'static Store> {
+    let id = entry.record().store;
+    members(PROCESS.peek()?.chain_of(id)).find(|store| store.id() == id)
 }
 
 /// A store that no cache is using.
@@ -43,19 +63,21 @@ pub(super) fn take_store() -> io::Result<&'static Store> {
         return Ok(store);
     }
     let process = PROCESS.get()?;
-    Store::new(&process.commons).inspect(|store| process.newest.push(store, store.link()))
+    let id =
+        StoreId { generation: generation(), number: process.store_count.fetch_add(1, Relaxed) };
+    Store::new(id, &process.shared).inspect(|store| process.chain_of(id).push(store, store.link()))
 }
 
-/// Whether the caller may wait for another thread's chore. Inside a chore or a subscriber it may
+/// Whether the caller may wait for another thread's task. Inside a task or a subscriber it may
 /// not, because the other registrar may in turn be waiting for that to return.
 pub(super) fn may_wait() -> bool {
-    !is_inside_subscriber() && stores().all(|store| store.lock().backlog().depth() == 0)
+    !is_inside_subscriber() && stores().all(|store| store.lock().backlog.depth() == 0)
 }
 
-/// Waits until the chores that are under way in `store` have ended, and returns whether they have.
-pub(super) fn wait_for_chores(store: &'static Store, deadline: Duration) -> bool {
-    let begun = store.lock().backlog().begun();
-    wait_until(deadline, || store.lock().backlog().has_ended(begun))
+/// Waits until the tasks that are under way in `store` have ended, and returns whether they have.
+pub(super) fn wait_for_tasks(store: &'static Store, deadline: Duration) -> bool {
+    let begun = store.lock().backlog.begun();
+    wait_until(deadline, || store.lock().backlog.has_ended(begun))
 }
 
 /// Deregisters the retired entries that nobody holds, and what is idle beyond the limits. It leaves
@@ -64,29 +86,28 @@ pub(super) fn wait_for_chores(store: &'static Store, deadline: Duration) -> bool
 pub(super) fn reclaim(store: &'static Store, is_visitor: bool) -> Result<(), Error> {
     let_reader_finish();
     event_readers().wait(); // An event may have retired an entry and not yet queued it.
-    let (mut work, mut is_settled) = (Work::on(store), true);
-    store.recover(work.desk());
+    let (mut state, mut is_settled) = (store.lock(), true);
+    store.recover(&mut state);
     // Another thread that was telling the registrar of an entry may put it back in the backlog.
     for _ in 0..2 {
-        if is_visitor && work.desk().stage == Stage::Closed {
+        if is_visitor && state.reclaimer == Reclaimer::Closed {
             break;
         }
-        work.desk().poll(usize::MAX);
-        work.clear_backlog();
-        work.run_all(|desk| desk.make_room(|books| books.surplus()));
-        if work.desk().stage == Stage::Callers {
-            work.run_all(next_demanded);
+        state.poll(usize::MAX);
+        state.clear_backlog();
+        state.run_all(|state| state.next_task_for_room(CacheState::surplus));
+        if state.reclaimer == Reclaimer::Callers {
+            state.run_all(next_demanded);
         }
-        let backlog = work.desk().backlog();
-        if backlog.has_ended(backlog.begun()) || !work.unlocked(may_wait) {
+        if !state.backlog.is_running() || !state.unlocked(|_| may_wait()) {
             break;
         }
-        is_settled = is_settled && work.unlocked(|| wait_for_chores(store, now() + PATIENCE));
+        is_settled = is_settled && state.unlocked(|_| wait_for_tasks(store, now() + PATIENCE));
     }
-    if work.is_too_deep() && work.desk().stage == Stage::Closed {
-        work.desk().is_owing = true;
+    if state.is_too_deep() && state.reclaimer == Reclaimer::Closed {
+        state.has_deferred_tasks = true;
     }
-    work.end().result()?;
+    state.finish().result()?;
     let message = "a deregistration on another thread has not returned in a minute";
     if is_settled { Ok(()) } else { Err(Error::new(ErrorKind::StillHeld, message)) }
 }

@@ -1,12 +1,11 @@
 //! What the release of a handle may leave to do.
 
+use super::process::store_of;
 use super::store::Store;
-use super::work::Work;
-use crate::books::home_of;
-use crate::index::{Duty, Entry, Hold};
+use crate::index::{AfterRelease, Entry, Hold};
 use crate::terms::{Error, ErrorKind};
 
-/// A release that must deregister does so at once, unless it is inside this many chores. That
+/// A release that must deregister does so at once, unless it is inside this many tasks. That
 /// happens where each `deregister` drops a handle of another registration.
 const DEEPEST: usize = 4;
 
@@ -16,10 +15,10 @@ pub(crate) fn release(hold: Hold) {
     #[cold]
     #[inline(never)]
     fn finish(rest: Hold) {
-        if let Some((entry, duty)) = rest.release()
+        if let Some((entry, next)) = rest.release()
             && let Some(store) = store_of(entry)
         {
-            _ = discharge(store, entry, duty, DEEPEST);
+            _ = follow_up(store, entry, next, DEEPEST);
         }
     }
     if let Some(rest) = hold.release_quickly() {
@@ -31,8 +30,8 @@ pub(crate) fn release(hold: Hold) {
 pub(crate) fn revoke(hold: Hold) -> Result<(), Error> {
     let (range, store) = (hold.entry().range(), store_of(hold.entry()));
     let outcome = match (hold.release(), store) {
-        (Some((entry, duty)), Some(store)) => discharge(store, entry, duty, usize::MAX),
-        (Some((_, Duty::Deregister)), None) => {
+        (Some((entry, next)), Some(store)) => follow_up(store, entry, next, usize::MAX),
+        (Some((_, AfterRelease::Deregister)), None) => {
             let message = "the registration belongs to the parent of this forked process";
             return Err(Error::new(ErrorKind::Forked, message));
         }
@@ -49,45 +48,37 @@ pub(crate) fn is_inherited(entry: &Entry) -> bool {
     store_of(entry).is_none()
 }
 
-fn store_of(entry: &Entry) -> Option<&'static Store> {
-    home_of(entry).downcast_ref::<Store>().filter(|store| store.is_ours())
-}
-
 /// Returns how the entry's deregistration went, if this release was bound to make it.
-fn discharge(
+fn follow_up(
     store: &'static Store,
     entry: &'static Entry,
-    duty: Duty,
+    next: AfterRelease,
     deepest: usize,
 ) -> Option<Result<(), Error>> {
-    let mut work = Work::on(store);
-    let (desk, len) = (work.desk(), entry.range().len());
-    let ending = match duty {
-        Duty::Deregister => desk.end_uncached(entry),
-        Duty::Report if desk.is_replaced(entry) => {
-            desk.take_back(entry);
-            work.pay_share();
-            None
-        }
-        Duty::Report => desk.take_back(entry),
-        Duty::Enqueue => {
-            desk.requeue(entry);
-            work.pay_share();
-            None
+    let (mut state, len) = (store.lock(), entry.range().len());
+    let is_retiring = next == AfterRelease::Enqueue || state.is_replaced(entry);
+    let must_deregister = match next {
+        AfterRelease::Deregister => state.end_uncached(entry),
+        AfterRelease::Report => state.take_back(entry),
+        AfterRelease::Enqueue => {
+            state.requeue(entry);
+            false
         }
     };
-    let desk = work.desk();
-    let mut has_ended = false;
-    match ending {
-        Some(entry) if desk.backlog().depth() >= deepest => {
-            desk.defer(entry);
-            desk.is_owing = true;
+    let deregisters_now = must_deregister && state.backlog.depth() < deepest;
+    if deregisters_now {
+        let task = state.begin_task(entry, true);
+        state.run(task);
+    } else if must_deregister {
+        state.backlog.add_claimed(entry);
+        state.has_deferred_tasks = true;
+    } else if next != AfterRelease::Deregister {
+        if is_retiring {
+            state.pay_share();
         }
-        Some(entry) => has_ended = desk.chore_on(entry).map(|chore| work.run(chore)).is_some(),
         // The entry counts against the limits again, so its releaser pays for the room.
-        None if duty != Duty::Deregister => work.make_room(len, |books| books.budget().lack(0, 0)),
-        None => {}
+        state.make_room(len, |state| state.budget.lack(0, 0));
     }
-    let progress = work.end();
-    has_ended.then(|| progress.result())
+    let progress = state.finish();
+    deregisters_now.then(|| progress.result())
 }

@@ -3,83 +3,39 @@
 //!
 //! [`Store::invalidate`] and the subscriber are on the event path: they only record.
 
-use super::commons::Commons;
+use super::shared::Shared;
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Arena;
 use crate::base::thread::thread_pointer;
 use crate::base::time::now;
-use crate::books::{Books, Need, Terms};
+use crate::config::Config;
 use crate::index::{Entry, Index};
-use crate::terms::Counters;
+use crate::policy::{AnyRegistrar, CacheState, Limits};
+use crate::record::StoreId;
+use crate::terms::{Counters, Error};
 use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, Event, InlineSubscriber};
-use mrcache_process::{Bell, fence_after_rmw, generation, is_generation};
+use mrcache_process::{Bell, fence_after_rmw, is_generation};
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 
-/// Hits thaw a frozen entry once no other has been made for this long.
-const FROST: Duration = Duration::from_millis(200);
-
-/// Who deregisters what nobody is waiting for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// The background thread.
-    Background,
-    /// The cache's callers, as they come by.
-    Callers,
-    /// The cache is closing or has gone, so each release sees to its own entry.
-    Closed,
-}
-
-/// What is under a store's lock. The lock is never held while calling the allocator, a registrar,
-/// a monitor or `tracing`.
-pub(super) struct Desk {
-    books: Books,
-    pub(super) stage: Stage,
-    /// What other caches have asked this one to unpin.
-    pub(super) demand: Option<Need>,
-    /// Until this time other caches do not wait for a demand that they could do without.
-    pub(super) slow_until: Duration,
-    /// Some chores have been left, as by a callback that was too deep. The outermost call runs them.
-    pub(super) is_owing: bool,
-    /// The cache and its background thread, for as long as each is there.
-    users: usize,
-    /// The count of upheavals at the last look for what a jump out of an event has left behind.
-    recovered: u64,
-}
-
-impl Deref for Desk {
-    type Target = Books;
-
-    #[inline]
-    fn deref(&self) -> &Books {
-        &self.books
-    }
-}
-
-impl DerefMut for Desk {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Books {
-        &mut self.books
-    }
-}
-
-pub(super) type Locked = MutexGuard<'static, Desk>;
+/// Hits end an endless sampling once no other has begun for this long.
+const ENDLESS_SAMPLING_PAUSE: Duration = Duration::from_millis(200);
 
 /// Hits read the first fields, so those share no cache line with the ones that change.
 #[repr(C)]
 pub(super) struct Store {
     index: &'static Index,
-    generation: u64,
-    commons: &'static Commons,
+    id: StoreId,
+    shared: &'static Shared,
     older: Link<Store>,
     signals: Signals,
-    desk: Mutex<Desk>,
+    state: Mutex<CacheState>,
 }
 
 #[derive(Default)]
@@ -96,13 +52,13 @@ struct Signals {
     /// The thread pointer of the background thread, or 0.
     background: AtomicUsize,
     /// Hits by threads that have no seat.
-    stray_hits: AtomicU64,
+    seatless_hits: AtomicU64,
     invalidations: AtomicU64,
     nanoseconds_registering: AtomicU64,
-    /// When the latest frozen entry was made, in milliseconds.
-    frozen_at: AtomicU64,
+    /// When the latest endless sampling began, in milliseconds.
+    endless_sampling_at: AtomicU64,
     /// Counts the events on everything. A monitor that stops sends one, which voids its watches.
-    upheavals: AtomicU64,
+    epoch: AtomicU64,
 }
 
 impl Linked for Store {
@@ -113,20 +69,12 @@ impl Linked for Store {
 
 impl Store {
     /// A store that the caller has taken. Most of its pages are never touched.
-    pub(super) fn new(commons: &'static Commons) -> io::Result<&'static Self> {
-        let (mut arena, generation) = (Arena::default(), generation());
+    pub(super) fn new(id: StoreId, shared: &'static Shared) -> io::Result<&'static Self> {
+        let mut arena = Arena::default();
         let index = arena.blank()?;
-        let desk = Mutex::new(Desk {
-            books: Books::new(index, generation),
-            stage: Stage::Closed,
-            demand: None,
-            slow_until: Duration::ZERO,
-            is_owing: false,
-            users: 0,
-            recovered: 0,
-        });
         let (older, signals) = Default::default();
-        arena.place(Self { index, generation, commons, older, signals, desk })
+        let state = Mutex::new(CacheState::new(id, index));
+        arena.place(Self { index, id, shared, older, signals, state })
     }
 
     /// Takes the store for a new cache, if it is vacant.
@@ -134,17 +82,20 @@ impl Store {
         self.signals.is_vacant.swap(false, Acquire)
     }
 
-    /// Starts a cache's use of a store that the caller has taken. The cache is its first user.
-    pub(super) fn open(&'static self, terms: Terms, unpins_at_fork: bool) {
-        let Signals { stray_hits, invalidations, nanoseconds_registering, .. } = &self.signals;
-        for count in [stray_hits, invalidations, nanoseconds_registering] {
+    /// Starts a cache's use of a store that the caller has taken.
+    pub(super) fn open(
+        &'static self,
+        registrar: Arc<dyn AnyRegistrar>,
+        config: &Config,
+        limits: Limits,
+    ) {
+        let Signals { seatless_hits, invalidations, nanoseconds_registering, .. } = &self.signals;
+        for count in [seatless_hits, invalidations, nanoseconds_registering] {
             count.store(0, Relaxed);
         }
-        let mut desk = self.lock();
-        desk.open(terms);
-        self.signals.unpins_at_fork.store(unpins_at_fork, Relaxed);
-        (desk.stage, desk.users) = (Stage::Callers, 1);
-        (desk.demand, desk.slow_until) = (None, Duration::ZERO);
+        let mut state = self.lock();
+        state.open(registrar, config, limits);
+        self.signals.unpins_at_fork.store(config.unpins_at_fork(), Relaxed);
     }
 
     pub(super) fn unpins_at_fork(&self) -> bool {
@@ -160,42 +111,35 @@ impl Store {
         self.signals.is_in_demand.load(Relaxed)
     }
 
-    pub(super) fn add_user(&'static self) {
-        self.lock().users += 1;
-    }
-
     pub(super) fn remove_user(&'static self) {
-        let mut desk = self.lock();
-        desk.users -= 1;
-        self.unlock(desk);
-    }
-
-    /// Lets go of the lock. Once the users and the last entry have gone, this also drops the
-    /// registrar and vacates the store.
-    #[inline]
-    pub(super) fn unlock(&self, mut desk: Locked) {
-        if desk.users == 0
-            && let Some(backend) = desk.close()
-        {
-            drop(desk);
-            self.signals.is_vacant.store(true, Release);
-            drop(backend);
-        }
+        let mut state = self.lock();
+        state.users -= 1;
+        state.unlock_or_close();
     }
 
     #[inline]
     pub(super) fn lock(&'static self) -> Locked {
-        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+        Locked { store: self, guard: Some(self.guard()), progress: Progress::default() }
+    }
+
+    #[inline]
+    fn guard(&'static self) -> MutexGuard<'static, CacheState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> StoreId {
+        self.id
     }
 
     pub(super) fn is_locked(&self) -> bool {
-        matches!(self.desk.try_lock(), Err(TryLockError::WouldBlock))
+        matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
     }
 
     /// `false` in a forked child, which must leave the store alone.
     #[inline]
     pub(super) fn is_ours(&self) -> bool {
-        is_generation(self.generation)
+        is_generation(self.id.generation)
     }
 
     #[inline]
@@ -204,8 +148,8 @@ impl Store {
     }
 
     #[inline]
-    pub(super) fn commons(&self) -> &'static Commons {
-        self.commons
+    pub(super) fn shared(&self) -> &'static Shared {
+        self.shared
     }
 
     #[inline]
@@ -234,34 +178,36 @@ impl Store {
     }
 
     #[inline]
-    pub(super) fn upheavals(&self) -> u64 {
-        self.signals.upheavals.load(SeqCst)
+    pub(super) fn epoch(&self) -> u64 {
+        self.signals.epoch.load(SeqCst)
     }
 
-    pub(super) fn note_frozen_entry(&self) {
-        self.signals.frozen_at.store(now().as_millis() as u64, Relaxed);
+    pub(super) fn note_endless_sampling(&self) {
+        self.signals.endless_sampling_at.store(now().as_millis() as u64, Relaxed);
     }
 
-    /// Whether the eviction for whose sake entries were frozen has stopped.
-    pub(super) fn is_thawing(&self) -> bool {
-        now() > Duration::from_millis(self.signals.frozen_at.load(Relaxed)) + FROST
+    /// Whether the eviction for whose sake entries were sampled endlessly has stopped.
+    pub(super) fn may_end_sampling(&self) -> bool {
+        now()
+            > Duration::from_millis(self.signals.endless_sampling_at.load(Relaxed))
+                + ENDLESS_SAMPLING_PAUSE
     }
 
     /// Whether there has been an event on everything since the last [`recover`](Self::recover).
-    pub(super) fn must_recover(&self, desk: &Desk) -> bool {
-        desk.recovered != self.upheavals()
+    pub(super) fn must_recover(&self, state: &CacheState) -> bool {
+        state.recovered_epoch != self.epoch()
     }
 
     /// Collects what an abandoned event has left behind. Each is followed by one on everything.
-    pub(super) fn recover(&self, desk: &mut Desk) {
-        let upheavals = self.upheavals();
-        if desk.recovered != upheavals && desk.collect_abandoned() {
-            desk.recovered = upheavals;
+    pub(super) fn recover(&self, state: &mut CacheState) {
+        let epoch = self.epoch();
+        if state.recovered_epoch != epoch && state.collect_abandoned() {
+            state.recovered_epoch = epoch;
         }
     }
 
-    pub(super) fn count_stray_hit(&self) {
-        self.signals.stray_hits.fetch_add(1, Relaxed);
+    pub(super) fn count_seatless_hit(&self) {
+        self.signals.seatless_hits.fetch_add(1, Relaxed);
     }
 
     #[inline]
@@ -272,8 +218,10 @@ impl Store {
     }
 
     pub(super) fn counters(&'static self) -> Counters {
-        let mut counters = self.lock().counters();
-        counters.hits = counters.hits.wrapping_add(self.signals.stray_hits.load(Relaxed));
+        let state = self.lock();
+        let (mut counters, seatless) = (state.counters, self.signals.seatless_hits.load(Relaxed));
+        counters.hits = counters.hits.wrapping_add(state.scanner.hits()).wrapping_add(seatless);
+        counters.note_peak();
         counters.invalidations = self.signals.invalidations.load(Relaxed);
         counters.registering =
             Duration::from_nanos(self.signals.nanoseconds_registering.load(Relaxed));
@@ -300,8 +248,8 @@ impl Store {
     #[inline(never)]
     fn retire_all(&self, range: AddrRange) {
         if range == AddrRange::ALL {
-            // Either a miss sees the count move, or the walk finds its placeholder.
-            self.signals.upheavals.fetch_add(1, SeqCst);
+            // Either a miss sees the count move, or the walk finds its pending entry.
+            self.signals.epoch.fetch_add(1, SeqCst);
             fence_after_rmw();
         }
         let retired = self.index.invalidate(range);
@@ -311,6 +259,67 @@ impl Store {
         if retired > 0 || range == AddrRange::ALL {
             self.bell().ring();
         }
+    }
+}
+
+/// A store's lock, and what the tasks have come to that were run on the way. The lock is never held
+/// while calling the allocator, a registrar, a monitor or the log.
+pub(super) struct Locked {
+    pub(super) store: &'static Store,
+    /// `None` only inside [`unlocked`](Self::unlocked).
+    guard: Option<MutexGuard<'static, CacheState>>,
+    pub(super) progress: Progress,
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) deregistered: usize,
+    /// The first failure. All are counted and logged, so most callers drop this.
+    pub(super) failure: Option<Error>,
+}
+
+impl Progress {
+    pub(super) fn result(self) -> Result<(), Error> {
+        self.failure.map_or(Ok(()), Err)
+    }
+}
+
+impl Locked {
+    /// Runs `work` with the lock let go.
+    #[inline]
+    pub(super) fn unlocked<T>(&mut self, work: impl FnOnce(&mut Progress) -> T) -> T {
+        self.guard = None;
+        let result = work(&mut self.progress);
+        self.guard = Some(self.store.guard());
+        result
+    }
+
+    /// Lets go of the lock. Once the users and the last entry have gone, this also drops the
+    /// registrar and vacates the store.
+    #[inline]
+    pub(super) fn unlock_or_close(mut self) -> Progress {
+        let registrar = self.close();
+        self.guard = None;
+        if registrar.is_some() {
+            self.store.signals.is_vacant.store(true, Release);
+        }
+        self.progress
+    }
+}
+
+impl Deref for Locked {
+    type Target = CacheState;
+
+    #[inline]
+    fn deref(&self) -> &CacheState {
+        self.guard.as_ref().expect("the lock is held")
+    }
+}
+
+impl DerefMut for Locked {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut CacheState {
+        self.guard.as_mut().expect("the lock is held")
     }
 }
 

@@ -4,25 +4,26 @@
 //! An entry's memory is reused, and readers find it without a lock. So what it says may be trusted
 //! only by a reader that holds the entry and has then seen it live.
 
-use super::state::{Life, State, Warmth};
+use super::state::{Life, Sampling, State};
 use crate::base::key::KeyCell;
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Blank;
-use crate::base::sync::{AtomicPtr, AtomicU32, AtomicUsize};
+use crate::base::sync::{AtomicU32, AtomicUsize};
+use crate::record::Record;
 use crate::terms::{Access, AccessSet};
 use monitor_core::AddrRange;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Which requests an entry serves, and how hits are to hold it. Only the warmth changes later.
+/// Which requests an entry serves, and how hits are to hold it. Only the sampling changes later.
 #[derive(Clone, Copy)]
-pub(crate) struct Offer {
+pub(crate) struct Coverage {
     pub(crate) range: AddrRange,
     /// The rights of the plain requests that it serves. That is none if it has a tag, say.
     pub(crate) plain: AccessSet,
-    pub(crate) warmth: Warmth,
+    pub(crate) sampling: Sampling,
     /// A hit must ask a monitor, or pass a real fence.
-    pub(crate) needs_care: bool,
+    pub(crate) needs_check: bool,
 }
 
 /// An entry that has never been used is in no table, so its state does not matter.
@@ -36,8 +37,8 @@ pub(crate) struct Entry {
     len: AtomicUsize,
     plain: AtomicU32,
     link: Link<Entry>,
-    /// The layer above keeps the rest of what it knows here, so that entries lie close together.
-    attachment: AtomicPtr<()>,
+    /// The rest lies elsewhere, so that entries lie close together.
+    record: Link<Record<Entry>>,
 }
 
 // `mrcache.h` compiles these two places into C programs.
@@ -96,29 +97,41 @@ impl Entry {
             && room().is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
-    /// Makes a free entry a placeholder, with the caller as its one counted holder.
+    /// Makes a free entry pending, with the caller as its one counted holder.
     #[inline]
-    pub(crate) fn begin(&self, offer: Offer) {
-        self.start.store(offer.range.start(), Relaxed);
-        self.len.store(offer.range.len(), Relaxed);
-        self.plain.store(offer.plain.bits(), Relaxed);
-        self.life.begin(offer.warmth, offer.needs_care);
+    pub(crate) fn begin(&self, coverage: Coverage) {
+        self.start.store(coverage.range.start(), Relaxed);
+        self.len.store(coverage.range.len(), Relaxed);
+        self.plain.store(coverage.plain.bits(), Relaxed);
+        self.life.begin(coverage.sampling, coverage.needs_check);
     }
 
-    /// Retires a live entry or spoils a placeholder, if it overlaps `range`. On `true` the entry
+    /// Retires a live entry or marks a pending one as raced, if it overlaps `range`. On `true` the entry
     /// has become queued, and the caller must hand it to a reclaimer.
     #[inline]
     pub(crate) fn retire(&self, range: AddrRange) -> bool {
         self.life.retire(|| self.range().overlaps(range))
     }
 
-    /// Null until something is attached, and from then on the same in every life.
+    /// All that a quick hit does not read. It is the same in every life.
     #[inline]
-    pub(crate) fn attachment(&self) -> *const () {
-        self.attachment.load(Relaxed)
+    pub(crate) fn record(&self) -> &'static Record<Self> {
+        #[expect(unsafe_code)]
+        // SAFETY: an entry gets its record as it leaves its pool for the first time.
+        unsafe {
+            self.record.load(Relaxed).unwrap_unchecked()
+        }
     }
 
-    pub(crate) fn attach(&self, attachment: *const ()) {
-        self.attachment.store(attachment.cast_mut(), Relaxed);
+    /// Gives an entry that comes from its pool a record, unless it has one from an earlier life.
+    #[inline]
+    pub(crate) fn ensure_record<E>(
+        &self,
+        make: impl FnOnce() -> Result<&'static Record<Self>, E>,
+    ) -> Result<(), E> {
+        if self.record.load(Relaxed).is_none() {
+            self.record.store(Some(make()?), Relaxed);
+        }
+        Ok(())
     }
 }

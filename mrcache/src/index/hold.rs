@@ -3,13 +3,13 @@
 //! A holder stores the entry in a slot of its own, passes a light barrier, and reads the entry's
 //! state. A reclaimer changes the state, passes a heavy barrier, and reads the slots. The two
 //! barriers act as a pair of fences, so at least one side sees the other: either the holder
-//! finds the entry retired or chilled and lets go, or the reclaimer finds it held and leaves it.
+//! finds the entry retired or sampled and lets go, or the reclaimer finds it held and leaves it.
 //! Releasing mirrors this: either the reclaimer sees the slot clear, or the releaser sees the
 //! entry parked and queues it again.
 #![expect(unsafe_code, reason = "a hold is a tagged pointer")]
 
 use super::entry::Entry;
-use super::state::Duty;
+use super::state::AfterRelease;
 use crate::base::barrier;
 use crate::base::pool::Blank;
 use crate::base::sync::{AtomicUsize, step};
@@ -33,6 +33,11 @@ impl Slot {
     /// Makes a new slot look taken for good.
     pub(super) fn stop(&self) {
         self.0.store(STOP, Relaxed);
+    }
+
+    /// Its word, for one who only compares that with an entry's address.
+    pub(super) fn word(&self) -> &AtomicUsize {
+        &self.0
     }
 
     /// The entry in the slot. That is only a hint, unless it follows a heavy barrier.
@@ -68,7 +73,7 @@ const CLEARED: usize = 2;
 const TAGS: usize = COUNTED | CLEARED;
 
 impl Hold {
-    /// Stands for a count that the caller has added, such as the one that a placeholder starts with.
+    /// Stands for a count that the caller has added, such as the one that a pending entry starts with.
     #[inline]
     pub(crate) fn counted(entry: &'static Entry) -> Self {
         Self::tagged(entry, COUNTED)
@@ -134,7 +139,7 @@ impl Hold {
 
     /// Lets go, and says what that leaves to do.
     #[inline]
-    pub(crate) fn release(self) -> Option<(&'static Entry, Duty)> {
+    pub(crate) fn release(self) -> Option<(&'static Entry, AfterRelease)> {
         let rest = self.release_quickly()?;
         let entry = rest.entry();
         if rest.is_counted() {

@@ -1,29 +1,29 @@
 //! The lock-free half of a cache: finding entries, holding them and retiring them.
 //! [`Index::invalidate`] is on the event path: it does not allocate, lock, wait or panic.
 //!
-//! **Miss against event.** A miss publishes a placeholder, fences, and registers. An event
-//! follows the change of pages, fences, and walks. So either the walk spoils the placeholder, or
+//! **Miss against event.** A miss publishes a pending entry, fences, and registers. An event
+//! follows the change of pages, fences, and walks. So either the walk finds the pending entry, or
 //! the registration pins the new pages.
 //!
 //! **Merge against event.** Some events come only *before* their pages go. No caller asks for
-//! such pages, but a merge could reach into them. So a merge publishes its placeholder, counts
+//! such pages, but a merge could reach into them. So a merge publishes its pending entry, counts
 //! itself, and then checks that the entries it takes in are live; and a walk repeats if the
-//! count moved. Either the merge finds its neighbour retired, or a walk finds the placeholder.
+//! count moved. Either the merge finds its neighbour retired, or a walk finds the pending entry.
 //! No new merge begins while a walk repeats, so it soon ends.
 
 mod entry;
 mod hold;
+mod scan;
 mod seat;
 mod seats;
 mod state;
-mod survey;
 mod table;
 
-pub(crate) use entry::{Entry, Offer};
+pub(crate) use entry::{Coverage, Entry};
 pub(crate) use hold::Hold;
+pub(crate) use scan::Scanner;
 pub(crate) use seat::OwnSeat;
-pub(crate) use state::{Duty, State, Warmth};
-pub(crate) use survey::{Sighting, Surveyor};
+pub(crate) use state::{AfterRelease, Sampling, State};
 pub(crate) use table::{Table, Writer};
 
 use crate::base::barrier;
@@ -113,12 +113,12 @@ impl Index {
         for _ in 0..2 {
             let entry = self.table.find(range.start(), serves)?;
             if let Some(seat) =
-                seat.filter(|seat| seat.seat().is_awake() && entry.state().is_warm())
+                seat.filter(|seat| seat.seat().is_awake() && !entry.state().is_sampled())
                 && let Some(hold) = seat.hold(entry)
             {
                 // Where `membarrier` is denied, the slot's light barrier was not enough.
                 step!("holder's fence", barrier::careful());
-                let is_open = |state: State| state.is_live() && state.is_warm();
+                let is_open = |state: State| state.is_live() && !state.is_sampled();
                 if step!("look at the seat", seat.seat().is_awake(), else true)
                     && step!("recheck", is_open(entry.state()) && serves(entry), else true)
                 {
@@ -136,7 +136,7 @@ impl Index {
         None
     }
 
-    /// Puts a placeholder in the table. It may be wider than its request by the ranges of
+    /// Puts a pending entry in the table. It may be wider than its request by the ranges of
     /// `merged`; if an event gets in the way of that, it stays out and this returns `false`.
     pub(crate) fn publish(
         &self,
@@ -152,7 +152,7 @@ impl Index {
         if is_merge {
             self.changes.merges.fetch_add(1, SeqCst);
         }
-        // The placeholder must be visible before the states are read and the pages pinned.
+        // The pending entry must be visible before the states are read and the pages pinned.
         step!("miss's fence", fence(SeqCst));
         let intact = merged
             .iter()
@@ -164,15 +164,14 @@ impl Index {
         Ok(intact)
     }
 
-    /// Whether a glance shows that [`invalidate`](Self::invalidate) has nothing to do. Never so
+    /// Whether a peek shows that [`invalidate`](Self::invalidate) has nothing to do. Never so
     /// for a long range. The caller is one of the table's `Readers`.
     #[inline]
     pub(crate) fn is_clear(&self, range: AddrRange) -> bool {
         let merges = self.changes.merges.load(Acquire);
         let is_clear = self.table.is_clear(range, |entry| entry.state().can_retire());
-        fence_after_rmw(); // The glance comes before the second reading, as a walk does.
-        is_clear
-            && step!("glance's recheck", self.changes.merges.load(Acquire) == merges, else true)
+        fence_after_rmw(); // The peek comes before the second reading, as a walk does.
+        is_clear && step!("peek's recheck", self.changes.merges.load(Acquire) == merges, else true)
     }
 
     /// Retires every entry that overlaps `range`, and returns how many. The caller is one of the
@@ -202,7 +201,7 @@ impl Index {
         retired
     }
 
-    /// Retires and queues a live entry, or spoils a placeholder, if it overlaps `range`.
+    /// Retires and queues a live entry, or spoils a pending entry, if it overlaps `range`.
     /// Returns whether it has queued it.
     #[inline(never)]
     pub(crate) fn retire(&self, entry: &'static Entry, range: AddrRange) -> bool {

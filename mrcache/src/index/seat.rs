@@ -27,7 +27,7 @@ const CROWDED: usize = 32;
 /// How many slots a hit tries before it gives up on the ring.
 const TRIES: usize = 64;
 
-/// The token of a seat whose slots the surveys pass over. It is no process's generation.
+/// The token of a seat whose slots the scans pass over. It is no process's generation.
 const ASLEEP: u64 = u64::MAX;
 
 pub(super) struct Ring {
@@ -63,11 +63,11 @@ pub(crate) struct Seat {
     ring: Link<Ring>,
     /// How many hits of this lap have found their slot taken.
     collisions: AtomicUsize,
-    /// What the latest survey read in `hits`, and how many in a row have read that.
-    surveyed_hits: AtomicU64,
-    idle_surveys: AtomicU32,
-    /// What the latest glance read in `hits`.
-    glanced_hits: AtomicU64,
+    /// What the latest scan read in `hits`, and how many in a row have read that.
+    scanned_hits: AtomicU64,
+    idle_scans: AtomicU32,
+    /// What the latest peek read in `hits`.
+    peeked_hits: AtomicU64,
 }
 
 impl Seat {
@@ -103,20 +103,20 @@ impl Seat {
         self.hits.load(Relaxed)
     }
 
-    /// Counts a survey, and returns how many in a row have found no new hit.
-    pub(super) fn idle_surveys(&self) -> u32 {
+    /// Counts a scan, and returns how many in a row have found no new hit.
+    pub(super) fn idle_scans(&self) -> u32 {
         let hits = self.hits();
-        let is_idle = hits == self.surveyed_hits.load(Relaxed);
-        let surveys = if is_idle { self.idle_surveys.load(Relaxed) + 1 } else { 0 };
-        self.surveyed_hits.store(hits, Relaxed);
-        self.idle_surveys.store(surveys, Relaxed);
-        surveys
+        let is_idle = hits == self.scanned_hits.load(Relaxed);
+        let scans = if is_idle { self.idle_scans.load(Relaxed) + 1 } else { 0 };
+        self.scanned_hits.store(hits, Relaxed);
+        self.idle_scans.store(scans, Relaxed);
+        scans
     }
 
-    /// Counts a glance, and returns whether there has been a hit since the last.
-    pub(super) fn is_worth_a_glance(&self) -> bool {
+    /// Counts a peek, and returns whether there has been a hit since the last.
+    pub(super) fn is_worth_a_peek(&self) -> bool {
         let hits = self.hits();
-        self.glanced_hits.swap(hits, Relaxed) != hits
+        self.peeked_hits.swap(hits, Relaxed) != hits
     }
 
     pub(super) fn put_to_sleep(&self) {
@@ -124,7 +124,7 @@ impl Seat {
     }
 
     pub(super) fn wake(&self, generation: u64) {
-        self.idle_surveys.store(0, Relaxed);
+        self.idle_scans.store(0, Relaxed);
         self.token.store(generation, Relaxed);
     }
 
@@ -216,7 +216,7 @@ impl OwnSeat {
 
     /// Whether the seat is asleep, or should have a longer ring.
     #[inline]
-    pub(crate) fn needs_tending(self) -> bool {
+    pub(crate) fn needs_upkeep(self) -> bool {
         !self.0.is_awake() || self.outgrown_ring().is_some()
     }
 

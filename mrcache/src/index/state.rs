@@ -2,29 +2,29 @@
 //! event path: nothing here allocates, locks, waits or panics.
 //!
 //! ```text
-//! Free -> Placeholder -> Live -> Queued <-> Parked -> Free
-//!             |           |        |
-//!             |           +--------+----------------> Free
-//!        (Spoiled) -> (Uncached) -> Free
+//! Free -> Pending -> Live -> Queued <-> Parked -> Free
+//!            |        |        |
+//!            |        +--------+----------------> Free
+//!         (Raced) -> (Uncached) -> Free
 //! ```
 //!
-//! A live entry is *warm* or *chilled*. Only a warm one may be held through a slot. A hit on a
-//! chilled one adds to its count of holders, and takes one off its chill in the same exchange. So
-//! the chill tells eviction which entries have been hit, at no cost to the hits on warm ones.
+//! A hit through a slot leaves no trace, so eviction *samples* an entry to learn whether it is in
+//! use. A sampled entry may not be held through a slot. A hit on it adds to its count of holders,
+//! and takes one off its samples in the same exchange. When none are left, hits use slots again.
 
-use crate::base::sync::{AtomicU64, CHILL, step};
+use crate::base::sync::{AtomicU64, SAMPLES, step};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 // The fields of the word, from the low bits up. Its low byte is zero exactly when the entry is
-// live, warm, and needs no care.
-const CHILL_LEFT: u64 = 0b1111;
+// live, is not sampled, and needs no check.
+const SAMPLES_LEFT: u64 = 0b1111;
 const PHASE: u64 = 0b111 << 4;
 /// A hit must ask a monitor, or pass a real fence. The quick paths do neither.
-const CARE: u64 = 1 << 7;
-/// The entry does not count against the limits, so its last counted release must be reported.
-const SPARED: u64 = 1 << 8;
-/// Hits leave the last of the chill, so that every hold of the entry is counted.
-const FROZEN: u64 = 1 << 9;
+const CHECK: u64 = 1 << 7;
+/// The entry is not charged, so its last counted release must be reported.
+const REPORTS: u64 = 1 << 8;
+/// Hits leave the last of the samples, so that every hold of the entry is counted.
+const ENDLESS: u64 = 1 << 9;
 const ONE_HOLDER: u64 = 1 << 10;
 const ONE_LIFE: u64 = 1 << 37;
 /// A count that reaches this stays there, and the entry is leaked.
@@ -33,9 +33,9 @@ const HOLDERS: u64 = ONE_LIFE - ONE_HOLDER;
 const LIVE: u64 = 0;
 const FREE: u64 = 1 << 4;
 /// In the table, and being registered.
-const PLACEHOLDER: u64 = 2 << 4;
-/// A placeholder that an event has hit.
-const SPOILED: u64 = 3 << 4;
+const PENDING: u64 = 2 << 4;
+/// A pending entry that an event has hit.
+const RACED: u64 = 3 << 4;
 /// Retired, and on its way to a reclaimer.
 const QUEUED: u64 = 4 << 4;
 /// Retired and on no list. Whoever releases it queues it again.
@@ -44,27 +44,26 @@ const PARKED: u64 = 5 << 4;
 const UNCACHED: u64 = 6 << 4;
 
 // `mrcache.h` compiles this test into C programs.
-const _: () = assert!(PHASE | CARE == 0xf0 && LIVE == 0 && CHILL <= CHILL_LEFT);
+const _: () = assert!(PHASE | CHECK == 0xf0 && LIVE == 0 && SAMPLES <= SAMPLES_LEFT);
 
-/// How hits are to hold a new entry.
+/// For how long a new entry is sampled.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Warmth {
-    /// Through slots.
-    Warm,
-    /// By count, until they have warmed it.
-    Chilled,
-    /// By count, until it is thawed.
-    Frozen,
+pub(crate) enum Sampling {
+    /// Hits hold it through slots from the start.
+    Off,
+    /// Its first few hits hold it by count.
+    Brief,
+    /// Every hit does, until [`Life::let_sampling_end`].
+    Endless,
 }
 
 /// What the releaser of a handle must do next.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[must_use]
-pub(crate) enum Duty {
+pub(crate) enum AfterRelease {
     /// The entry is retired and now queued: hand it to a reclaimer.
     Enqueue,
-    /// That was the last count on an entry that was spared because it was held: have it count
-    /// against the limits again.
+    /// That was the last count on an entry that was not charged because it was held: charge it again.
     Report,
     /// That was the last handle of an uncached registration: deregister it.
     Deregister,
@@ -90,13 +89,13 @@ impl State {
         self.phase() == LIVE
     }
 
-    pub(crate) fn is_placeholder(self) -> bool {
-        self.phase() == PLACEHOLDER
+    pub(crate) fn is_pending(self) -> bool {
+        self.phase() == PENDING
     }
 
     #[inline]
     pub(crate) fn can_retire(self) -> bool {
-        matches!(self.phase(), LIVE | PLACEHOLDER)
+        matches!(self.phase(), LIVE | PENDING)
     }
 
     pub(crate) fn is_retired(self) -> bool {
@@ -110,33 +109,33 @@ impl State {
     }
 
     /// Whether its last counted holder will report its release.
-    pub(crate) fn is_spared(self) -> bool {
-        self.0 & SPARED != 0
+    pub(crate) fn will_report(self) -> bool {
+        self.0 & REPORTS != 0
     }
 
     #[inline]
-    pub(crate) fn is_warm(self) -> bool {
-        self.0 & CHILL_LEFT == 0
+    pub(crate) fn is_sampled(self) -> bool {
+        self.0 & SAMPLES_LEFT != 0
     }
 
     #[inline]
-    pub(crate) fn is_frozen(self) -> bool {
-        self.0 & FROZEN != 0
+    pub(crate) fn is_sampled_endlessly(self) -> bool {
+        self.0 & ENDLESS != 0
     }
 
-    /// Whether it has been hit since it was last chilled, or has never been chilled.
+    /// Whether it has been hit since its sampling last began, or has never been sampled.
     #[inline]
     pub(crate) fn was_used(self) -> bool {
-        self.0 & CHILL_LEFT != CHILL
+        self.0 & SAMPLES_LEFT != SAMPLES
     }
 
     /// Whether the quick paths keep off the entry throughout this life.
     #[inline]
-    pub(crate) fn needs_care(self) -> bool {
-        self.0 & CARE != 0
+    pub(crate) fn needs_check(self) -> bool {
+        self.0 & CHECK != 0
     }
 
-    /// Whether it is live and warm, and needs no care.
+    /// Whether it is live, is not sampled, and needs no check.
     #[inline]
     pub(super) fn allows_quick_hit(self) -> bool {
         self.0 as u8 == 0
@@ -145,7 +144,7 @@ impl State {
     /// Whether the release of a slot has nothing more to do.
     #[inline]
     pub(super) fn allows_quick_release(self) -> bool {
-        self.0 & (PHASE | CARE) == LIVE
+        self.0 & (PHASE | CHECK) == LIVE
     }
 
     #[inline]
@@ -165,26 +164,26 @@ impl Life {
         State(self.0.load(Acquire))
     }
 
-    /// Makes a free entry a placeholder, with the caller as its one counted holder.
-    pub(super) fn begin(&self, warmth: Warmth, needs_care: bool) {
+    /// Makes a free entry pending, with the caller as its one counted holder.
+    pub(super) fn begin(&self, sampling: Sampling, needs_check: bool) {
         let life = (self.0.load(Relaxed) & !(ONE_LIFE - 1)).wrapping_add(ONE_LIFE);
-        let chill = match warmth {
-            Warmth::Warm => 0,
-            Warmth::Chilled => CHILL,
-            Warmth::Frozen => CHILL | FROZEN,
+        let samples = match sampling {
+            Sampling::Off => 0,
+            Sampling::Brief => SAMPLES,
+            Sampling::Endless => SAMPLES | ENDLESS,
         };
-        let care = if needs_care { CARE } else { 0 };
-        self.0.store(life | ONE_HOLDER | care | PLACEHOLDER | chill, Release);
+        let check = if needs_check { CHECK } else { 0 };
+        self.0.store(life | ONE_HOLDER | check | PENDING | samples, Release);
     }
 
-    /// Makes a placeholder live, unless an event has hit it. This publishes the key.
+    /// Makes a pending entry live, unless an event has hit it. This publishes the key.
     #[inline]
     pub(crate) fn go_live(&self) -> bool {
-        let is_intact = |state: State| step!("miss's recheck", state.is_placeholder(), else true);
+        let is_intact = |state: State| step!("miss's recheck", state.is_pending(), else true);
         self.update(|state| is_intact(state).then(|| state.with_phase(LIVE))).is_some()
     }
 
-    /// Keeps a placeholder, spoiled or not, for its one request.
+    /// Keeps a pending entry, raced or not, for its one request.
     pub(crate) fn go_uncached(&self) {
         self.update(|state| Some(state.with_phase(UNCACHED)));
     }
@@ -194,27 +193,29 @@ impl Life {
         self.0.store(self.read().with_phase(FREE), Release);
     }
 
-    /// Retires a live entry or spoils a placeholder, if it `is_affected`. On `true` the entry has
+    /// Retires a live entry or marks a pending one as raced, if it `is_affected`. On `true` the entry has
     /// become queued, and the caller must hand it to a reclaimer.
     #[inline]
     pub(super) fn retire(&self, is_affected: impl Fn() -> bool) -> bool {
         // The life number makes the exchange fail if the answer was about another life.
         let before = self.update(|state| match state.phase() {
             LIVE if is_affected() => Some(state.with_phase(QUEUED)),
-            PLACEHOLDER if is_affected() => Some(state.with_phase(SPOILED)),
+            PENDING if is_affected() => Some(state.with_phase(RACED)),
             _ => None,
         });
         before.is_some_and(State::is_live)
     }
 
-    /// Takes a counted hold if the entry is live, and warms it a little.
+    /// Takes a counted hold if the entry is live, and uses up one of its samples.
     #[inline]
     pub(super) fn hold_if_live(&self) -> bool {
-        let warming = |state: State| u64::from(state.0 & CHILL_LEFT > u64::from(state.is_frozen()));
-        self.update(|state| state.is_live().then(|| state.with_holder() - warming(state))).is_some()
+        let sample = |state: State| {
+            u64::from(state.0 & SAMPLES_LEFT > u64::from(state.is_sampled_endlessly()))
+        };
+        self.update(|state| state.is_live().then(|| state.with_holder() - sample(state))).is_some()
     }
 
-    /// Takes a counted hold if the entry is live or a placeholder. The caller has the cache's lock.
+    /// Takes a counted hold if the entry is live or pending. The caller has the cache's lock.
     pub(crate) fn hold_if_listed(&self) -> bool {
         self.update(|state| state.can_retire().then(|| state.with_holder())).is_some()
     }
@@ -226,43 +227,44 @@ impl Life {
 
     /// Gives up a counted hold.
     #[inline]
-    pub(super) fn release_count(&self) -> Option<Duty> {
+    pub(super) fn release_count(&self) -> Option<AfterRelease> {
         let is_last = |state: State| state.0 & HOLDERS == ONE_HOLDER;
         let before = self.update(|state| match state.phase() {
             _ if state.0 & HOLDERS == HOLDERS => None,
             _ if !is_last(state) => Some(state.0 - ONE_HOLDER),
             PARKED => Some(state.with_phase(QUEUED) - ONE_HOLDER),
-            _ => Some((state.0 & !SPARED) - ONE_HOLDER),
+            _ => Some((state.0 & !REPORTS) - ONE_HOLDER),
         });
         match before.filter(|before| is_last(*before))? {
-            before if before.phase() == PARKED => Some(Duty::Enqueue),
-            before if before.phase() == UNCACHED => Some(Duty::Deregister),
-            before => (before.is_live() && before.0 & SPARED != 0).then_some(Duty::Report),
+            before if before.phase() == PARKED => Some(AfterRelease::Enqueue),
+            before if before.phase() == UNCACHED => Some(AfterRelease::Deregister),
+            before => (before.is_live() && before.0 & REPORTS != 0).then_some(AfterRelease::Report),
         }
     }
 
     /// Follows the clearing of a slot. The entry may be in a later life by now; queueing that
     /// one only costs a reclaimer a look.
-    pub(super) fn queue_again(&self) -> Option<Duty> {
+    pub(super) fn queue_again(&self) -> Option<AfterRelease> {
         let unheld = |state: State| state.phase() == PARKED && !state.has_holders();
-        self.update(|state| unheld(state).then(|| state.with_phase(QUEUED))).map(|_| Duty::Enqueue)
+        self.update(|state| unheld(state).then(|| state.with_phase(QUEUED)))
+            .map(|_| AfterRelease::Enqueue)
     }
 
-    /// Asks for a [`Duty::Report`] from the last counted holder. Returns `false` if there is none.
-    pub(crate) fn spare(&self) -> bool {
-        self.update(|state| state.has_holders().then_some(state.0 | SPARED)).is_some()
+    /// Asks for a [`AfterRelease::Report`] from the last counted holder. Returns `false` if there is none.
+    pub(crate) fn ask_for_report(&self) -> bool {
+        self.update(|state| state.has_holders().then_some(state.0 | REPORTS)).is_some()
     }
 
-    /// Lets hits warm the entry.
+    /// Lets hits use up the samples of an entry that was sampled endlessly.
     #[inline]
-    pub(crate) fn thaw(&self) {
-        self.update(|state| state.is_frozen().then_some(state.0 & !FROZEN));
+    pub(crate) fn let_sampling_end(&self) {
+        self.update(|state| state.is_sampled_endlessly().then_some(state.0 & !ENDLESS));
     }
 
-    /// Chills the entry in full, and returns whether it was warm.
-    pub(super) fn chill(&self) -> bool {
-        let chilled = |state: State| state.was_used().then_some(state.0 & !CHILL_LEFT | CHILL);
-        self.update(chilled).is_some_and(State::is_warm)
+    /// Begins to sample the entry afresh, and returns whether slots could hold it until now.
+    pub(super) fn sample(&self) -> bool {
+        let sampled = |state: State| state.was_used().then_some(state.0 & !SAMPLES_LEFT | SAMPLES);
+        self.update(sampled).is_some_and(|before| !before.is_sampled())
     }
 
     /// Parks a queued entry that the caller has taken off its list. Returns whether it has counted
@@ -271,10 +273,10 @@ impl Life {
         State(self.0.fetch_add(PARKED - QUEUED, SeqCst)).has_holders()
     }
 
-    /// Takes for good a live entry that is chilled and has no counted holder.
+    /// Takes for good a live entry that is sampled and has no counted holder.
     pub(super) fn claim_live(&self) -> bool {
         self.claim(|state| {
-            state.is_live() && step!("look at the chill", !state.is_warm(), else true)
+            state.is_live() && step!("look at the samples", state.is_sampled(), else true)
         })
     }
 

@@ -21,7 +21,7 @@ pub(crate) fn note_device_registration() {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Shortage {
     /// Something that only its own registrations use.
-    Slots,
+    Registrations,
     /// Something that other caches' registrations use too.
     Memory,
     /// The window through which a NIC reaches a GPU's memory, its BAR1.
@@ -88,7 +88,7 @@ impl Failure {
         if self.is_exhaustion() {
             let limit = self.lock_limit(is_locked);
             let is_own = matches!(self.errno(), Some(libc::ENOSPC | libc::EDQUOT));
-            let shortage = if is_own { Shortage::Slots } else { Shortage::Memory };
+            let shortage = if is_own { Shortage::Registrations } else { Shortage::Memory };
             return limit.is_none_or(|it| request.range().len() <= it).then_some(shortage);
         }
         self.is_full_window(request).then_some(Shortage::DeviceWindow)
@@ -106,7 +106,7 @@ impl Failure {
             (ErrorKind::RegistrarFull, FULL_WINDOW)
         } else if let Some(cause) = is_fault.then(|| inspect(request)).flatten() {
             cause
-        } else if self.errno() == Some(libc::EFAULT) && request.origin().device().is_some() {
+        } else if self.errno() == Some(libc::EFAULT) && request.is_on_device() {
             (ErrorKind::RegistrarFailed, no_route(request.location().kind))
         } else {
             (ErrorKind::RegistrarFailed, "cannot be registered")

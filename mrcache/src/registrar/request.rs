@@ -80,6 +80,11 @@ impl Request {
         self.extras.dmabuf.is_none_or(|dmabuf| range == self.range || dmabuf.has(range))
     }
 
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.origin.device().is_some()
+    }
+
     pub(crate) fn origin(&self) -> &Origin {
         &self.origin
     }

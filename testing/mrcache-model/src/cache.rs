@@ -2,10 +2,9 @@
 
 use crate::AddrRange;
 use crate::base::barrier;
-use crate::index::{Entry, Hold, Index, Offer, Sighting, Warmth, Writer};
+use crate::index::{Coverage, Entry, Hold, Index, Sampling, Writer};
 use crate::readers::Readers;
 use crate::terms::{Access, AccessSet};
-use std::ptr;
 
 pub(crate) const ACCESS: Access = Access::LOCAL_READ;
 
@@ -17,21 +16,16 @@ pub(crate) fn pages(first: usize, count: usize) -> AddrRange {
     AddrRange::saturating(first << 12, count << 12)
 }
 
-pub(crate) fn placeholder(range: AddrRange) -> &'static Entry {
+pub(crate) fn pending(range: AddrRange) -> &'static Entry {
     let (entry, plain): (&Entry, _) = (leak(), AccessSet::served_by(ACCESS, false));
-    entry.attach(ptr::from_ref(leak::<Sighting>()).cast());
-    entry.begin(Offer {
+    entry.ensure_record(|| Ok::<_, ()>(leak())).unwrap();
+    entry.begin(Coverage {
         range,
         plain,
-        warmth: Warmth::Warm,
-        needs_care: !barrier::is_asymmetric(),
+        sampling: Sampling::Off,
+        needs_check: !barrier::is_asymmetric(),
     });
     entry
-}
-
-pub(crate) fn sighting(entry: &'static Entry) -> &'static Sighting {
-    // SAFETY: `placeholder` has attached one.
-    unsafe { &*entry.attachment().cast() }
 }
 
 #[derive(Default)]
@@ -43,7 +37,7 @@ pub(crate) struct Cache {
 impl Cache {
     /// A live entry that nobody holds.
     pub(crate) fn add(&self, writer: &mut Writer, range: AddrRange) -> &'static Entry {
-        let entry = placeholder(range);
+        let entry = pending(range);
         assert!(self.index.publish(writer, entry, [None; 2]).unwrap() && entry.life().go_live());
         assert!(Hold::counted(entry).release().is_none());
         entry

@@ -1,6 +1,6 @@
 //! Events against subscribers that leave, tables that change, misses and merges.
 
-use crate::cache::{Cache, leak, pages, placeholder};
+use crate::cache::{Cache, leak, pages, pending};
 use crate::chain::{Chain, Node};
 use crate::index::{Entry, Writer};
 use crate::readers::Readers;
@@ -38,7 +38,7 @@ fn an_event_reaches_an_entry_whose_neighbours_come_and_go() {
         let event = spawn(|| cache.event(pages(0, 1)));
         writer.remove(cache.index.table(), neighbour);
         writer.recycle(&cache.readers);
-        writer.insert(cache.index.table(), placeholder(pages(2, 2))).unwrap();
+        writer.insert(cache.index.table(), pending(pages(2, 2))).unwrap();
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
@@ -54,7 +54,7 @@ fn an_event_reaches_an_entry_while_leaves_and_their_ways_are_reused() {
         let event = spawn(|| cache.event(pages(1, 2)));
         [alone, other, neighbour].iter().for_each(|old| writer.remove(cache.index.table(), old));
         for page in [3, 4, 5] {
-            writer.insert(cache.index.table(), placeholder(pages(page, 1))).unwrap();
+            writer.insert(cache.index.table(), pending(pages(page, 1))).unwrap();
         }
         event.join().unwrap();
         assert!(target.state().is_retired());
@@ -68,7 +68,7 @@ fn an_event_reaches_an_entry_that_moves_into_a_leaf() {
         let (cache, mut writer) = (leak::<Cache>(), Writer::default());
         let target = cache.add(&mut writer, pages(0, 1));
         let event = spawn(|| cache.event(pages(0, 1)));
-        writer.insert(cache.index.table(), placeholder(pages(1, 1))).unwrap();
+        writer.insert(cache.index.table(), pending(pages(1, 1))).unwrap();
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
@@ -79,7 +79,7 @@ fn an_event_reaches_an_entry_that_moves_into_a_leaf() {
 fn a_miss_never_keeps_the_pages_from_before_an_event() {
     let model = || {
         let (cache, frame) = (leak::<Cache>(), leak::<AtomicU64>());
-        let entry = placeholder(pages(0, 1));
+        let entry = pending(pages(0, 1));
         let event = spawn(|| {
             frame.store(1, Relaxed);
             cache.event(pages(0, 1));
@@ -97,7 +97,7 @@ fn a_miss_never_keeps_the_pages_from_before_an_event() {
 fn a_merge_never_keeps_pages_that_an_event_has_announced() {
     let model = || {
         let (cache, mut writer) = (leak::<Cache>(), Writer::default());
-        let (old, merged) = (cache.add(&mut writer, pages(0, 2)), placeholder(pages(0, 4)));
+        let (old, merged) = (cache.add(&mut writer, pages(0, 2)), pending(pages(0, 4)));
         let event = spawn(|| cache.event(pages(0, 1)));
         if cache.index.publish(&mut writer, merged, [Some(old), None]).unwrap()
             && merged.life().go_live()
@@ -110,6 +110,6 @@ fn a_merge_never_keeps_pages_that_an_event_has_announced() {
     };
     check(
         model,
-        &["merge's recheck", "glance's recheck", "second walk", "miss's fence", "walker's fence"],
+        &["merge's recheck", "peek's recheck", "second walk", "miss's fence", "walker's fence"],
     );
 }

@@ -2,9 +2,9 @@
 
 use crate::base::barrier::HAS_MEMBARRIER;
 use crate::base::thread::NAME;
-use crate::cache::{ACCESS, Cache, leak, pages, placeholder, sighting};
+use crate::cache::{ACCESS, Cache, leak, pages, pending};
 use crate::check;
-use crate::index::{Duty, Entry, Hold, Surveyor, Writer};
+use crate::index::{AfterRelease, Entry, Hold, Scanner, Writer};
 use crate::sync::GENERATION;
 use loom::thread::{JoinHandle, spawn};
 use std::cell::Cell;
@@ -16,7 +16,7 @@ const SEATED: usize = 2;
 struct Scene {
     cache: &'static Cache,
     entry: &'static Entry,
-    surveyor: Surveyor,
+    scanner: Scanner,
 }
 
 /// A thread that makes requests. It counts the releases that have queued the entry again.
@@ -29,11 +29,11 @@ impl Scene {
     fn new() -> Self {
         let cache: &Cache = leak();
         let entry = cache.add(&mut Writer::default(), pages(0, 4));
-        let mut surveyor = Surveyor::new(cache.index.seats(), GENERATION, sighting);
+        let mut scanner = Scanner::new(cache.index.seats(), GENERATION);
         let own = NAME.with(|name| name.replace(SEATED));
-        assert!(surveyor.seat_this_thread().is_some());
+        assert!(scanner.seat_this_thread().is_some());
         NAME.with(|name| name.set(own));
-        Self { cache, entry, surveyor }
+        Self { cache, entry, scanner }
     }
 
     /// Runs `holder` on the seated thread, which then reads the key and lets go.
@@ -50,17 +50,17 @@ impl Scene {
 
     /// Takes the steps of the backlog on the queued entry, and returns whether it has claimed it.
     fn reclaim(&mut self) -> bool {
-        self.surveyor.chill(self.entry);
-        self.surveyor.settle([self.entry].into_iter());
-        let mut is_claimed = self.surveyor.claim_queued(self.entry);
+        self.scanner.sample(self.entry);
+        self.scanner.settle([self.entry].into_iter());
+        let mut is_claimed = self.scanner.claim_queued(self.entry);
         if !is_claimed {
-            self.surveyor.park(&mut [Some(self.entry)], |_| is_claimed = true);
+            self.scanner.park(&mut [Some(self.entry)], |_| is_claimed = true);
         }
         is_claimed.then(|| self.deregister()).is_some()
     }
 
     fn evict(&mut self) {
-        if self.surveyor.claim_live(self.entry) {
+        if self.scanner.claim_live(self.entry) {
             self.deregister();
         }
     }
@@ -69,11 +69,11 @@ impl Scene {
         self.entry.key().0.set(u64::MAX);
     }
 
-    /// Makes a survey for the sake of some other entry.
-    fn survey(&mut self) {
-        let other = placeholder(pages(4, 1));
+    /// Makes a scan for the sake of some other entry.
+    fn scan(&mut self) {
+        let other = pending(pages(4, 1));
         assert!(other.life().go_live() && Hold::counted(other).release().is_none());
-        assert!(self.surveyor.claim_live(other));
+        assert!(self.scanner.claim_live(other));
     }
 
     /// Retires the entry. Either that reclaims it, or the user's release queues it again.
@@ -100,7 +100,7 @@ impl User {
     }
 
     fn release(&self, hold: Hold) {
-        let is_queued = hold.release().is_some_and(|(_, duty)| duty == Duty::Enqueue);
+        let is_queued = hold.release().is_some_and(|(_, next)| next == AfterRelease::Enqueue);
         self.requeued.set(self.requeued.get() + usize::from(is_queued));
     }
 
@@ -124,7 +124,7 @@ fn a_quick_hit_keeps_its_entry_from_the_reclaimer() {
         "releaser's barrier",
         "reclaimer's barrier",
         "quick recheck",
-        "doubt",
+        "note of the scan",
         "look at the phase",
     ];
     check(|| against_the_reclaimer(User::quick_hit), &steps);
@@ -178,7 +178,7 @@ fn a_handle_may_be_released_by_a_thread_that_has_no_seat() {
 }
 
 #[test]
-fn eviction_takes_no_entry_that_a_hit_has_warmed_again() {
+fn eviction_takes_no_entry_that_a_hit_has_put_in_a_slot_again() {
     let model = || {
         let mut scene = Scene::new();
         let user = scene.spawn(|user| {
@@ -188,21 +188,24 @@ fn eviction_takes_no_entry_that_a_hit_has_warmed_again() {
         scene.evict();
         user.join().unwrap();
     };
-    check(model, &["look at the chill", "look at the count", "recheck", "reclaimer's barrier"]);
+    check(model, &["look at the samples", "look at the count", "recheck", "reclaimer's barrier"]);
 }
 
-/// The second survey puts the seat to sleep, and the one for the eviction passes over it.
+/// The second scan puts the seat to sleep, and the one for the eviction passes over it.
 fn against_sleep(holder: fn(&User) -> Option<Hold>) {
     let mut scene = Scene::new();
-    scene.survey();
+    scene.scan();
     let user = scene.spawn(holder);
-    scene.survey();
+    scene.scan();
     scene.evict();
     user.join().unwrap();
 }
 
 #[test]
 fn nothing_stays_unseen_in_a_seat_that_falls_asleep() {
-    check(|| against_sleep(User::quick_hit), &["quick look at the seat", "sleeper's note"]);
+    check(
+        || against_sleep(User::quick_hit),
+        &["quick look at the seat", "note on a sleeping seat"],
+    );
     check(|| against_sleep(User::hit), &["look at the seat"]);
 }

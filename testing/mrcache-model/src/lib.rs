@@ -40,7 +40,7 @@ use range::AddrRange;
 use readers::{Grace, Readers, Reading};
 use std::cell::Cell;
 use std::sync::RwLock;
-use surroundings::sync;
+use surroundings::{record, sync};
 
 mod base {
     pub(crate) use crate::surroundings::{barrier, key, pool, sync, thread};

@@ -25,8 +25,8 @@ pub(crate) mod sync {
     pub(crate) const SEAT_BITS: u32 = 0;
     pub(crate) const PROBES: usize = 1;
     pub(crate) const FIRST_RING: usize = 2;
-    pub(crate) const IDLE_SURVEYS: u32 = 2;
-    pub(crate) const CHILL: u64 = 1;
+    pub(crate) const IDLE_SCANS: u32 = 2;
+    pub(crate) const SAMPLES: u64 = 1;
     pub(crate) const GENERATION: u64 = 1;
 
     pub(crate) fn is_generation_at_rest(generation: u64) -> bool {
@@ -124,4 +124,26 @@ pub(crate) mod pool {
             self.0.push_back(item);
         }
     }
+}
+
+pub(crate) mod record {
+    use super::sync::AtomicUsize;
+    use std::cell::Cell;
+    use std::marker::PhantomData;
+
+    #[derive(Default)]
+    pub(crate) struct Seen {
+        pub(crate) unsure_in: Cell<u64>,
+        pub(crate) asleep_since: Cell<u64>,
+        pub(crate) slot: Cell<Option<&'static AtomicUsize>>,
+    }
+
+    #[derive(Default)]
+    pub(crate) struct Record<E> {
+        pub(crate) seen: Seen,
+        entry: PhantomData<E>,
+    }
+
+    // SAFETY: loom runs one thread at a time.
+    unsafe impl<E> Sync for Record<E> {}
 }

@@ -4,12 +4,12 @@
 //! reaches farthest serves every request that any of them can, if their rights agree. So that one
 //! is the hint, even among small buffers that share pages.
 //!
-//! Most slots of a branch have just one or two such entries, as where one buffer ends and the next
-//! begins. A hit picks between two without a jump. Only a slot with more has a *fan*, which has a
+//! Most buckets of a branch have just one or two such entries, as where one buffer ends and the next
+//! begins. A hit picks between two without a jump. Only a bucket with more has a *fan*, which has a
 //! hint for each granule.
 
 use super::span::Span;
-use super::word::{Slot, Tag, Target, Word};
+use super::word::{Bucket, Tag, Target, Word};
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::{Blank, Pool};
@@ -19,18 +19,18 @@ use std::array;
 use std::hint::select_unpredictable;
 use std::sync::atomic::Ordering::Relaxed;
 
-const SLOTS: usize = 1 << BRANCH_BITS;
+const BUCKETS: usize = 1 << BRANCH_BITS;
 const GRANULES: usize = 1 << LEAF_BITS;
-const SLOT_BITS: u32 = GRANULE_BITS + LEAF_BITS;
-const _: () = assert!(SLOT_BITS <= u16::BITS);
+const BUCKET_BITS: u32 = GRANULE_BITS + LEAF_BITS;
+const _: () = assert!(BUCKET_BITS <= u16::BITS);
 
 /// The hints of one branch.
 #[repr(C)]
 pub(super) struct Hints {
-    /// For each slot, the hint below its split and the hint from there on.
-    pairs: [[Slot; 2]; SLOTS],
-    /// For each slot, an offset into its bytes.
-    splits: [AtomicU16; SLOTS],
+    /// For each bucket, the hint below its split and the hint from there on.
+    pairs: [[Bucket; 2]; BUCKETS],
+    /// For each bucket, an offset into its bytes.
+    splits: [AtomicU16; BUCKETS],
 }
 
 impl Default for Hints {
@@ -43,34 +43,35 @@ impl Hints {
     /// An entry, a fan, or the empty word.
     #[inline(always)]
     pub(super) fn at(&self, addr: usize) -> Word {
-        let (slot, offset) = ((addr >> SLOT_BITS) % SLOTS, (addr % (1 << SLOT_BITS)) as u16);
-        let ([below, above], split) = (&self.pairs[slot], self.splits[slot].load(Relaxed));
+        let (bucket, offset) =
+            ((addr >> BUCKET_BITS) % BUCKETS, (addr % (1 << BUCKET_BITS)) as u16);
+        let ([below, above], split) = (&self.pairs[bucket], self.splits[bucket].load(Relaxed));
         select_unpredictable(offset < split, below.get(), above.get())
     }
 
-    /// Makes one entry, or the empty word, the hint for the whole slot in which `granule` lies.
+    /// Makes one entry, or the empty word, the hint for the whole bucket in which `granule` lies.
     #[inline]
     pub(super) fn set_whole(&self, granule: usize, word: Word, fans: &mut Pool<Fan>) {
         self.set_pair(granule, [word; 2], 0, fans);
     }
 
-    /// As [`set_whole`](Self::set_whole), for a slot that has one hint or none, and so a split of 0.
+    /// As [`set_whole`](Self::set_whole), for a bucket that has one hint or none, and so a split of 0.
     #[inline(always)]
     pub(super) fn replace_whole(&self, granule: usize, word: Word) {
-        self.pairs[(granule >> LEAF_BITS) % SLOTS][1].set(word);
+        self.pairs[(granule >> LEAF_BITS) % BUCKETS][1].set(word);
     }
 
-    /// Makes `best` the hints of its slot. Without memory for a fan, some of them are left out.
+    /// Makes `best` the hints of its bucket. Without memory for a fan, some of them are left out.
     pub(super) fn set(&self, best: &Best, fans: &mut Pool<Fan>) {
         let mut filled = (0..).zip(best.words).filter(|(_, word)| *word != Word::EMPTY);
         let first = filled.next().map_or(Word::EMPTY, |(_, word)| word);
         let (split, second) = filled.find(|(_, word)| *word != first).unwrap_or((0, first));
         let has_more = filled.any(|(_, word)| word != second);
-        let pair = &self.pairs[(best.base >> LEAF_BITS) % SLOTS];
+        let pair = &self.pairs[(best.base >> LEAF_BITS) % BUCKETS];
         match has_more.then(|| pair[0].get().to::<Fan>().or_else(|| fans.take().ok())).flatten() {
             Some(fan) => {
-                fan.hints.iter().zip(best.words).for_each(|(slot, word)| slot.set(word));
-                pair.iter().for_each(|slot| slot.set(Word::of(fan)));
+                fan.hints.iter().zip(best.words).for_each(|(bucket, word)| bucket.set(word));
+                pair.iter().for_each(|bucket| bucket.set(Word::of(fan)));
             }
             None => self.set_pair(best.base, [first, second], split << GRANULE_BITS, fans),
         }
@@ -78,25 +79,25 @@ impl Hints {
 
     #[inline]
     fn set_pair(&self, granule: usize, words: [Word; 2], split: u16, fans: &mut Pool<Fan>) {
-        let slot = (granule >> LEAF_BITS) % SLOTS;
-        if let Some(fan) = self.pairs[slot][0].get().to() {
+        let bucket = (granule >> LEAF_BITS) % BUCKETS;
+        if let Some(fan) = self.pairs[bucket][0].get().to() {
             fans.give(fan);
         }
-        self.pairs[slot].iter().zip(words).for_each(|(slot, word)| slot.set(word));
-        self.splits[slot].store(split, Relaxed);
+        self.pairs[bucket].iter().zip(words).for_each(|(bucket, word)| bucket.set(word));
+        self.splits[bucket].store(split, Relaxed);
     }
 }
 
-/// For each granule of one slot, the entry that reaches farthest of those considered so far.
+/// For each granule of one bucket, the entry that reaches farthest of those considered so far.
 pub(super) struct Best {
-    /// The slot's first granule.
+    /// The bucket's first granule.
     base: usize,
     words: [Word; GRANULES],
     ends: [usize; GRANULES],
 }
 
 impl Best {
-    /// No entries yet, for the slot in which `granule` lies.
+    /// No entries yet, for the bucket in which `granule` lies.
     pub(super) fn new(granule: usize) -> Self {
         Self { base: granule - granule % GRANULES, words: [Word::EMPTY; _], ends: [0; _] }
     }
@@ -117,7 +118,7 @@ impl Best {
 
 #[repr(C, align(32))]
 pub(super) struct Fan {
-    hints: [Slot; GRANULES],
+    hints: [Bucket; GRANULES],
     spare: Link<Self>,
 }
 
@@ -130,7 +131,7 @@ impl Fan {
 
 impl Default for Fan {
     fn default() -> Self {
-        Self { hints: array::from_fn(|_| Slot::default()), spare: Link::default() }
+        Self { hints: array::from_fn(|_| Bucket::default()), spare: Link::default() }
     }
 }
 

@@ -1,11 +1,11 @@
-//! The entries that share a branch's slot. Used on the event path: nothing here
+//! The entries that share a branch's bucket. Used on the event path: nothing here
 //! allocates, locks, waits or panics.
 //!
 //! Each takes one *way*, however many pages it has there, so adding it, finding it and removing
 //! it are a few steps. When the ways run out, the other entries share a last one.
 
 use super::span::Span;
-use super::word::{Slot, Tag, Target, Word};
+use super::word::{Bucket, Tag, Target, Word};
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Blank;
@@ -19,7 +19,7 @@ const SHARED: usize = COUNT;
 
 #[repr(C, align(32))]
 pub(super) struct Leaf {
-    ways: [Slot; COUNT + 1],
+    ways: [Bucket; COUNT + 1],
     /// A bit for each way that is not empty.
     used: AtomicU32,
     /// For each way, a bit for each granule of its entries, and perhaps for more.
@@ -32,7 +32,7 @@ impl Default for Leaf {
         Self {
             used: 0.into(),
             granules: array::from_fn(|_| 0.into()),
-            ways: array::from_fn(|_| Slot::default()),
+            ways: array::from_fn(|_| Bucket::default()),
             spare: Link::default(),
         }
     }
@@ -57,7 +57,7 @@ impl Linked for Leaf {
 impl Leaf {
     /// The ways that may have an entry in `span`, which lies within the leaf.
     #[inline]
-    pub(super) fn ways_in(&self, span: Span) -> impl Iterator<Item = (usize, &Slot)> {
+    pub(super) fn ways_in(&self, span: Span) -> impl Iterator<Item = (usize, &Bucket)> {
         let (mut rest, granules) = (self.used.load(Acquire), bits_of(span));
         let used = iter::from_fn(move || {
             let way = (rest != 0).then(|| SHARED.min(rest.trailing_zeros() as usize));
@@ -74,7 +74,7 @@ impl Leaf {
 
     /// Picks the way for an entry that the writer then adds to its chain.
     #[inline]
-    pub(super) fn open_way(&self, span: Span) -> &Slot {
+    pub(super) fn open_way(&self, span: Span) -> &Bucket {
         let (used, granules) = (self.used.load(Relaxed), bits_of(span));
         let way = SHARED.min(used.trailing_ones() as usize);
         let others = if used & 1 << way == 0 { 0 } else { self.granules[way].load(Relaxed) };

@@ -1,10 +1,10 @@
 //! A radix table from addresses to entries. Reading takes no lock, and [`Table::walk`] is on the
 //! event path: it does not allocate, wait or panic.
 //!
-//! An entry is put in every slot that its range fills, at the highest level that fits, so a huge
-//! entry takes few slots. At its ends it takes a branch's slot too, if that is empty, and
+//! An entry is put in every bucket that its range fills, at the highest level that fits, so a huge
+//! entry takes few buckets. At its ends it takes a branch's bucket too, if that is empty, and
 //! otherwise shares it through a leaf. Addresses wrap around the root. None of that does harm,
-//! because every reader compares ranges. A slot holds a chain: joints that each carry an entry,
+//! because every reader compares ranges. A bucket holds a chain: joints that each carry an entry,
 //! and then a last word that is an entry, a branch or a leaf.
 //!
 //! One writer at a time changes the table, each time by a single store. A joint that it takes out
@@ -85,10 +85,10 @@ impl Table {
 
     #[inline(always)]
     fn walk_span(&self, span: Span, mut visit: impl FnMut(&'static Entry)) {
-        for (slot, part) in self.root.parts(span) {
-            let Some(branch) = slot.get().follow(&mut visit).to::<Branch>() else { continue };
-            for (slot, part) in branch.node().parts(part) {
-                let Some(leaf) = slot.get().follow(&mut visit).to::<Leaf>() else { continue };
+        for (bucket, part) in self.root.parts(span) {
+            let Some(branch) = bucket.get().follow(&mut visit).to::<Branch>() else { continue };
+            for (bucket, part) in branch.node().parts(part) {
+                let Some(leaf) = bucket.get().follow(&mut visit).to::<Leaf>() else { continue };
                 for (_, way) in leaf.ways_in(part) {
                     way.get().follow(&mut visit);
                 }
@@ -96,7 +96,7 @@ impl Table {
         }
     }
 
-    /// Whether a look at a slot or two shows that a walk would meet no entry that `matters`.
+    /// Whether a look at a bucket or two shows that a walk would meet no entry that `matters`.
     #[inline(always)]
     pub(crate) fn is_clear(&self, range: AddrRange, matters: impl Fn(&Entry) -> bool) -> bool {
         if range.is_empty() {

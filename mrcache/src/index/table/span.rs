@@ -3,7 +3,7 @@
 use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS};
 use monitor_core::AddrRange;
 
-/// Addresses this far apart share their slots.
+/// Addresses this far apart share their buckets.
 const REACH: usize = 1 << (ROOT_BITS + BRANCH_BITS + LEAF_BITS + GRANULE_BITS);
 
 /// A run of granules, both ends included.
@@ -17,7 +17,7 @@ impl Span {
     /// All the granules of whichever leaf it is applied to.
     pub(super) const WHOLE: Self = Self { first: 0, last: usize::MAX };
 
-    /// `range` is not empty. One that could meet a slot of the root twice is in every slot once.
+    /// `range` is not empty. One that could meet a bucket of the root twice is in every bucket once.
     #[inline]
     pub(super) fn of(range: AddrRange) -> Self {
         let (start, end) = if range.len() <= REACH - (REACH >> ROOT_BITS) {

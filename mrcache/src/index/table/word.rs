@@ -70,9 +70,9 @@ impl Word {
 
 /// A place for a word.
 #[derive(Default)]
-pub(super) struct Slot(AtomicUsize);
+pub(super) struct Bucket(AtomicUsize);
 
-impl Slot {
+impl Bucket {
     #[inline(always)]
     pub(super) fn get(&self) -> Word {
         Word(self.0.load(Acquire))
@@ -86,11 +86,11 @@ impl Slot {
     /// The place of the last word of the chain that starts here. Only for the writer.
     #[inline]
     pub(super) fn end(&self) -> &Self {
-        let mut slot = self;
-        while let Some(joint) = slot.get().to::<Joint>() {
-            slot = &joint.rest;
+        let mut bucket = self;
+        while let Some(joint) = bucket.get().to::<Joint>() {
+            bucket = &joint.rest;
         }
-        slot
+        bucket
     }
 }
 
@@ -98,17 +98,17 @@ impl Slot {
 #[derive(Default)]
 #[repr(align(32))]
 pub(super) struct Joint {
-    entry: Slot,
-    rest: Slot,
+    entry: Bucket,
+    rest: Bucket,
     spare: Link<Joint>,
 }
 
 impl Joint {
-    pub(super) fn entry(&self) -> &Slot {
+    pub(super) fn entry(&self) -> &Bucket {
         &self.entry
     }
 
-    pub(super) fn rest(&self) -> &Slot {
+    pub(super) fn rest(&self) -> &Bucket {
         &self.rest
     }
 }

@@ -5,7 +5,7 @@ use super::hints::{Best, Fan};
 use super::leaf::Leaf;
 use super::node::Branch;
 use super::span::Span;
-use super::word::{Joint, Slot, Word};
+use super::word::{Bucket, Joint, Word};
 use crate::base::list::List;
 use crate::base::pool::Pool;
 use crate::base::sync::step;
@@ -32,25 +32,25 @@ impl Writer {
     #[inline]
     fn insert_parts(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
         let (root, word, joints) = (&table.root, Word::of(entry), &mut self.joints);
-        for (slot, part) in root.parts(Span::of(entry.range())) {
+        for (bucket, part) in root.parts(Span::of(entry.range())) {
             if root.is_filled_by(part) {
-                root.change(slot, || joints.chain(slot, word))?;
+                root.change(bucket, || joints.chain(bucket, word))?;
                 continue;
             }
-            let branch = match slot.end().get().to::<Branch>() {
+            let branch = match bucket.end().get().to::<Branch>() {
                 Some(branch) => branch,
-                None => root.change(slot, || joints.add_branch(slot, &mut self.branches))?,
+                None => root.change(bucket, || joints.add_branch(bucket, &mut self.branches))?,
             };
-            for (slot, part) in branch.node().parts(part) {
-                if slot.get() == Word::EMPTY {
-                    branch.set_alone(slot, part.first, word);
+            for (bucket, part) in branch.node().parts(part) {
+                if bucket.get() == Word::EMPTY {
+                    branch.set_alone(bucket, part.first, word);
                     continue;
                 } else if branch.node().is_filled_by(part) {
-                    branch.node().change(slot, || joints.chain(slot, word))?;
+                    branch.node().change(bucket, || joints.chain(bucket, word))?;
                 } else {
-                    joints.chain(leaf_in(slot, &mut self.leaves)?.open_way(part), word)?;
+                    joints.chain(leaf_in(bucket, &mut self.leaves)?.open_way(part), word)?;
                 }
-                renew_hints(branch, slot, part, &mut self.fans);
+                renew_hints(branch, bucket, part, &mut self.fans);
             }
         }
         Ok(())
@@ -59,26 +59,26 @@ impl Writer {
     /// Takes out as much of an entry as is in the table, and what that leaves empty.
     pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
         let (root, word, joints) = (&table.root, Word::of(entry), &mut self.joints);
-        for (slot, part) in root.parts(Span::of(entry.range())) {
+        for (bucket, part) in root.parts(Span::of(entry.range())) {
             if root.is_filled_by(part) {
-                root.change(slot, || joints.unchain(slot, word));
+                root.change(bucket, || joints.unchain(bucket, word));
                 continue;
             }
-            let Some(branch) = slot.end().get().to::<Branch>() else { continue };
-            for (slot, part) in branch.node().parts(part) {
-                if slot.get() == word {
-                    branch.set_alone(slot, part.first, Word::EMPTY);
+            let Some(branch) = bucket.end().get().to::<Branch>() else { continue };
+            for (bucket, part) in branch.node().parts(part) {
+                if bucket.get() == word {
+                    branch.set_alone(bucket, part.first, Word::EMPTY);
                     continue;
                 }
-                branch.node().change(slot, || {
-                    if !joints.unchain(slot, word) {
-                        joints.remove_from_leaf(slot, part, word, &mut self.leaves);
+                branch.node().change(bucket, || {
+                    if !joints.unchain(bucket, word) {
+                        joints.remove_from_leaf(bucket, part, word, &mut self.leaves);
                     }
                 });
-                renew_hints(branch, slot, part, &mut self.fans);
+                renew_hints(branch, bucket, part, &mut self.fans);
             }
             if branch.node().is_empty() {
-                root.change(slot, || joints.unchain(slot, Word::of(branch)));
+                root.change(bucket, || joints.unchain(bucket, Word::of(branch)));
                 self.branches.give(branch);
             }
         }
@@ -93,10 +93,10 @@ impl Writer {
     }
 }
 
-/// Follows a change to the `part` of an entry that lies in one slot of a branch.
+/// Follows a change to the `part` of an entry that lies in one bucket of a branch.
 #[inline(never)]
-fn renew_hints(branch: &Branch, slot: &Slot, part: Span, fans: &mut Pool<Fan>) {
-    match slot.get() {
+fn renew_hints(branch: &Branch, bucket: &Bucket, part: Span, fans: &mut Pool<Fan>) {
+    match bucket.get() {
         word if word == Word::EMPTY || word.to::<Entry>().is_some() => {
             branch.hints().set_whole(part.first, word, fans);
         }
@@ -120,8 +120,8 @@ fn best_of(chain: Word, part: Span) -> Best {
 }
 
 /// The leaf at the end of a chain that is not empty. A new one takes in the entry that was there.
-fn leaf_in(slot: &Slot, pool: &mut Pool<Leaf>) -> io::Result<&'static Leaf> {
-    let end = slot.end();
+fn leaf_in(bucket: &Bucket, pool: &mut Pool<Leaf>) -> io::Result<&'static Leaf> {
+    let end = bucket.end();
     if let Some(leaf) = end.get().to::<Leaf>() {
         return Ok(leaf);
     }
@@ -144,16 +144,20 @@ struct Joints {
 impl Joints {
     /// Puts an entry at the start of a chain.
     #[inline]
-    fn chain(&mut self, slot: &Slot, entry: Word) -> io::Result<()> {
-        let rest = slot.get();
-        slot.set(if rest == Word::EMPTY { entry } else { self.joint(entry, rest)? });
+    fn chain(&mut self, bucket: &Bucket, entry: Word) -> io::Result<()> {
+        let rest = bucket.get();
+        bucket.set(if rest == Word::EMPTY { entry } else { self.joint(entry, rest)? });
         Ok(())
     }
 
     /// Puts a new branch at the end of a chain that has none.
     #[inline]
-    fn add_branch(&mut self, slot: &Slot, pool: &mut Pool<Branch>) -> io::Result<&'static Branch> {
-        let (end, branch) = (slot.end(), pool.take()?);
+    fn add_branch(
+        &mut self,
+        bucket: &Bucket,
+        pool: &mut Pool<Branch>,
+    ) -> io::Result<&'static Branch> {
+        let (end, branch) = (bucket.end(), pool.take()?);
         end.set(match end.get() {
             Word::EMPTY => Word::of(branch),
             last => self.joint(last, Word::of(branch)).inspect_err(|_| pool.give(branch))?,
@@ -162,13 +166,19 @@ impl Joints {
     }
 
     #[inline(never)]
-    fn remove_from_leaf(&mut self, slot: &Slot, part: Span, entry: Word, pool: &mut Pool<Leaf>) {
-        let Some(leaf) = slot.end().get().to::<Leaf>() else { return };
+    fn remove_from_leaf(
+        &mut self,
+        bucket: &Bucket,
+        part: Span,
+        entry: Word,
+        pool: &mut Pool<Leaf>,
+    ) {
+        let Some(leaf) = bucket.end().get().to::<Leaf>() else { return };
         if let Some((way, _)) = leaf.ways_in(part).find(|(_, way)| self.unchain(way, entry)) {
             leaf.close_way(way);
         }
         if step!("leaf's emptiness", leaf.is_empty(), else true) {
-            self.unchain(slot, Word::of(leaf));
+            self.unchain(bucket, Word::of(leaf));
             pool.give(leaf);
         }
     }
@@ -183,24 +193,24 @@ impl Joints {
 
     /// Takes an entry or a child out of a chain, and returns whether it was there.
     #[inline]
-    fn unchain(&mut self, slot: &Slot, word: Word) -> bool {
-        let is_alone = slot.get() == word;
+    fn unchain(&mut self, bucket: &Bucket, word: Word) -> bool {
+        let is_alone = bucket.get() == word;
         if is_alone {
-            slot.set(Word::EMPTY);
+            bucket.set(Word::EMPTY);
         }
-        is_alone || self.take_out(slot, word)
+        is_alone || self.take_out(bucket, word)
     }
 
     #[inline]
-    fn take_out(&mut self, mut slot: &Slot, word: Word) -> bool {
-        while let Some(joint) = slot.get().to::<Joint>() {
+    fn take_out(&mut self, mut bucket: &Bucket, word: Word) -> bool {
+        while let Some(joint) = bucket.get().to::<Joint>() {
             let (entry, rest) = (joint.entry().get(), joint.rest().get());
             if entry == word || rest == word {
-                slot.set(if entry == word { rest } else { entry });
+                bucket.set(if entry == word { rest } else { entry });
                 self.recent.push_back(joint);
                 return true;
             }
-            slot = joint.rest();
+            bucket = joint.rest();
         }
         false
     }

@@ -1,37 +1,16 @@
 //! Queues threaded through their entries, so that nothing can overflow or fail to allocate. An
 //! entry is in at most one, and can leave it from the middle.
 
-use super::part::Part;
 use crate::index::Entry;
-use std::cell::Cell;
+use crate::record::QueueName;
 use std::iter;
 
-/// Tells apart the queues that an entry could be in.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Name {
-    Probation,
-    Main,
-    Demoted,
-    Watched,
-    Doomed,
-    Untold,
-    Claimed,
-    Busy,
-}
-
-#[derive(Default)]
-pub(super) struct Links {
-    queue: Cell<Option<Name>>,
-    before: Cell<Option<&'static Entry>>,
-    after: Cell<Option<&'static Entry>>,
-}
-
 pub(super) fn is_in_a_queue(entry: &Entry) -> bool {
-    Links::of(entry).queue.get().is_some()
+    entry.record().links.queue.get().is_some()
 }
 
 pub(super) struct Queue {
-    name: Name,
+    name: QueueName,
     first: Option<&'static Entry>,
     last: Option<&'static Entry>,
     len: usize,
@@ -39,7 +18,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(name: Name) -> Self {
+    pub(super) fn new(name: QueueName) -> Self {
         Self { name, first: None, last: None, len: 0, bytes: 0 }
     }
 
@@ -57,7 +36,7 @@ impl Queue {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &'static Entry> + use<> {
-        iter::successors(self.first, |entry| Links::of(entry).after.get())
+        iter::successors(self.first, |entry| entry.record().links.after.get())
     }
 
     #[inline]
@@ -78,7 +57,7 @@ impl Queue {
     /// Takes the entry out, and returns whether it was in this queue.
     #[inline]
     pub(super) fn remove(&mut self, entry: &Entry) -> bool {
-        let links = Links::of(entry);
+        let links = &entry.record().links;
         if links.queue.get() != Some(self.name) {
             return false;
         }
@@ -96,7 +75,7 @@ impl Queue {
         after: Option<&'static Entry>,
     ) {
         debug_assert!(!is_in_a_queue(entry));
-        Links::of(entry).queue.set(Some(self.name));
+        entry.record().links.queue.set(Some(self.name));
         self.join(before, Some(entry));
         self.join(Some(entry), after);
         (self.len, self.bytes) = (self.len + 1, self.bytes.wrapping_add(entry.range().len()));
@@ -106,11 +85,11 @@ impl Queue {
     #[inline]
     fn join(&mut self, before: Option<&'static Entry>, after: Option<&'static Entry>) {
         match before {
-            Some(before) => Links::of(before).after.set(after),
+            Some(before) => before.record().links.after.set(after),
             None => self.first = after,
         }
         match after {
-            Some(after) => Links::of(after).before.set(before),
+            Some(after) => after.record().links.before.set(before),
             None => self.last = before,
         }
     }

@@ -12,8 +12,8 @@ use std::time::Duration;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Commons {
-    shared_bytes: AtomicUsize,
+pub(super) struct Shared {
+    charged_bytes: AtomicUsize,
     unpins: AtomicU64,
     /// The background threads that are past the gate.
     working: Readers,
@@ -21,10 +21,10 @@ pub(super) struct Commons {
     is_exiting: AtomicBool,
 }
 
-impl Commons {
+impl Shared {
     /// The sum that the default of `max_bytes` bounds.
-    pub(super) fn shared_bytes(&self) -> &AtomicUsize {
-        &self.shared_bytes
+    pub(super) fn charged_bytes(&self) -> &AtomicUsize {
+        &self.charged_bytes
     }
 
     /// A number that moves whenever something has been deregistered.

@@ -18,10 +18,9 @@
 //! and turns each sign into a time by which the entry was last used.
 
 use super::ghosts::Ghosts;
-use super::part::Part;
-use super::queue::{Name, Queue};
-use crate::index::{Entry, Surveyor};
-use std::cell::Cell;
+use super::queue::Queue;
+use crate::index::{Entry, Scanner};
+use crate::record::{QueueName, Tier};
 
 /// Probation overflows when it has more than one part in this many.
 const LARGEST_SHARE: usize = 16;
@@ -38,23 +37,6 @@ const LULL: u64 = 64;
 pub(super) enum Measure {
     Entries,
     Bytes,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Tier {
-    #[default]
-    FirstLap,
-    SecondLap,
-    Main,
-}
-
-#[derive(Default)]
-pub(super) struct Standing {
-    tier: Cell<Tier>,
-    fingerprint: Cell<u64>,
-    /// The last use that has been noticed lies between these two times.
-    used_after: Cell<u64>,
-    used_before: Cell<u64>,
 }
 
 /// The shortest and the longest of the entries that were evicted in this period and the last.
@@ -95,15 +77,24 @@ pub(super) struct Replacement {
     spread: Spread,
     now: u64,
     steady_until: u64,
-    may_thaw: bool,
+    may_end_sampling: bool,
 }
 
 impl Default for Replacement {
     fn default() -> Self {
         let [probation, main, demoted] =
-            [Name::Probation, Name::Main, Name::Demoted].map(Queue::new);
+            [QueueName::Probation, QueueName::Main, QueueName::Demoted].map(Queue::new);
         let (ghosts, spread) = Default::default();
-        Self { probation, main, demoted, ghosts, spread, now: 0, steady_until: 0, may_thaw: true }
+        Self {
+            probation,
+            main,
+            demoted,
+            ghosts,
+            spread,
+            now: 0,
+            steady_until: 0,
+            may_end_sampling: true,
+        }
     }
 }
 
@@ -121,36 +112,36 @@ impl Replacement {
         self.now < self.steady_until
     }
 
-    /// Says whether a frozen entry that proves to be in use is thawed.
+    /// Says whether endless sampling ends for an entry that proves to be in use.
     #[inline]
-    pub(super) fn allow_thawing(&mut self, may_thaw: bool) {
-        self.may_thaw = may_thaw;
+    pub(super) fn allow_sampling_to_end(&mut self, may_end_sampling: bool) {
+        self.may_end_sampling = may_end_sampling;
     }
 
     /// Starts to fetch the ghost of a request.
     #[inline]
-    pub(super) fn expect(&self, fingerprint: u64) {
+    pub(super) fn prefetch(&self, fingerprint: u64) {
         self.ghosts.prefetch(fingerprint);
     }
 
     /// Decides where a new entry belongs. `fingerprint` stands for the request that made it.
     #[inline]
-    pub(super) fn arrive(&mut self, entry: &Entry, fingerprint: u64, surveyor: &mut Surveyor) {
+    pub(super) fn arrive(&mut self, entry: &Entry, fingerprint: u64, scanner: &mut Scanner) {
         self.now += 1;
         self.spread.advance(self.now, LULL.max(self.len() as u64));
         let last_use = self.ghosts.take(fingerprint, self.now);
-        let has_place = last_use.is_some_and(|last_use| self.displace(last_use, surveyor));
-        Standing::of(entry).tier.set(if has_place { Tier::Main } else { Tier::FirstLap });
-        Standing::of(entry).fingerprint.set(fingerprint);
+        let has_place = last_use.is_some_and(|last_use| self.displace(last_use, scanner));
+        entry.record().recency.tier.set(if has_place { Tier::Main } else { Tier::FirstLap });
+        entry.record().recency.fingerprint.set(fingerprint);
     }
 
     /// Lines up an entry that has just arrived, or that was taken out while it was held.
     #[inline]
     pub(super) fn add(&mut self, entry: &'static Entry) {
-        let standing = Standing::of(entry);
-        standing.used_after.set(self.now);
-        standing.used_before.set(self.now);
-        self.line_up(entry, standing.tier.get());
+        let recency = &entry.record().recency;
+        recency.used_after.set(self.now);
+        recency.used_before.set(self.now);
+        self.line_up(entry, recency.tier.get());
     }
 
     /// Lets probation overflow. The cache must be within its limits, or the main queue would grow
@@ -173,48 +164,50 @@ impl Replacement {
     pub(super) fn next(
         &mut self,
         measure: Measure,
-        surveyor: &mut Surveyor,
+        scanner: &mut Scanner,
     ) -> Option<&'static Entry> {
-        self.turn_hand(STEPS_TO_EVICT, surveyor);
-        if self.main.first().is_some_and(|entry| is_out_of_play(entry, surveyor)) {
+        self.turn_hand(STEPS_TO_EVICT, scanner);
+        if self.main.first().is_some_and(|entry| is_held_or_retired(entry, scanner)) {
             return self.main.pop_front();
         }
         while let Some(entry) = self.demoted.pop_front() {
-            if !self.notice_use(entry, surveyor) {
+            if !self.notice_use(entry, scanner) {
                 return Some(entry);
             }
             self.line_up(entry, Tier::Main);
         }
         while let Some(entry) = self.probation.first() {
-            let since = Standing::of(entry).used_after.get();
+            let since = entry.record().recency.used_after.get();
             if !self.probation_exceeds(SMALLEST_SHARE, measure, 0) && self.has_unused_since(since) {
                 return self.main.pop_front();
             }
             self.probation.remove(entry);
-            if !self.notice_use(entry, surveyor) {
+            if !self.notice_use(entry, scanner) {
                 return Some(entry);
             }
-            let is_first_lap = Standing::of(entry).tier.get() == Tier::FirstLap;
+            let is_first_lap = entry.record().recency.tier.get() == Tier::FirstLap;
             self.line_up(entry, if is_first_lap { Tier::SecondLap } else { Tier::Main });
         }
-        self.turn_hand(self.main.len(), surveyor);
+        self.turn_hand(self.main.len(), scanner);
         self.main.pop_front()
     }
 
     /// Takes note that an entry from [`next`](Self::next) has been evicted.
     #[inline]
     pub(super) fn evicted(&mut self, entry: &Entry) {
-        let (standing, kept) = (Standing::of(entry), self.len());
-        self.ghosts.remember(standing.fingerprint.get(), standing.used_after.get(), self.now, kept);
+        let (recency, kept) = (&entry.record().recency, self.len());
+        self.ghosts.remember(recency.fingerprint.get(), recency.used_after.get(), self.now, kept);
         self.steady_until = self.now + LULL;
         self.spread.note(entry.range().len());
-        self.probation.first().inspect(|next| self.expect(Standing::of(next).fingerprint.get()));
+        self.probation
+            .first()
+            .inspect(|next| self.prefetch(next.record().recency.fingerprint.get()));
     }
 
     /// Demotes the main queue's oldest entry if it has not been used since `time`.
     #[inline(never)]
-    fn displace(&mut self, time: u64, surveyor: &mut Surveyor) -> bool {
-        self.turn_hand(STEPS_TO_DISPLACE, surveyor);
+    fn displace(&mut self, time: u64, scanner: &mut Scanner) -> bool {
+        self.turn_hand(STEPS_TO_DISPLACE, scanner);
         let oldest = self.has_unused_since(time).then(|| self.main.pop_front()).flatten();
         oldest.inspect(|oldest| self.demoted.push_back(oldest)).is_some()
     }
@@ -222,15 +215,15 @@ impl Replacement {
     /// Whether the entry under the hand has not been used since `time`.
     #[inline]
     fn has_unused_since(&self, time: u64) -> bool {
-        let is_older = |entry: &Entry| Standing::of(entry).used_before.get() < time;
+        let is_older = |entry: &Entry| entry.record().recency.used_before.get() < time;
         self.main.first().is_some_and(|entry| !entry.state().was_used() && is_older(entry))
     }
 
     /// Moves the hand past entries that have been used, by at most `steps` and one lap.
     #[inline]
-    fn turn_hand(&mut self, steps: usize, surveyor: &mut Surveyor) {
+    fn turn_hand(&mut self, steps: usize, scanner: &mut Scanner) {
         for _ in 0..steps.min(self.main.len()) {
-            let Some(entry) = self.main.first().filter(|it| self.notice_use(it, surveyor)) else {
+            let Some(entry) = self.main.first().filter(|it| self.notice_use(it, scanner)) else {
                 return;
             };
             self.main.remove(entry);
@@ -240,23 +233,23 @@ impl Replacement {
 
     /// Whether an idle entry has been hit since this was last asked.
     #[inline]
-    fn notice_use(&self, entry: &'static Entry, surveyor: &mut Surveyor) -> bool {
-        let was_used = entry.state().was_used() && !is_out_of_play(entry, surveyor);
+    fn notice_use(&self, entry: &'static Entry, scanner: &mut Scanner) -> bool {
+        let was_used = entry.state().was_used() && !is_held_or_retired(entry, scanner);
         if was_used {
-            surveyor.chill(entry);
-            let standing = Standing::of(entry);
+            scanner.sample(entry);
+            let recency = &entry.record().recency;
             // It has now been in use for two laps or more, so it is worth the barrier that it may cost.
-            if self.may_thaw && standing.tier.get() != Tier::FirstLap {
-                entry.life().thaw();
+            if self.may_end_sampling && recency.tier.get() != Tier::FirstLap {
+                entry.life().let_sampling_end();
             }
-            standing.used_after.set(standing.used_before.replace(self.now));
+            recency.used_after.set(recency.used_before.replace(self.now));
         }
         was_used
     }
 
     #[inline]
     fn line_up(&mut self, entry: &'static Entry, tier: Tier) {
-        Standing::of(entry).tier.set(tier);
+        entry.record().recency.tier.set(tier);
         if tier == Tier::Main { &mut self.main } else { &mut self.probation }.push_back(entry);
     }
 
@@ -272,6 +265,6 @@ impl Replacement {
 }
 
 #[inline]
-fn is_out_of_play(entry: &'static Entry, surveyor: &Surveyor) -> bool {
-    !entry.state().is_live() || surveyor.is_known_held(entry)
+fn is_held_or_retired(entry: &'static Entry, scanner: &Scanner) -> bool {
+    !entry.state().is_live() || scanner.is_known_held(entry)
 }

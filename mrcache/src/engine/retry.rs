@@ -1,11 +1,10 @@
-//! Unpinning for a registrar that has run out.
+//! Unpinning other memory for a registrar that has run out, so that a miss can try again.
 
 use super::neighbours::{LONG_WAIT, demand, others, wait_for};
-use super::process::{may_wait, stores, wait_for_chores};
+use super::process::{may_wait, stores, wait_for_tasks};
 use super::store::Store;
-use super::work::Work;
 use crate::base::time::now;
-use crate::books::{Aim, Need};
+use crate::policy::{Need, Victims};
 use crate::registrar::Shortage;
 use mrcache_process::lock_limit;
 use std::time::Duration;
@@ -16,7 +15,7 @@ const ROUNDS: u32 = 64;
 
 /// What one request has tried so far.
 #[derive(Default)]
-pub(super) struct Relief {
+pub(super) struct Retry {
     round: u32,
     /// Whether it has had its one more try with nothing unpinned.
     has_tried_again: bool,
@@ -24,11 +23,11 @@ pub(super) struct Relief {
     deadline: Option<Duration>,
 }
 
-impl Relief {
+impl Retry {
     /// Unpins as much as a request of `len` bytes would pin, and twice as much each time. Returns
     /// whether it is worth another try: something has gone since the process's count was `unpins`.
     #[cold]
-    pub(super) fn relieve(
+    pub(super) fn make_room(
         &mut self,
         store: &'static Store,
         shortage: Shortage,
@@ -38,16 +37,19 @@ impl Relief {
         if self.round == ROUNDS {
             return false;
         }
-        let (factor, is_shared) = (1_usize << self.round.min(40), shortage != Shortage::Slots);
-        let aim = if shortage == Shortage::DeviceWindow { Aim::Devices } else { Aim::Any };
+        let (factor, is_shared) =
+            (1_usize << self.round.min(40), shortage != Shortage::Registrations);
+        let victims =
+            if shortage == Shortage::DeviceWindow { Victims::Devices } else { Victims::Any };
         let need = Need {
-            aim,
+            victims,
             entries: factor,
             bytes: if is_shared { len.saturating_mul(factor) } else { 0 },
         };
-        let hog = (shortage == Shortage::Memory).then(|| hog_of_lock_limit(store, len)).flatten();
-        let has_moved = || store.commons().unpins() != unpins;
-        let is_worth_a_try = hog.is_some_and(|hog| self.ask([hog].into_iter(), need, has_moved))
+        let largest =
+            (shortage == Shortage::Memory).then(|| largest_near_lock_limit(store, len)).flatten();
+        let has_moved = || store.shared().unpins() != unpins;
+        let is_worth_a_try = largest.is_some_and(|largest| self.ask([largest].into_iter(), need, has_moved))
             || shed(store, need)
             || is_shared && self.ask(others(store), need, has_moved)
             || has_moved()
@@ -71,18 +73,19 @@ impl Relief {
 
 /// Unpins in the request's own cache, or else waits for the threads that are doing so.
 fn shed(store: &'static Store, need: Need) -> bool {
-    let mut work = Work::on(store);
-    work.shed(need);
-    let backlog = work.desk().backlog();
-    let is_busy = !backlog.has_ended(backlog.begun());
-    work.end().deregistered > 0
-        || is_busy && may_wait() && wait_for_chores(store, now() + LONG_WAIT)
+    let mut state = store.lock();
+    state.shed(need);
+    let is_busy = state.backlog.is_running();
+    state.finish().deregistered > 0
+        || is_busy && may_wait() && wait_for_tasks(store, now() + LONG_WAIT)
 }
 
 /// The cache that pins the most, if that is another, and the caches are near a lock limit.
-fn hog_of_lock_limit(ours: &'static Store, len: usize) -> Option<&'static Store> {
-    let pinned = |store: &&'static Store| store.lock().pinned_bytes();
-    let hog = stores().max_by_key(pinned).filter(|hog| !ptr::eq(*hog, ours))?;
+fn largest_near_lock_limit(ours: &'static Store, len: usize) -> Option<&'static Store> {
+    let pinned = |store: &&'static Store| store.lock().counters.pinned_bytes;
+    let largest = stores().max_by_key(pinned).filter(|largest| !ptr::eq(*largest, ours))?;
     let total = stores().fold(0_u64, |sum, store| sum.saturating_add(pinned(&store)));
-    lock_limit().filter(|limit| total.saturating_add(len as u64) > *limit as u64 / 2).map(|_| hog)
+    lock_limit()
+        .filter(|limit| total.saturating_add(len as u64) > *limit as u64 / 2)
+        .map(|_| largest)
 }

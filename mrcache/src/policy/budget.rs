@@ -3,11 +3,9 @@
 //! An entry is *charged* from its miss until its deregistration has returned, except while it is
 //! known to be held. So whatever is pinned and idle is charged, however slow the registrar is.
 
-use super::part::Part;
-use super::profile::Profile;
 use super::replacement::Measure;
 use crate::index::Entry;
-use std::cell::Cell;
+use crate::record::Charge;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -23,7 +21,7 @@ pub(crate) struct Limits {
 
 /// Which entries it would help to unpin.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Aim {
+pub(crate) enum Victims {
     Any,
     /// Those whose bytes count against the limit.
     Bytes,
@@ -33,7 +31,7 @@ pub(crate) enum Aim {
 /// How much is to be unpinned.
 #[derive(Clone, Copy)]
 pub(crate) struct Need {
-    pub(crate) aim: Aim,
+    pub(crate) victims: Victims,
     pub(crate) entries: usize,
     pub(crate) bytes: usize,
 }
@@ -44,31 +42,6 @@ impl Need {
     pub(crate) fn less(self, len: usize) -> Option<Self> {
         let (entries, bytes) = (self.entries.saturating_sub(1), self.bytes.saturating_sub(len));
         (entries > 0 || bytes > 0).then_some(Self { entries, bytes, ..self })
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Charge {
-    /// What the entry counts for against the limit on bytes.
-    cost: Cell<usize>,
-    is_charged: Cell<bool>,
-    is_on_device: Cell<bool>,
-}
-
-impl Charge {
-    #[inline]
-    pub(super) fn cost(&self) -> usize {
-        self.cost.get()
-    }
-
-    #[inline]
-    pub(super) fn is_charged(&self) -> bool {
-        self.is_charged.get()
-    }
-
-    #[inline]
-    pub(super) fn is_on_device(&self) -> bool {
-        self.is_on_device.get()
     }
 }
 
@@ -114,25 +87,29 @@ impl Budget {
 
     /// What must go before so many more entries, with such a cost, are within the limits.
     #[inline]
-    pub(crate) fn lack(&self, entries: usize, cost: usize) -> Option<Aim> {
+    pub(crate) fn lack(&self, entries: usize, cost: usize) -> Option<Victims> {
         // An entry that costs no bytes need not wait for room that others lack.
         if self.excess(cost) > 0 && (cost > 0 || entries == 0) {
-            return Some(Aim::Bytes);
+            return Some(Victims::Bytes);
         }
-        (self.entries + entries > self.limits.entries).then_some(Aim::Any)
+        (self.entries + entries > self.limits.entries).then_some(Victims::Any)
     }
 
     /// As [`lack`](Self::lack) for no more entries, if other caches and these entries are left out.
-    pub(super) fn own_lack(&self, leaving: impl Iterator<Item = &'static Entry>) -> Option<Aim> {
-        let charges = leaving.map(Charge::of).filter(|charge| charge.is_charged());
+    pub(super) fn own_lack(
+        &self,
+        leaving: impl Iterator<Item = &'static Entry>,
+    ) -> Option<Victims> {
+        let charges =
+            leaving.map(|entry| &entry.record().charge).filter(|charge| charge.is_charged.get());
         let (entries, cost) = charges
             .fold((self.entries, self.own()), |(entries, cost), charge| {
-                (entries - 1, cost.wrapping_sub(charge.cost()))
+                (entries - 1, cost.wrapping_sub(charge.cost.get()))
             });
         if cost > self.limits.bytes {
-            return Some(Aim::Bytes);
+            return Some(Victims::Bytes);
         }
-        (entries > self.limits.entries).then_some(Aim::Any)
+        (entries > self.limits.entries).then_some(Victims::Any)
     }
 
     /// By how much the limit on bytes would be exceeded with `cost` more.
@@ -174,14 +151,14 @@ impl Budget {
     /// Gives an entry that is not charged its cost.
     #[inline]
     pub(super) fn price(&self, entry: &Entry, cost: usize) {
-        Charge::of(entry).cost.set(cost);
-        Charge::of(entry).is_on_device.set(Profile::of(entry).is_on_device());
+        entry.record().charge.cost.set(cost);
+        entry.record().charge.is_on_device.set(entry.record().request.get().is_on_device());
     }
 
     /// Charges a new entry if there is room for it. Two caches cannot both take the same room.
     #[inline]
     pub(super) fn charge_if_room(&mut self, entry: &Entry) -> bool {
-        let cost = Charge::of(entry).cost();
+        let cost = entry.record().charge.cost.get();
         let with_it =
             |sum: usize| sum.checked_add(cost).filter(|it| *it <= self.limits.bytes || cost == 0);
         let has_room = self.lack(1, cost).is_none()
@@ -190,7 +167,7 @@ impl Budget {
                 .shared
                 .is_none_or(|sum| sum.fetch_update(Relaxed, Relaxed, with_it).is_ok());
         if has_room {
-            self.count(Charge::of(entry), true);
+            self.count(&entry.record().charge, true);
         }
         has_room
     }
@@ -198,8 +175,8 @@ impl Budget {
     /// Charges an entry, whether or not there is room, or stops charging it.
     #[inline]
     pub(super) fn set_charged(&mut self, entry: &Entry, is_charged: bool) {
-        let charge = Charge::of(entry);
-        if charge.is_charged() != is_charged {
+        let charge = &entry.record().charge;
+        if charge.is_charged.get() != is_charged {
             let change = self.count(charge, is_charged);
             self.limits.shared.inspect(|sum| _ = sum.fetch_add(change, Relaxed));
         }
@@ -209,11 +186,11 @@ impl Budget {
     #[inline]
     fn count(&mut self, charge: &Charge, is_charged: bool) -> usize {
         let signed = |amount: usize| if is_charged { amount } else { amount.wrapping_neg() };
-        let costs = &mut self.costs[usize::from(charge.is_on_device())];
-        *costs = costs.wrapping_add(signed(charge.cost()));
+        let costs = &mut self.costs[usize::from(charge.is_on_device.get())];
+        *costs = costs.wrapping_add(signed(charge.cost.get()));
         self.entries = self.entries.wrapping_add(signed(1));
         charge.is_charged.set(is_charged);
-        signed(charge.cost())
+        signed(charge.cost.get())
     }
 
     #[inline]

@@ -1,16 +1,16 @@
 //! Learning that no slot holds an entry, with as few barriers as possible. Everything here runs
 //! under the cache's lock.
 //!
-//! An entry is *closed* once it is chilled or retired: a thread that stores it in a slot after
-//! that lets go again. A *survey* passes a heavy barrier and reads the slots. So if an entry was
-//! closed before the latest survey, has stayed closed, and was not found by that survey, no slot
-//! holds it. One survey settles that for every entry that is closed at the time, and an entry that
-//! was never warm needs none.
+//! An entry is *closed* once it is sampled or retired: a thread that stores it in a slot after
+//! that lets go again. A *scan* passes a heavy barrier and reads the slots. So if an entry was
+//! closed before the latest scan, has stayed closed, and was not found by that scan, no slot
+//! holds it. One scan settles that for every entry that is closed at the time, and an entry that
+//! has been sampled all its life needs none.
 //!
-//! A survey reads only the seats that are *awake*. It puts a seat without recent hits to sleep
+//! A scan reads only the seats that are *awake*. It puts a seat without recent hits to sleep
 //! before its barrier, and a holder looks at its seat after its own barrier, so nothing is stored
-//! in a sleeping seat to stay. The survey notes on each entry that it finds there that a sleeper
-//! had it. Only to claim such an entry must a survey be *deep*, and read every seat.
+//! in a sleeping seat to stay. The scan notes on each entry that it finds there that a sleeping
+//! seat had it. Only to claim such an entry must a scan be *deep*, and read every seat.
 
 use super::entry::Entry;
 use super::hold::Slot;
@@ -18,42 +18,24 @@ use super::seat::{OwnSeat, Ring, Seat};
 use super::seats::{SEATS, Seats};
 use crate::base::barrier;
 use crate::base::pool::Arena;
-use crate::base::sync::{IDLE_SURVEYS, step};
+use crate::base::sync::{IDLE_SCANS, step};
 use crate::base::thread::thread_pointer;
-use std::cell::Cell;
+use std::sync::atomic::Ordering::Acquire;
 use std::{iter, ptr};
 
-/// What the surveys know of one entry. The default is right for one that has never been warm.
-#[derive(Default)]
-pub(crate) struct Sighting {
-    /// The latest survey that leaves it in doubt: one that found it, or came before it was closed.
-    doubted_in: Cell<u64>,
-    /// The latest deep survey since which it has been found in a sleeping seat.
-    asleep_since: Cell<u64>,
-    /// A slot in which it was found.
-    witness: Cell<Option<&'static Slot>>,
+/// Takes `slot` as the one in which `entry` was seen, unless an earlier one still holds it, and so
+/// is likely to go on.
+fn note_slot(entry: &Entry, slot: &'static Slot) {
+    if !is_still_in_its_slot(entry) {
+        entry.record().seen.slot.set(Some(slot.word()));
+    }
 }
 
-impl Sighting {
-    /// Forgets an earlier life.
-    fn reset(&self) {
-        self.doubted_in.set(0);
-        self.asleep_since.set(0);
-        self.witness.set(None);
-    }
-
-    /// Takes `slot` as the witness, unless an earlier one still holds, and so is likely to go on.
-    fn note(&self, entry: &Entry, slot: &'static Slot) {
-        if !self.is_still_held(entry) {
-            self.witness.set(Some(slot));
-        }
-    }
-
-    /// Whether the slot in which a survey found the entry still holds it.
-    #[inline]
-    fn is_still_held(&self, entry: &Entry) -> bool {
-        self.witness.get().and_then(Slot::entry).is_some_and(|held| ptr::eq(held, entry))
-    }
+/// Whether the slot in which the entry was last seen still holds it.
+#[inline]
+fn is_still_in_its_slot(entry: &Entry) -> bool {
+    let slot = entry.record().seen.slot.get();
+    slot.is_some_and(|slot| slot.load(Acquire) == ptr::from_ref(entry).addr())
 }
 
 /// A set of seats, by their numbers.
@@ -80,16 +62,15 @@ impl Numbers {
 }
 
 /// The half of the seats that is under the lock.
-pub(crate) struct Surveyor {
+pub(crate) struct Scanner {
     seats: &'static Seats,
-    sighting: fn(&'static Entry) -> &'static Sighting,
     /// The token that lets an awake seat's owner hit.
     generation: u64,
     rings: Arena,
     /// The seats that have ever had an owner.
     used: Numbers,
     awake: Numbers,
-    /// The number of the latest survey, and of the latest deep one. Neither is ever 0.
+    /// The number of the latest scan, and of the latest deep one. Neither is ever 0.
     latest: u64,
     latest_deep: u64,
     /// How many entries there are whose holders may pass no more than a light barrier.
@@ -97,18 +78,12 @@ pub(crate) struct Surveyor {
     barriers: u64,
 }
 
-impl Surveyor {
-    /// `sighting` finds the place where an entry's [`Sighting`] is kept.
-    pub(crate) fn new(
-        seats: &'static Seats,
-        generation: u64,
-        sighting: fn(&'static Entry) -> &'static Sighting,
-    ) -> Self {
+impl Scanner {
+    pub(crate) fn new(seats: &'static Seats, generation: u64) -> Self {
         let (used, awake, rings) = (Numbers::NONE, Numbers::NONE, Arena::default());
         let (latest, latest_deep, quick_entries) = (1, 1, 0);
         Self {
             seats,
-            sighting,
             generation,
             rings,
             used,
@@ -135,7 +110,7 @@ impl Surveyor {
     }
 
     /// Wakes the calling thread's seat, and gives it a longer ring if it needs one.
-    pub(crate) fn tend_this_thread(&mut self) {
+    pub(crate) fn keep_up_this_thread(&mut self) {
         let Some((number, seat)) = self.seats.numbered() else { return };
         self.wake(number);
         if let Some(ring) = seat.outgrown_ring() {
@@ -153,70 +128,73 @@ impl Surveyor {
         self.used.members().fold(0, |sum, at| sum.wrapping_add(self.seats.at(at).hits()))
     }
 
-    /// How many heavy barriers the surveys have ever passed.
+    /// How many heavy barriers the scans have ever passed.
     pub(crate) fn barriers(&self) -> u64 {
         self.barriers
     }
 
-    /// Takes note of a new placeholder.
+    /// Takes note of a new pending entry.
     #[inline]
     pub(crate) fn entry_begins(&mut self, entry: &'static Entry) {
-        (self.sighting)(entry).reset();
-        self.quick_entries += usize::from(!entry.state().needs_care());
+        let seen = &entry.record().seen;
+        seen.unsure_in.set(0);
+        seen.asleep_since.set(0);
+        seen.slot.set(None);
+        self.quick_entries += usize::from(!entry.state().needs_check());
     }
 
     #[inline]
     pub(crate) fn entry_ends(&mut self, entry: &Entry) {
-        self.quick_entries -= usize::from(!entry.state().needs_care());
+        self.quick_entries -= usize::from(!entry.state().needs_check());
     }
 
     /// Whether the entry has a counted holder, or is still in the slot where it was last seen.
     #[inline]
     pub(crate) fn is_known_held(&self, entry: &'static Entry) -> bool {
-        entry.state().has_holders() || (self.sighting)(entry).is_still_held(entry)
+        entry.state().has_holders() || is_still_in_its_slot(entry)
     }
 
     /// Looks at the busy seats with no barrier, so that [`is_known_held`](Self::is_known_held)
     /// knows of the entries that have been in a slot for long. It settles nothing.
-    pub(crate) fn glance(&self) {
+    pub(crate) fn peek(&self) {
         let seats = self.awake.members().map(|at| self.seats.at(at));
-        for slot in seats.filter(|seat| seat.is_worth_a_glance()).flat_map(Seat::slots).flatten() {
-            slot.entry().inspect(|entry| (self.sighting)(entry).note(entry, slot));
+        for slot in seats.filter(|seat| seat.is_worth_a_peek()).flat_map(Seat::slots).flatten() {
+            slot.entry().inspect(|entry| note_slot(entry, slot));
         }
     }
 
     /// Closes an entry, or takes note that it has been retired, and forgets that it was used.
     #[inline]
-    pub(crate) fn chill(&mut self, entry: &'static Entry) {
-        if entry.life().chill() {
-            step!("doubt", (self.sighting)(entry).doubted_in.set(self.latest));
+    pub(crate) fn sample(&mut self, entry: &'static Entry) {
+        if entry.life().sample() {
+            step!("note of the scan", entry.record().seen.unsure_in.set(self.latest));
         }
     }
 
     /// Takes an idle live entry for good, out of the reach of hits and events.
     #[inline]
     pub(crate) fn claim_live(&mut self, entry: &'static Entry) -> bool {
-        self.chill(entry);
+        self.sample(entry);
         self.settle([entry].into_iter());
         self.is_in_no_slot(entry) && entry.life().claim_live()
     }
 
-    /// Makes a survey if one could show that no slot holds some of these chilled entries.
+    /// Makes a scan if one could show that no slot holds some of these sampled entries.
     #[inline]
     pub(crate) fn settle(&mut self, entries: impl Iterator<Item = &'static Entry>) {
         let (mut is_needed, mut is_deep) = (false, false);
         for entry in entries {
             if !self.is_known_held(entry) && !self.is_in_no_slot(entry) {
-                (is_needed, is_deep) = (true, is_deep || self.was_in_a_sleeper(entry));
+                (is_needed, is_deep) = (true, is_deep || self.was_in_a_sleeping_seat(entry));
             }
         }
         if is_needed {
-            self.survey(is_deep, false);
+            self.scan(is_deep, false);
         }
     }
 
-    /// Takes a queued entry for good, if the surveys so far show that nobody holds it. The caller
-    /// has chilled it since it was retired.
+    /// Takes a queued entry for good, if the scans so far show that nobody holds it. The caller
+    /// has sampled it since it was retired.
     #[inline]
     pub(crate) fn claim_queued(&mut self, entry: &'static Entry) -> bool {
         self.is_in_no_slot(entry) && entry.life().claim_queued()
@@ -234,8 +212,8 @@ impl Surveyor {
         }
         let mut unsure = entries.iter().flatten().filter(|entry| !self.is_in_no_slot(entry));
         if let Some(first) = unsure.next() {
-            let is_deep = unsure.chain([first]).any(|entry| self.was_in_a_sleeper(entry));
-            self.survey(is_deep, true);
+            let is_deep = unsure.chain([first]).any(|entry| self.was_in_a_sleeping_seat(entry));
+            self.scan(is_deep, true);
         }
         for entry in entries.iter_mut().filter_map(Option::take) {
             if self.is_in_no_slot(entry) && entry.life().claim_parked() {
@@ -244,25 +222,25 @@ impl Surveyor {
         }
     }
 
-    /// The entry is closed, and has been since the caller last chilled it.
+    /// The entry is closed, and has been since the caller last sampled it.
     #[inline]
     fn is_in_no_slot(&self, entry: &'static Entry) -> bool {
-        (self.sighting)(entry).doubted_in.get() != self.latest && !self.was_in_a_sleeper(entry)
+        entry.record().seen.unsure_in.get() != self.latest && !self.was_in_a_sleeping_seat(entry)
     }
 
     #[inline]
-    fn was_in_a_sleeper(&self, entry: &'static Entry) -> bool {
-        (self.sighting)(entry).asleep_since.get() == self.latest_deep
+    fn was_in_a_sleeping_seat(&self, entry: &'static Entry) -> bool {
+        entry.record().seen.asleep_since.get() == self.latest_deep
     }
 
-    /// Any thread may release, so a survey that `pairs_with_releases` always passes the barrier.
+    /// Any thread may release, so a scan that `pairs_with_releases` always passes the barrier.
     /// Otherwise it needs none unless another thread's seat is awake.
     #[inline(never)]
-    fn survey(&mut self, is_deep: bool, pairs_with_releases: bool) {
+    fn scan(&mut self, is_deep: bool, pairs_with_releases: bool) {
         let (seats, thread, mut has_company) = (self.seats, thread_pointer(), false);
         for seat in self.awake.members().map(|at| seats.at(at)) {
             has_company |= ![0, thread].contains(&seat.owner());
-            if seat.idle_surveys() >= IDLE_SURVEYS {
+            if seat.idle_scans() >= IDLE_SCANS {
                 seat.put_to_sleep();
             }
         }
@@ -278,12 +256,12 @@ impl Surveyor {
             self.awake.set(number, is_awake);
             for slot in seats.at(number).slots().flatten() {
                 let Some(entry) = slot.entry() else { continue };
-                let sighting = (self.sighting)(entry);
-                sighting.doubted_in.set(self.latest);
+                let seen = &entry.record().seen;
+                seen.unsure_in.set(self.latest);
                 if !is_awake {
-                    step!("sleeper's note", sighting.asleep_since.set(self.latest_deep));
+                    step!("note on a sleeping seat", seen.asleep_since.set(self.latest_deep));
                 }
-                sighting.note(entry, slot);
+                note_slot(entry, slot);
             }
         }
     }

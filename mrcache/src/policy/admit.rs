@@ -1,0 +1,133 @@
+//! What a miss does under the lock, in the order in which it does it.
+
+use super::CacheState;
+use super::calls::Pending;
+use super::merge::Plan;
+use crate::base::barrier;
+use crate::base::thread::thread_pointer;
+use crate::index::{Coverage, Entry, Hold, Sampling};
+use crate::record::Record;
+use crate::registrar::Request;
+use crate::terms::{AccessSet, Uncached, UncachedReason};
+use mrcache_watch::Check;
+use std::io;
+
+const BEYOND_LIMITS: Uncached = UncachedReason::OverLimit.because(
+    "the request alone exceeds max_bytes or max_entries, so it is shared only while it is held",
+);
+
+/// An entry that is in the way of a new one, because it would serve the same request.
+pub(crate) enum Conflict {
+    /// Another thread has just registered it, or is doing so. This holds it.
+    Other(Hold),
+    /// This thread is itself in the middle of registering it.
+    Own,
+}
+
+impl CacheState {
+    /// Decides what `plan` is to register.
+    #[inline]
+    pub(crate) fn complete(&mut self, plan: &mut Plan<'_>) -> Result<(), Conflict> {
+        self.eviction_order[0].prefetch(plan.fingerprint());
+        loop {
+            let Err(existing) = self.choose_extent(plan) else { return Ok(()) };
+            if existing.state().is_pending()
+                && existing.record().calls.thread.get() == thread_pointer()
+            {
+                return Err(Conflict::Own);
+            }
+            // This fails if an event has just retired it.
+            if existing.life().hold_if_listed() {
+                return Err(Conflict::Other(Hold::counted(existing)));
+            }
+        }
+    }
+
+    /// Puts a pending entry in the table. `None` means that an event has got in the way of a merge.
+    #[inline]
+    pub(crate) fn begin(&mut self, plan: &Plan<'_>) -> io::Result<Option<Pending>> {
+        let entry = self.new_entry(plan.request_to_register(), plan.check, self.sampling())?;
+        let published = self.index.publish(&mut self.writer, entry, plan.merged());
+        if !matches!(published, Ok(true)) {
+            self.count_unpinned(entry);
+            self.free(entry);
+            return published.map(|_| None);
+        }
+        let (record, cost) =
+            (entry.record(), self.budget.cost_of(entry.range().len(), plan.is_exempt));
+        plan.open_credit(&record.credit);
+        self.to_sweep += usize::from(plan.check.needs_sweeps());
+        self.budget.price(entry, cost);
+        if !self.budget.could_keep(cost) {
+            record.uncached.set(Some(BEYOND_LIMITS));
+            record.calls.needs_retired.set(false);
+        }
+        self.line_up(entry, plan.fingerprint());
+        Ok(Some(Pending::new(entry, true)))
+    }
+
+    /// Makes a pending entry that stays out of the table, for a request that is served uncached.
+    pub(crate) fn begin_unlisted(&mut self, request: Request) -> io::Result<Pending> {
+        let entry = self.new_entry(request, Check::default(), Sampling::Endless)?;
+        Ok(Pending::new(entry, false))
+    }
+
+    #[inline(always)]
+    fn new_entry(
+        &mut self,
+        request: Request,
+        check: Check,
+        sampling: Sampling,
+    ) -> io::Result<&'static Entry> {
+        let entry = self.free_entries.take()?;
+        let has_record = entry.ensure_record(|| self.records.place(Record::new(self.id)));
+        has_record.inspect_err(|_| self.free_entries.give(entry))?;
+
+        let (record, range, served) =
+            (entry.record(), request.range(), self.served_by(request.access()));
+        record.begin(request, check, served);
+        record.calls.needs_deregister.set(true);
+        record.calls.needs_retired.set(true);
+        record.calls.thread.set(thread_pointer());
+        let plain = if request.is_plain() { served } else { AccessSet::default() };
+        let needs_check = !check.is_quick() || !barrier::is_asymmetric();
+        entry.begin(Coverage { range, plain, sampling, needs_check });
+        self.scanner.entry_begins(entry);
+        self.counters.registrations += 1;
+        self.counters.pinned_bytes = self.counters.pinned_bytes.wrapping_add(range.len() as u64);
+        Ok(entry)
+    }
+
+    /// Gives a pending entry that was taken to be exempt its cost, which is charged at its release.
+    pub(crate) fn end_exemption(&mut self, entry: &'static Entry) {
+        self.set_aside(entry);
+        self.budget.price(entry, self.budget.cost_of(entry.range().len(), false));
+    }
+
+    /// Keeps a new registration for its one request.
+    pub(crate) fn serve_uncached(&mut self, pending: Pending, why: Uncached) -> Hold {
+        pending.entry().record().uncached.set(Some(why));
+        self.counters.count_uncached(why.reason());
+        self.withdraw(pending)
+    }
+
+    /// Gives up a pending entry that the registrar has refused.
+    pub(crate) fn abandon(&mut self, pending: Pending) {
+        let hold = self.withdraw(pending);
+        self.count_unpinned(hold.entry());
+        // Threads that have waited for it may still hold it, and then the last of them frees it.
+        hold.release().inspect(|(entry, _)| self.free(entry));
+    }
+
+    fn withdraw(&mut self, pending: Pending) -> Hold {
+        let entry = pending.entry();
+        if pending.is_listed() {
+            self.unlist(entry);
+            self.budget.set_charged(entry, false);
+        }
+        entry.record().calls.needs_retired.set(false);
+        entry.record().calls.needs_deregister.set(pending.has_key());
+        entry.life().go_uncached();
+        pending.into_hold()
+    }
+}

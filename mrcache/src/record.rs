@@ -1,0 +1,174 @@
+//! What the cache knows of an entry beyond the one cache line that a quick hit reads.
+//!
+//! An entry keeps its record through all of its lives. The record is plain data, and each part of
+//! the cache has its own fields in it.
+
+use crate::base::sync::{AtomicU32, AtomicU64, AtomicUsize};
+use crate::registrar::{Identity, Request};
+use crate::terms::{Access, AccessSet, Uncached};
+use monitor_core::AddrRange;
+use mrcache_watch::Check;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Names the store that an entry belongs to, in this life and in any other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct StoreId {
+    /// The process that made the store.
+    pub(crate) generation: u64,
+    /// How many that process had made before.
+    pub(crate) number: usize,
+}
+
+/// `E` is the entry. The fields from `seen` on are used only under the cache's lock.
+pub(crate) struct Record<E: 'static> {
+    pub(crate) store: StoreId,
+
+    // The miss writes these before its entry goes live or is handed out. One who has neither a
+    // hold nor the lock may read only the first two.
+    served: AtomicU32,
+    identity: [AtomicU64; 4],
+    /// What the registrar was asked for.
+    pub(crate) request: Cell<Request>,
+    /// What a hit must ask the monitors.
+    pub(crate) check: Cell<Check>,
+    /// Why the cache will not keep the registration, if that was known from the start.
+    pub(crate) uncached: Cell<Option<Uncached>>,
+
+    pub(crate) seen: Seen,
+    pub(crate) links: Links<E>,
+    pub(crate) recency: Recency,
+    pub(crate) charge: Charge,
+    pub(crate) credit: Credit,
+    pub(crate) calls: Calls,
+}
+
+#[expect(unsafe_code)]
+// SAFETY: the comments on the fields say what keeps their writers apart from everyone else.
+unsafe impl<E: Sync> Sync for Record<E> {}
+
+impl<E> Record<E> {
+    pub(crate) fn new(store: StoreId) -> Self {
+        let (served, identity, check, uncached) = Default::default();
+        let (seen, recency, charge, credit, calls) = Default::default();
+        let request = Cell::new(Request::new(AddrRange::default(), Access::LOCAL_READ));
+        let links = Links { queue: None.into(), before: None.into(), after: None.into() };
+        Self {
+            store,
+            served,
+            identity,
+            request,
+            check,
+            uncached,
+            seen,
+            links,
+            recency,
+            charge,
+            credit,
+            calls,
+        }
+    }
+
+    /// Begins a life in which the entry is registered for `request`, and serves those rights.
+    #[inline(always)]
+    pub(crate) fn begin(&self, request: Request, check: Check, served: AccessSet) {
+        self.served.store(served.bits(), Relaxed);
+        self.identity.iter().zip(request.identity()).for_each(|(word, it)| word.store(it, Relaxed));
+        self.request.set(request);
+        self.check.set(check);
+        self.uncached.set(None);
+    }
+
+    /// Whether the registration suits a request for bytes that it contains.
+    #[inline]
+    pub(crate) fn serves(&self, access: Access, identity: &Identity) -> bool {
+        AccessSet::from_bits(self.served.load(Relaxed)).has(access) && self.has_identity(identity)
+    }
+
+    #[inline]
+    pub(crate) fn has_identity(&self, identity: &Identity) -> bool {
+        self.identity.iter().zip(identity).all(|(word, it)| word.load(Relaxed) == *it)
+    }
+}
+
+/// What the scans of the slots know of the entry. Zeroes mean that no slot has ever held it.
+#[derive(Default)]
+pub(crate) struct Seen {
+    /// The latest scan after which a slot may hold it: one that found it, or came before it was closed.
+    pub(crate) unsure_in: Cell<u64>,
+    /// The latest deep scan since which it has been found in a sleeping seat.
+    pub(crate) asleep_since: Cell<u64>,
+    /// A slot in which it was found.
+    pub(crate) slot: Cell<Option<&'static AtomicUsize>>,
+}
+
+/// The queues that an entry can be in. It is in at most one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum QueueName {
+    Probation,
+    Main,
+    Demoted,
+    Polled,
+    Unsorted,
+    ToNotify,
+    Claimed,
+    Running,
+}
+
+pub(crate) struct Links<E: 'static> {
+    pub(crate) queue: Cell<Option<QueueName>>,
+    pub(crate) before: Cell<Option<&'static E>>,
+    pub(crate) after: Cell<Option<&'static E>>,
+}
+
+/// How far the entry has come in the order of eviction.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Tier {
+    #[default]
+    FirstLap,
+    SecondLap,
+    Main,
+}
+
+#[derive(Default)]
+pub(crate) struct Recency {
+    pub(crate) tier: Cell<Tier>,
+    /// Stands for the request that made the entry.
+    pub(crate) fingerprint: Cell<u64>,
+    /// The last use that has been noticed lies between these two times.
+    pub(crate) used_after: Cell<u64>,
+    pub(crate) used_before: Cell<u64>,
+}
+
+/// How the entry counts against the limits.
+#[derive(Default)]
+pub(crate) struct Charge {
+    /// What it counts for against the limit on bytes.
+    pub(crate) cost: Cell<usize>,
+    pub(crate) is_charged: Cell<bool>,
+    pub(crate) is_on_device: Cell<bool>,
+}
+
+/// What merging knows of the entry.
+#[derive(Default)]
+pub(crate) struct Credit {
+    /// The smallest range around the bytes that were asked for.
+    pub(crate) asked: Cell<AddrRange>,
+    /// Bytes that misses have earned here, and that no merge has spent yet.
+    pub(crate) bytes: Cell<usize>,
+    /// The latest walk that met the entry.
+    pub(crate) walk: Cell<u64>,
+    /// Whether a wider entry has taken its place, so that it stays only while it is held.
+    pub(crate) is_replaced: Cell<bool>,
+}
+
+/// Which calls to the registrar the entry still needs, and who is making one.
+#[derive(Default)]
+pub(crate) struct Calls {
+    pub(crate) needs_deregister: Cell<bool>,
+    pub(crate) needs_retired: Cell<bool>,
+    /// The thread that has made the latest call, or is making it.
+    pub(crate) thread: Cell<usize>,
+    /// The number of its latest task.
+    pub(crate) task: Cell<u64>,
+}
