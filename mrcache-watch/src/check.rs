@@ -3,7 +3,7 @@
 use crate::Uncached;
 
 /// What a hit must do before it may trust a live entry. Only entries with equal checks merge.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
     /// Nothing, because every event is published before the call that caused it returns. Only
     /// while something is holding hits must such a hit be confirmed, as a monitor may be in doubt.

@@ -76,7 +76,9 @@ impl Monitors {
     pub fn watch(&self, place: &Place, pages: AddrRange) -> Result<Check, Uncached> {
         match (place.watched(), &self.memory) {
             (Some(on_device), _) => on_device,
-            (None, Some(memory)) if !self.hosts.is_known_to_be_anonymous(pages) => {
+            (None, Some(memory))
+                if !self.hosts.known_mappings().is_some_and(|it| it.is_anonymous(pages)) =>
+            {
                 self.watch_unknown(memory, place, pages)
             }
             (None, _) => self.hosts.watch(pages),
@@ -98,7 +100,7 @@ impl Monitors {
         }
         let found = memory.inspect(pages, self.hosts.known_mappings())?;
         // A mapping that came unheard may have older entries on it, which its watch would hide.
-        if self.hosts.check() == Check::Sole && !self.hosts.still_watch(pages) {
+        if self.hosts.may_miss_mappings() && !self.hosts.still_watch(pages) {
             notify(Event::new(found.extent(), Cause::Discarded));
         }
         let check = self.hosts.watch(pages)?;
@@ -118,7 +120,10 @@ impl Monitors {
             Check::Nothing => Verdict::Fresh,
             Check::Device => devices::confirm(origin),
             Check::Backup | Check::Sole => self.confirm_with_hosts(check, asked),
-            Check::File => match self.confirm_with_hosts(self.hosts.check(), asked) {
+            Check::File => match self.confirm_with_hosts(
+                if self.hosts.may_miss_mappings() { Check::Sole } else { Check::Backup },
+                asked,
+            ) {
                 Verdict::Fresh if !self.memory.iter().all(|it| it.is_unchanged(asked)) => {
                     Verdict::Stale
                 }

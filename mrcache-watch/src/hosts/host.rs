@@ -1,35 +1,26 @@
 //! One monitor of host memory.
 
-use crate::catalog::available_monitors;
-use crate::{Error, Uncached, UncachedReason};
+use crate::check::Check;
 use monitor_core::{KnownMappings, Monitor};
-use mrcache_process::heap;
 
-pub(super) const NO_MONITOR: Uncached =
-    UncachedReason::NoMonitor.because("no monitor for host memory is running");
+/// Whether it reports the reuse of an address before the call returns, as hooks on libc do.
+pub(super) fn is_hooks(monitor: &dyn Monitor) -> bool {
+    monitor.reports_reuse() && !monitor.is_deferred()
+}
 
 /// A monitor, with the answers that misses and hits need kept at hand.
 pub(super) struct Host {
     monitor: &'static dyn Monitor,
     known: Option<&'static dyn KnownMappings>,
+    position: u32,
     is_hooks: bool,
     is_deferred: bool,
 }
 
 impl Host {
-    /// The result is `None` for a monitor of device memory.
-    pub(super) fn new(monitor: &'static dyn Monitor) -> Option<Self> {
-        let is_deferred = monitor.is_deferred();
-        let (known, is_hooks) = (monitor.known_mappings(), monitor.reports_reuse() && !is_deferred);
-        monitor.as_device().is_none().then_some(Self { monitor, known, is_hooks, is_deferred })
-    }
-
-    /// The monitors that offer themselves, in the order of their ranks.
-    pub(super) fn ranked() -> Result<Vec<Self>, Error> {
-        let offered = available_monitors().filter(|it| it.rank().is_some()).filter_map(Self::new);
-        let mut hosts = heap::collect(offered).map_err(Error::no_memory)?;
-        hosts.sort_unstable_by_key(|host| host.monitor.rank());
-        Ok(hosts)
+    pub(super) fn new(position: u32, monitor: &'static dyn Monitor) -> Self {
+        let (known, is_deferred) = (monitor.known_mappings(), monitor.is_deferred());
+        Self { monitor, known, position, is_hooks: is_hooks(monitor), is_deferred }
     }
 
     #[inline]
@@ -42,7 +33,15 @@ impl Host {
         self.known
     }
 
-    /// Whether it reports the reuse of an address before the call returns, as hooks on libc do.
+    /// Its place in the order of asking, which is below 64.
+    pub(super) fn position(&self) -> u32 {
+        self.position
+    }
+
+    pub(super) fn bit(&self) -> u64 {
+        1 << self.position
+    }
+
     #[inline]
     pub(super) fn is_hooks(&self) -> bool {
         self.is_hooks
@@ -51,6 +50,11 @@ impl Host {
     #[inline]
     pub(super) fn is_deferred(&self) -> bool {
         self.is_deferred
+    }
+
+    /// What a hit must check if it relies on this monitor alone.
+    pub(super) fn check(&self) -> Check {
+        if self.is_deferred { Check::Sole } else { Check::Nothing }
     }
 
     /// Whether, beside hooks, it keeps hits waiting only while it is publishing events.
