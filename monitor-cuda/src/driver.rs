@@ -1,8 +1,9 @@
 //! What CUDA's answers mean to a cache.
 
-use crate::sys::{self, Attribute::*, Cuda};
+use crate::mapping;
+use crate::sys::{self, Attribute::*, Cuda, Unlisted};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, Sonames, State, combine, refusal};
+use monitor_gpu::{Driver, GpuMonitor, Sonames, State, refusal};
 use mrcache_process::{Library, note_hmm};
 
 impl Driver for Cuda {
@@ -13,6 +14,10 @@ impl Driver for Cuda {
     // A discrete GPU, WSL, and Tegra old and new.
     const DEVICE_FILES: &'static [&'static str] =
         &["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"];
+
+    fn monitor() -> &'static GpuMonitor<Self> {
+        &crate::CUDA
+    }
 
     fn bind(library: Library) -> Result<Self, Refusal> {
         Self::new(library)
@@ -70,18 +75,16 @@ impl Driver for Cuda {
 
     #[inline]
     fn buffer_id(&self, addr: usize) -> Option<u64> {
-        let [id] = self.attributes(addr, [BufferId]).ok()?;
-        (id != 0).then_some(id)
+        mapping::buffer_id(self, addr)
     }
 
     #[inline]
     fn mapping(&self, addr: usize) -> Option<(AddrRange, u64)> {
-        let which = [MappingStart, MappingSize, BufferId, BlockId];
-        let [start, len, buffer, block] = self.attributes(addr, which).ok()?;
-        let range = AddrRange::saturating(start as usize, len as usize);
-        let is_mapped = buffer != 0 && range.contains(AddrRange::saturating(addr, 1));
-        // The header promises only that the block's ID tells one physical allocation from another.
-        is_mapped.then(|| (range, combine(buffer, block)))
+        mapping::describe(self, addr)
+    }
+
+    fn reservation(&self, addr: usize) -> AddrRange {
+        mapping::reservation(self, addr).unwrap_or_default()
     }
 
     fn order_copies(&self, allocation: &Allocation) -> Result<(), Refusal> {
@@ -111,9 +114,14 @@ impl Driver for Cuda {
             .attributes(addr, [Context])
             .map_err(|_| Unwatchable::new("the CUDA driver did not describe the allocation"))?;
         if self.is_pooled(addr) {
-            return Err(Unwatchable::new(
-                "a stream-ordered pool (cudaMallocAsync) can change the pages behind an address",
-            ));
+            // The header promises a new ID for each allocation, from whichever function. That is of
+            // no use if what the driver has described is the pool.
+            return match self.address_range(addr) {
+                Ok(range) if range == allocation.range => Ok(()),
+                _ => Err(Unwatchable::new(
+                    "the CUDA driver does not tell this allocation from the rest of its pool",
+                )),
+            };
         }
         if context == 0 || self.is_mapping(addr) {
             return Err(Unwatchable::new(
@@ -124,8 +132,9 @@ impl Driver for Cuda {
     }
 
     fn obstacle(&self, addr: usize) -> Option<&'static str> {
-        let [is_capable, pool] = self.attributes(addr, [IsRdmaCapable, MempoolHandle]).ok()?;
-        match (is_capable, pool) {
+        let [pool] = self.attributes(addr, [MempoolHandle]).ok()?;
+        // A driver that will not say is given the benefit of the doubt.
+        match (self.unlisted(addr, Unlisted::IsRdmaCapable).unwrap_or(1), pool) {
             (0, 0) if self.is_mapping(addr) => Some(
                 "the mapped memory was not created for RDMA; pass gpuDirectRDMACapable to cuMemCreate",
             ),

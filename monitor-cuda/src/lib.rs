@@ -2,6 +2,8 @@
 
 #[deny(unsafe_code)]
 mod driver;
+#[deny(unsafe_code)]
+mod mapping;
 mod sys;
 
 use monitor_core::Monitor;

@@ -1,5 +1,6 @@
 //! The driver's functions, behind safe calls. Names and numbers are those of `cuda.h`.
 
+use crate::mapping::Habits;
 #[cfg(feature = "link")]
 use cuda_driver_sys as linked;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
@@ -39,8 +40,14 @@ pub(crate) enum Attribute {
     DeviceOrdinal = 9,
     RangeStart = 11,
     RangeSize = 12,
-    IsRdmaCapable = 15,
     MempoolHandle = 17,
+}
+
+/// A `CUpointer_attribute` that the header defines, and lists for neither of the two queries.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Unlisted {
+    IsRdmaCapable = 15,
     MappingSize = 18,
     MappingStart = 19,
     BlockId = 20,
@@ -53,7 +60,8 @@ pub(crate) struct Cuda {
     device_count: unsafe extern "C" fn(*mut c_int) -> Code,
     device: unsafe extern "C" fn(*mut c_int, c_int) -> Code,
     device_attribute: unsafe extern "C" fn(*mut c_int, c_uint, c_int) -> Code,
-    attributes: unsafe extern "C" fn(c_uint, *mut Attribute, *mut *mut u64, u64) -> Code,
+    attribute: unsafe extern "C" fn(*mut u64, Unlisted, u64) -> Code,
+    attributes: unsafe extern "C" fn(c_uint, *mut u32, *mut *mut u64, u64) -> Code,
     set_attribute: unsafe extern "C" fn(*const c_uint, Attribute, u64) -> Code,
     push: unsafe extern "C" fn(Context) -> Code,
     pop: unsafe extern "C" fn(*mut Context) -> Code,
@@ -61,6 +69,7 @@ pub(crate) struct Cuda {
     primary_state: unsafe extern "C" fn(c_int, *mut c_uint, *mut c_int) -> Code,
     primary_retain: unsafe extern "C" fn(*mut Context, c_int) -> Code,
     primary_release: unsafe extern "C" fn(c_int) -> Code,
+    address_range: Option<unsafe extern "C" fn(*mut u64, *mut usize, u64) -> Code>,
     /// From CUDA 11.0.
     retain_handle: Option<unsafe extern "C" fn(*mut u64, usize) -> Code>,
     release_handle: Option<unsafe extern "C" fn(u64) -> Code>,
@@ -68,6 +77,7 @@ pub(crate) struct Cuda {
     get_handle: Option<GetHandle>,
     /// From CUDA 12.1.
     set_context_flags: Option<unsafe extern "C" fn(c_uint) -> Code>,
+    pub(crate) habits: Habits,
 }
 
 fn check(code: Code) -> Result<(), Code> {
@@ -82,6 +92,7 @@ impl Cuda {
                 device_count: function!(library, linked::cuDeviceGetCount),
                 device: function!(library, linked::cuDeviceGet),
                 device_attribute: function!(library, linked::cuDeviceGetAttribute),
+                attribute: function!(library, linked::cuPointerGetAttribute),
                 attributes: function!(library, linked::cuPointerGetAttributes),
                 set_attribute: function!(library, linked::cuPointerSetAttribute),
                 push: function!(library, linked::cuCtxPushCurrent_v2),
@@ -94,10 +105,12 @@ impl Cuda {
                     Some(function) => function,
                     None => required(library, c"cuDevicePrimaryCtxRelease")?,
                 },
+                address_range: library.optional(c"cuMemGetAddressRange_v2"),
                 retain_handle: library.optional(c"cuMemRetainAllocationHandle"),
                 release_handle: library.optional(c"cuMemRelease"),
                 get_handle: library.optional(c"cuMemGetHandleForAddressRange"),
                 set_context_flags: library.optional(c"cuCtxSetFlags"),
+                habits: Habits::default(),
             }
         };
         if cuda.ping() == Err(STUB_LIBRARY) {
@@ -120,8 +133,39 @@ impl Cuda {
     pub(crate) fn attributes<const N: usize>(
         &self,
         addr: usize,
-        mut which: [Attribute; N],
+        which: [Attribute; N],
     ) -> Result<[u64; N], Code> {
+        self.query(addr, which.map(|it| it as u32))
+    }
+
+    /// The start, the length and the two IDs of the mapping at `addr`, in one call. The driver may
+    /// refuse that.
+    #[inline]
+    pub(crate) fn mapping_attributes(&self, addr: usize) -> Result<[u64; 4], Code> {
+        let (start, len) = (Unlisted::MappingStart as u32, Unlisted::MappingSize as u32);
+        self.query(addr, [start, len, Attribute::BufferId as u32, Unlisted::BlockId as u32])
+    }
+
+    /// One attribute of a known address. The driver may refuse that too.
+    #[inline]
+    pub(crate) fn unlisted(&self, addr: usize, which: Unlisted) -> Result<u64, Code> {
+        let mut value = 0;
+        // SAFETY: none of these attributes is wider than the value.
+        check(unsafe { (self.attribute)(&mut value, which, addr as u64) }).map(|()| value)
+    }
+
+    /// The allocation or the mapping that contains `addr`.
+    pub(crate) fn address_range(&self, addr: usize) -> Result<AddrRange, Code> {
+        let (address_range, mut start, mut len) = (self.address_range.ok_or(NOT_SUPPORTED)?, 0, 0);
+        let [device] = self.attributes(addr, [Attribute::DeviceOrdinal])?;
+        // SAFETY: the driver writes two words.
+        let ask = || check(unsafe { address_range(&mut start, &mut len, addr as u64) });
+        self.in_context(addr, device as u32, ask)?;
+        Ok(AddrRange::saturating(start as usize, len))
+    }
+
+    #[inline]
+    fn query<const N: usize>(&self, addr: usize, mut which: [u32; N]) -> Result<[u64; N], Code> {
         // A narrower value lands in the low bytes: CUDA runs only on little-endian machines.
         let mut values = [0u64; N];
         let mut slots = values.each_mut().map(std::ptr::from_mut);

@@ -1,9 +1,10 @@
 //! What differs between vendors.
 
-use crate::Sonames;
+use crate::{GpuMonitor, Sonames};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
 use mrcache_process::Library;
 use std::ffi::c_int;
+use std::path::Path;
 
 /// How far a loaded driver has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,14 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// A machine with a device has one of these files. The usual one comes first.
     const DEVICE_FILES: &'static [&'static str];
 
+    /// The one monitor of this driver.
+    fn monitor() -> &'static GpuMonitor<Self>;
+
+    /// Whether this machine has such a device.
+    fn has_device() -> bool {
+        Self::DEVICE_FILES.iter().any(|file| Path::new(file).exists())
+    }
+
     /// Fills the table, or says why this library will not do. Only the refusal for
     /// [`NoMemory`](mrcache_process::heap::NoMemory) has it tried again.
     fn bind(library: Library) -> Result<Self, Refusal>;
@@ -53,6 +62,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// The bytes and the ID of the mapping that contains `addr`, as `classify` gives them.
     /// It is for memory that [`is_mapped`](Allocation::is_mapped) what `buffer_id` is for the rest.
     fn mapping(&self, addr: usize) -> Option<(AddrRange, u64)>;
+
+    /// The addresses within which mappings may be registered together with the one at `addr`.
+    fn reservation(&self, _addr: usize) -> AddrRange {
+        AddrRange::ALL
+    }
 
     /// Makes synchronous copies to an allocation or a mapping finish before they return.
     /// Called only on a running driver, on every miss.

@@ -14,6 +14,8 @@ mod mappings;
 #[deny(unsafe_code)]
 mod monitor;
 #[deny(unsafe_code)]
+mod search;
+#[deny(unsafe_code)]
 mod watched;
 
 pub use dma_buf::adopt_dma_buf;

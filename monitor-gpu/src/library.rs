@@ -38,7 +38,7 @@ impl Sonames {
 }
 
 /// The loaded libraries whose file names start with `prefix`, in the order of their loading.
-/// The loader may need memory to open one.
+/// It takes the loader's lock, and the loader may need memory to open one.
 pub fn loaded(prefix: &str) -> impl Iterator<Item = Result<Library, NoMemory>> {
     (0..).map_while(move |nth| {
         let path = path_of_loaded(prefix, nth)?;
@@ -58,13 +58,19 @@ pub unsafe fn required<F: Copy>(library: Library, name: &CStr) -> Result<F, Refu
     })
 }
 
+/// Whether the name of the file at `path` starts with `prefix`.
+pub(crate) fn has_prefix(path: &CStr, prefix: &str) -> bool {
+    let file = path.to_bytes().rsplit(|&byte| byte == b'/').next();
+    file.is_some_and(|file| file.starts_with(prefix.as_bytes()))
+}
+
 type Path = [u8; libc::PATH_MAX as usize];
 
 /// The path, followed by zeroes, of the `nth` loaded library whose file name starts with `prefix`.
 fn path_of_loaded(prefix: &str, nth: usize) -> Option<Path> {
     /// A fixed buffer, since an allocator may want the loader's lock while it holds its own.
     struct Search<'a> {
-        prefix: &'a [u8],
+        prefix: &'a str,
         skip: usize,
         path: Path,
     }
@@ -73,10 +79,10 @@ fn path_of_loaded(prefix: &str, nth: usize) -> Option<Path> {
         let (search, path) = unsafe {
             let name = (*info).dlpi_name;
             let path = if name.is_null() { c"" } else { CStr::from_ptr(name) };
-            (&mut *arg.cast::<Search>(), path.to_bytes())
+            (&mut *arg.cast::<Search>(), path)
         };
-        let file = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
-        if !file.starts_with(search.prefix) || path.len() >= search.path.len() {
+        let (is_wanted, path) = (has_prefix(path, search.prefix), path.to_bytes());
+        if !is_wanted || path.len() >= search.path.len() {
             return 0;
         }
         if search.skip > 0 {
@@ -86,7 +92,7 @@ fn path_of_loaded(prefix: &str, nth: usize) -> Option<Path> {
         search.path[..path.len()].copy_from_slice(path);
         1
     }
-    let mut search = Search { prefix: prefix.as_bytes(), skip: nth, path: [0; _] };
+    let mut search = Search { prefix, skip: nth, path: [0; _] };
     // SAFETY: the callback matches its argument.
     let found = unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) } != 0;
     found.then_some(search.path)

@@ -5,8 +5,9 @@
 //! That needs no list, and so no lock and no memory. Replacing one mapping always changes the
 //! digest; replacing several leaves it the same once in 2^64 times.
 //!
-//! The whole run is checked, however little of it a request wants, because a peer-memory module
-//! revokes a whole registration when any part of it is unmapped.
+//! That check is for a registration which a peer-memory module revokes when any part of it is
+//! unmapped. A dma-buf keeps its other pages, so there a hit compares only the mappings that it
+//! wants with those that are watched. No watched mapping is forgotten without an event.
 
 use crate::Driver;
 use monitor_core::{AddrRange, Allocation, Refusal};
@@ -42,6 +43,7 @@ pub(crate) fn cover(driver: &impl Driver, range: AddrRange) -> Result<Option<All
         && (part.is_mapped, part.kind, part.device) == (true, run.kind, run.device)
     {
         (run.range, run.id) = (run.range.hull(part.range), combine(run.id, part.id));
+        run.mappings += 1;
     }
     Ok(Some(run))
 }
@@ -54,7 +56,7 @@ pub(crate) fn parts(driver: &impl Driver, run: &Allocation) -> impl Iterator<Ite
         let (range, id) = (next < run.range.end()).then(|| driver.mapping(next))??;
         let fits = range.start() == next && !range.is_empty() && range.end() <= run.range.end();
         let mut part = *run;
-        (part.range, part.id, next) = (range, id, range.end());
+        (part.range, part.id, part.mappings, next) = (range, id, 1, range.end());
         fits.then_some(part)
     })
 }

@@ -1,20 +1,23 @@
 //! The monitor over any vendor's driver.
 
 use crate::binding::Binding;
+use crate::search::Search;
 use crate::watched::Watched;
 use crate::{Driver, exit, mappings, refusal};
 use monitor_core::{
     AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor, Refusal, Role, Unwatchable,
 };
-use mrcache_process::{PerProcess, keep_library_loaded};
+use mrcache_process::{PerProcess, keep_library_loaded, with_stack_room};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const NO_MEMORY: Unwatchable = Unwatchable::new("there is no memory to track the GPU allocation");
+const UNORDERED: Unwatchable =
+    Unwatchable::new("the GPU driver cannot make its copies synchronous");
 
 /// The monitor of one vendor's allocations. It lives in a `static`.
 pub struct GpuMonitor<D> {
     binding: Binding<D>,
-    watched: &'static PerProcess<Watched>,
+    watched: PerProcess<Watched>,
     has_exit_handler: AtomicBool,
 }
 
@@ -22,14 +25,15 @@ impl<D: Driver> GpuMonitor<D> {
     /// A monitor that has not yet looked for its driver.
     #[expect(clippy::new_without_default, reason = "only ever a static")]
     pub const fn new() -> Self {
-        // A `PerProcess` must be a static of its own, and a static cannot be generic.
-        static CUDA: PerProcess<Watched> = PerProcess::new();
-        static HIP: PerProcess<Watched> = PerProcess::new();
         Self {
             binding: Binding::new(),
-            watched: if matches!(D::KIND, MemoryKind::Cuda) { &CUDA } else { &HIP },
+            watched: PerProcess::new(),
             has_exit_handler: AtomicBool::new(false),
         }
+    }
+
+    pub(crate) fn search(&self) -> &Search<D> {
+        &self.binding.search
     }
 
     #[inline]
@@ -60,6 +64,7 @@ impl<D: Driver> Monitor for GpuMonitor<D> {
         if self.binding.is_inherited() {
             return Ok(());
         }
+        with_stack_room(|| self.search().load())?;
         self.binding.running_or_idle().map(drop)
     }
 
@@ -77,6 +82,10 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
         D::KIND
     }
 
+    fn prepare(&self) {
+        self.search().prepare();
+    }
+
     fn is_in_use(&self) -> bool {
         self.binding.is_in_use()
     }
@@ -89,10 +98,17 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
         mappings::cover(self.binding.running()?, range)
     }
 
+    fn reservation(&self, allocation: &Allocation) -> AddrRange {
+        let driver = self.binding.known_to_have_run().filter(|_| allocation.is_mapped);
+        driver.map_or(allocation.range, |driver| driver.reservation(allocation.range.start()))
+    }
+
     fn order_copies(&self, range: AddrRange) -> Result<(), Refusal> {
         let driver = self.binding.running()?;
         mappings::touched(driver, range).try_for_each(|part| match part? {
             part if part.kind == D::KIND => driver.order_copies(&part),
+            // Whether managed memory takes the flag depends on where its pages are.
+            part if part.kind == MemoryKind::Managed => driver.order_copies(&part).or(Ok(())),
             _ => Ok(()),
         })
     }
@@ -111,13 +127,14 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
             .binding
             .running()
             .map_err(|_| Unwatchable::new("the GPU driver is not running"))?;
-        // A cache has done this already, but a caller without one need not have.
-        driver
-            .order_copies(allocation)
-            .map_err(|_| Unwatchable::new("the GPU driver cannot make its copies synchronous"))?;
         keep_library_loaded().map_err(|_| NO_MEMORY)?;
-        if !allocation.is_mapped {
-            driver.vouch(allocation)?;
+        // A registration of managed memory follows its pages, so all that counts is its ID.
+        if allocation.kind != MemoryKind::Managed {
+            // A cache has done this already, but a caller without one need not have.
+            driver.order_copies(allocation).map_err(|_| UNORDERED)?;
+            if !allocation.is_mapped {
+                driver.vouch(allocation)?;
+            }
         }
         let watched = self.watched.get().map_err(|_| NO_MEMORY)?;
         if !self.has_exit_handler.load(Relaxed) {
@@ -148,6 +165,22 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
             self.watched.peek().unwrap_or(&Watched::default()).report_gone(allocation);
         }
         exists
+    }
+
+    fn is_current_in(&self, allocation: &Allocation, range: AddrRange) -> bool {
+        let known = self.binding.known_to_have_run().zip(self.watched.peek());
+        let Some((driver, watched)) = known.filter(|_| allocation.mappings > 1) else {
+            return self.is_current(allocation);
+        };
+        let mut next = range.start();
+        while next < range.end() {
+            let mapping = watched.containing(next).map(|it| (it.range, it.id));
+            match mapping.filter(|then| driver.mapping(next) == Some(*then)) {
+                Some((mapping, _)) => next = mapping.end(),
+                None => return self.is_current(allocation),
+            }
+        }
+        true
     }
 
     fn sweep(&self) {

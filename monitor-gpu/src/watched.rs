@@ -30,6 +30,12 @@ impl Watched {
         self.lock().position(allocation).is_some()
     }
 
+    /// The allocation or the mapping that was at `addr` when it was last asked about.
+    #[inline]
+    pub(crate) fn containing(&self, addr: usize) -> Option<Allocation> {
+        self.lock().last_below(addr.saturating_add(1)).filter(|it| addr < it.range.end())
+    }
+
     /// Adds an allocation, and reports those whose place it has taken.
     pub(crate) fn insert(&self, allocation: &Allocation) -> Result<(), NoMemory> {
         let mut set = self.lock();

@@ -5,7 +5,11 @@ use monitor_core::{Refusal, Unwatchable};
 use monitor_gpu::{Driver, GpuMonitor, Sonames, State};
 use mrcache_process::Library;
 use std::ffi::{c_int, c_void};
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 /// A driver that runs as soon as it is loaded, and owns nothing.
@@ -19,6 +23,9 @@ impl Driver for Late {
     const SONAMES: Sonames = unsafe { Sonames::new(&[c"liblate.so.1"]) };
     const DEVICE_FILES: &'static [&'static str] = &["/dev/late"];
 
+    fn monitor() -> &'static GpuMonitor<Self> {
+        &MONITOR
+    }
     fn bind(library: Library) -> Result<Self, Refusal> {
         // SAFETY: the function is never called.
         unsafe { monitor_gpu::required::<extern "C" fn()>(library, c"entry") }.map(|_| Self)
@@ -48,17 +55,22 @@ impl Driver for Late {
 
 static MONITOR: GpuMonitor<Late> = GpuMonitor::new();
 
-/// Builds a library with one function.
-fn build(file: &str, function: &str) -> PathBuf {
-    let path = testkit::scratch_dir("gpu-finding").join(file);
+fn compile(file: &str, code: &str) -> PathBuf {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let path = testkit::scratch_dir(&format!("gpu-finding/{test}")).join(file);
     let source = path.with_extension("c");
-    std::fs::write(&source, format!("void {function}(void) {{}}\n")).unwrap();
+    std::fs::write(&source, code).unwrap();
     testkit::run(testkit::cc().args(["-shared", "-fPIC", "-o"]).args([&path, &source]));
     path
 }
 
+/// Builds a library with one function.
+fn build(file: &str, function: &str) -> PathBuf {
+    compile(file, &format!("void {function}(void) {{}}\n"))
+}
+
 fn load(path: PathBuf) -> libloading::Library {
-    // SAFETY: the library has no constructor.
+    // SAFETY: the libraries are the tests' own.
     unsafe { libloading::Library::new(path) }.unwrap()
 }
 
@@ -96,26 +108,126 @@ fn a_library_that_lacks_a_function_is_named_and_passed_over() {
     });
 }
 
-#[test]
-fn a_child_forked_while_the_loader_is_locked_can_still_ask() {
+/// Runs `body` while another thread is inside a callback of `dl_iterate_phdr`.
+fn while_listing(body: impl FnOnce()) {
     type Channels = (Sender<()>, Receiver<()>);
     unsafe extern "C" fn hold(_: *mut libc::dl_phdr_info, _: usize, arg: *mut c_void) -> c_int {
         // SAFETY: the thread below passes its channels.
         let (locked, release) = unsafe { &*arg.cast::<Channels>() };
         locked.send(()).and(Ok(release.recv())).is_ok().into()
     }
+    let ((locked, is_locked), (release, is_released)) = (channel(), channel());
+    let holder = std::thread::spawn(move || {
+        let mut channels: Channels = (locked, is_released);
+        // SAFETY: the callback matches its argument.
+        unsafe { libc::dl_iterate_phdr(Some(hold), (&raw mut channels).cast()) }
+    });
+    is_locked.recv().unwrap();
+    body();
+    release.send(()).unwrap();
+    holder.join().unwrap();
+}
+
+/// Runs `body` while another thread is inside `dlopen`, in a library's constructor.
+fn while_loading(body: impl FnOnce()) {
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    let fd = theirs.as_raw_fd();
+    let source = format!(
+        "#include <unistd.h>\n__attribute__((constructor)) static void wait(void) {{\n\
+         char byte = 0; if (write({fd}, &byte, 1) != read({fd}, &byte, 1)) _exit(1); }}\n"
+    );
+    let library = compile("libwaiting.so", &source);
+    let loader = std::thread::spawn(move || load(library));
+    ours.read_exact(&mut [0]).unwrap();
+    body();
+    ours.write_all(&[0]).unwrap();
+    loader.join().unwrap();
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_request_needs_no_lock_of_the_loaders_to_see_that_there_is_no_driver() {
     testkit::isolated(|| {
-        assert!(!MONITOR.is_in_use());
-        let ((locked, is_locked), (release, is_released)) = (channel(), channel());
-        let holder = std::thread::spawn(move || {
-            let mut channels: Channels = (locked, is_released);
-            // SAFETY: the callback matches its argument.
-            unsafe { libc::dl_iterate_phdr(Some(hold), (&raw mut channels).cast()) }
+        MONITOR.prepare();
+        for (hold, file) in [(true, "libone.so"), (false, "libtwo.so")] {
+            let _new = load(build(file, "entry"));
+            let ask = || {
+                testkit::in_fork(|| {
+                    MONITOR.prepare();
+                    assert!(!MONITOR.is_in_use());
+                });
+                assert!(!MONITOR.is_in_use());
+            };
+            if hold { while_listing(ask) } else { while_loading(ask) }
+        }
+    });
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_late_driver_is_opened_while_another_thread_lists_the_libraries() {
+    testkit::isolated(|| {
+        MONITOR.prepare();
+        let _driver = load(build("liblate-1.so", "entry"));
+        let is_open = || testkit::eventually("it is open", || MONITOR.classify(1) == Ok(None));
+        while_listing(|| {
+            testkit::in_fork(is_open);
+            is_open();
         });
-        is_locked.recv().unwrap();
-        testkit::in_fork(|| assert!(!MONITOR.is_in_use()));
-        release.send(()).unwrap();
-        holder.join().unwrap();
+    });
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_driver_that_cannot_be_opened_yet_is_not_taken_for_absent() {
+    testkit::isolated(|| {
+        MONITOR.prepare();
+        let _driver = load(build("liblate-1.so", "entry"));
+        while_loading(|| {
+            assert!(MONITOR.is_in_use());
+            let refusal = MONITOR.classify(1).unwrap_err().to_string();
+            assert!(refusal.contains("the dynamic loader is busy"), "{refusal}");
+        });
+        testkit::eventually("it is open", || MONITOR.classify(1) == Ok(None));
+    });
+}
+
+#[test]
+fn a_driver_is_found_where_the_kernel_copies_no_memory() {
+    testkit::isolated(|| {
+        MONITOR.prepare();
+        testkit::deny(libc::SYS_process_vm_readv, libc::EPERM);
+        let _other = load(build("libone.so", "entry"));
+        testkit::eventually("there is no driver", || !MONITOR.is_in_use());
+        let _driver = load(build("liblate-1.so", "entry"));
+        assert!(MONITOR.is_in_use());
+        testkit::eventually("it is open", || MONITOR.classify(1) == Ok(None));
+    });
+}
+
+#[test]
+fn a_driver_is_found_among_libraries_that_come_and_go() {
+    testkit::isolated(|| {
+        let [one, two, driver] =
+            ["libone.so", "libtwo.so", "liblate-1.so"].map(|it| build(it, "entry"));
+        MONITOR.prepare();
+        for round in 0..40 {
+            testkit::in_fork(|| {
+                let is_done = AtomicBool::new(false);
+                std::thread::scope(|scope| {
+                    scope.spawn(|| {
+                        while !is_done.load(Relaxed) {
+                            drop([load(one.clone()), load(two.clone())]);
+                        }
+                    });
+                    (0..round * 10).for_each(|_| _ = MONITOR.is_in_use());
+                    let _driver = load(driver.clone());
+                    let is_seen = MONITOR.is_in_use();
+                    is_done.store(true, Relaxed);
+                    assert!(is_seen);
+                });
+            });
+        }
     });
 }
 

@@ -203,9 +203,15 @@ struct ibv_mr;
 #define MRCACHE_MEMORY_HIP 4
 
 /**
- * Memory that migrates between host and device. It cannot be registered.
+ * Memory that migrates between host and device. Only a registrar that says so can take it.
  */
 #define MRCACHE_MEMORY_MANAGED 5
+
+/**
+ * Memory of any other vendor's device is this plus a number below 65536. Its monitor, or the
+ * transport that states the kind, chooses the number. The cache gives it no meaning.
+ */
+#define MRCACHE_MEMORY_OTHER 65536
 
 /**
  * The local device may read. Every registration allows this.

@@ -16,8 +16,11 @@ pub const MRCACHE_MEMORY_PINNED_HOST: u32 = 2;
 pub const MRCACHE_MEMORY_CUDA: u32 = 3;
 /// Memory of a HIP device.
 pub const MRCACHE_MEMORY_HIP: u32 = 4;
-/// Memory that migrates between host and device. It cannot be registered.
+/// Memory that migrates between host and device. Only a registrar that says so can take it.
 pub const MRCACHE_MEMORY_MANAGED: u32 = 5;
+/// Memory of any other vendor's device is this plus a number below 65536. Its monitor, or the
+/// transport that states the kind, chooses the number. The cache gives it no meaning.
+pub const MRCACHE_MEMORY_OTHER: u32 = 65536;
 
 const KINDS: [(u32, MemoryKind); 5] = [
     (MRCACHE_MEMORY_HOST, MemoryKind::Host),
@@ -30,6 +33,8 @@ const KINDS: [(u32, MemoryKind); 5] = [
 /// The kind that a caller has stated, if any.
 pub(crate) fn stated_kind(number: u32) -> Result<Option<MemoryKind>, Failure> {
     let kind = KINDS.into_iter().find(|(known, _)| *known == number).map(|(_, kind)| kind);
+    let other = u16::try_from(number.wrapping_sub(MRCACHE_MEMORY_OTHER)).ok();
+    let kind = kind.or(other.map(MemoryKind::Other));
     if kind.is_none() && number != MRCACHE_MEMORY_UNKNOWN {
         let text = format_args!("the kind {number} is no MRCACHE_MEMORY_");
         return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
@@ -38,11 +43,12 @@ pub(crate) fn stated_kind(number: u32) -> Result<Option<MemoryKind>, Failure> {
 }
 
 pub(crate) fn kind_and_device(location: Location) -> (u32, i32) {
-    let kind = KINDS.into_iter().find(|(_, kind)| *kind == location.kind);
-    (
-        kind.map_or(MRCACHE_MEMORY_UNKNOWN, |(number, _)| number),
-        location.device.map_or(-1, u32::cast_signed),
-    )
+    let known = KINDS.into_iter().find(|(_, kind)| *kind == location.kind);
+    let kind = match location.kind {
+        MemoryKind::Other(number) => MRCACHE_MEMORY_OTHER + u32::from(number),
+        _ => known.map_or(MRCACHE_MEMORY_UNKNOWN, |(number, _)| number),
+    };
+    (kind, location.device.map_or(-1, u32::cast_signed))
 }
 
 /// Says what `addr` points to: an MRCACHE_MEMORY_ kind, and the driver's ordinal of the device,

@@ -28,6 +28,7 @@ pub use os::changes::{discards, segment_at};
 pub use os::descriptors::{for_each_descriptor, status_of};
 pub use os::heap;
 pub use os::hmm::{may_use_hmm, note_hmm};
+pub use os::kernel::read_words;
 pub use os::kernel::{keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap, read_file};
 pub use os::limits::{lock_limit, shared_limit};
 pub use os::lines::{for_each_line, size_in_file};

@@ -1,12 +1,13 @@
 //! What a cache asks of the monitors of device memory.
 
-use super::catalog::{available_monitors, require};
+use super::catalog::{available_monitors, device_monitors, require};
 use super::check::{Check, Verdict};
 use super::choice::Choice;
 use super::location::{Origin, device_error};
 use crate::{Error, ErrorKind, Uncached, UncachedReason};
 use monitor_core::{AddrRange, DeviceMonitor, MemoryKind};
 use mrcache_process::heap;
+use std::ptr;
 
 const UNCLASSIFIED: Uncached =
     UncachedReason::Unwatchable.because("a GPU driver could not say what the address is");
@@ -54,6 +55,7 @@ impl Devices {
     /// Starts the device monitors that the user has named. The others need no start.
     pub(super) fn start(choice: &Choice) -> Result<Self, Error> {
         let mut named = choice.named().filter(|monitor| monitor.as_device().is_some());
+        device_monitors().for_each(DeviceMonitor::prepare);
         named.try_for_each(require)?;
         let devices = available_monitors().enumerate().filter_map(|(position, monitor)| {
             let chosen = choice.is_auto() || choice.names(position);
@@ -112,7 +114,11 @@ impl Devices {
     /// Has device memory watched, and says whether a registration of `asked` may be kept.
     fn watch(&self, origin: &Origin, asked: AddrRange) -> Option<Result<Check, Uncached>> {
         let (monitor, allocation) = origin.device()?;
-        let is_chosen = |device: &Device| device.chosen && device.monitor.kind() == monitor.kind();
+        let is_chosen = |device: &Device| {
+            device.chosen
+                && ptr::addr_eq(device.monitor, monitor)
+                && device.monitor.kind() == monitor.kind()
+        };
         Some(match monitor.watch_allocation(allocation) {
             Err(why) => Err(UncachedReason::Unwatchable.because(why.reason())),
             Ok(()) if !self.0.iter().any(is_chosen) => Err(LEFT_OUT),

@@ -51,20 +51,31 @@ impl Origin {
 
     /// Asks the driver of the device memory that the caller says is in `range`.
     pub(super) fn confirm(
-        mut devices: impl Iterator<Item = &'static dyn DeviceMonitor>,
+        devices: impl Iterator<Item = &'static dyn DeviceMonitor>,
         kind: MemoryKind,
         range: AddrRange,
     ) -> Result<Self, Error> {
         let fail = |message: fmt::Arguments<'_>| Error::new(ErrorKind::Device, heap::text(message));
-        let monitor = devices.find(|monitor| monitor.kind() == kind).ok_or_else(|| {
-            fail(format_args!(
-                "this build has no monitor for {kind} memory; turn on its cargo feature"
-            ))
-        })?;
-        match monitor.classify_range(range).map_err(device_error)? {
-            Some(allocation) if !allocation.kind.is_host() => Ok(Self(Some((monitor, allocation)))),
-            _ => Err(fail(format_args!("the {kind} driver does not know this as device memory"))),
+        let mut failure = None;
+        // Two third parties may have chosen the same number.
+        for monitor in devices.filter(|monitor| monitor.kind() == kind) {
+            failure = Some(match monitor.classify_range(range) {
+                Ok(Some(found)) if !found.kind.is_host() => {
+                    return Ok(Self(Some((monitor, found))));
+                }
+                Ok(_) => {
+                    fail(format_args!("the {kind} driver does not know this as device memory"))
+                }
+                Err(why) => device_error(why),
+            });
         }
+        Err(failure.unwrap_or_else(|| {
+            let advice = match kind {
+                MemoryKind::Other(_) => "link one in, or say that you report the memory's frees",
+                _ => "turn on its cargo feature",
+            };
+            fail(format_args!("this build has no monitor for {kind} memory; {advice}"))
+        }))
     }
 
     /// The monitor and the allocation, unless this is host memory.

@@ -171,28 +171,52 @@ fn linked(standins: &StandIns) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
+/// Runs the harmless scenarios, and then those that must be named.
 fn check(program: &Path, case: &Case, monitors: &str) -> Result<Row> {
-    let mut command = Command::new(program);
-    command.arg(case.vendor).env("LD_LIBRARY_PATH", &case.libraries);
-    let output = command.env("MRCACHE_MONITORS", monitors).output()?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    let summary = text.lines().last().unwrap_or_default();
-    let counts: Vec<usize> = summary.split(' ').filter_map(|word| word.parse().ok()).collect();
-    let [passed, mut failed, skipped] =
-        counts.try_into().ok().with_context(|| format!("{command:?} gave {output:?}"))?;
-    let is_as_expected = match case.missing {
-        None => output.status.success() && skipped == case.skips,
-        Some(words) => output.status.code() == Some(77) && text.contains(words),
-    };
+    let help = shell::read(Command::new(program).arg("--help"))?;
+    let warned = help.lines().skip_while(|line| !line.starts_with("WARNING")).skip(1);
+    let harmful: Vec<_> = warned.filter_map(|line| line.split_whitespace().next()).collect();
+    ensure!(!harmful.is_empty(), "gpu-check warns of no scenario:\n{help}");
+    let (mut counts, mut text, mut has_status) = ([0; 3], String::new(), true);
+    for names in [&[][..], &harmful] {
+        let (status, said, found) = run_scenarios(program, case, monitors, names)?;
+        has_status &= status == Some(if case.missing.is_some() { 77 } else { 0 });
+        counts = std::array::from_fn(|n| counts[n] + found[n]);
+        text += &said;
+    }
+    let [passed, mut failed, skipped] = counts;
+    let is_as_expected = case.missing.map_or(skipped == case.skips, |words| text.contains(words));
     let driver = match monitors {
         "auto" => case.name.to_owned(),
         _ => format!("{}, {monitors}", case.name),
     };
-    if !is_as_expected {
+    if !(has_status && is_as_expected) {
         println!("{driver} did not give what it should:\n{text}");
         failed = failed.max(1);
     }
     Ok(Row { driver, passed, failed, skipped })
+}
+
+/// The exit status, the output, and how many scenarios passed, failed and were skipped.
+fn run_scenarios(
+    program: &Path,
+    case: &Case,
+    monitors: &str,
+    names: &[&str],
+) -> Result<(Option<i32>, String, [usize; 3])> {
+    let mut command = Command::new(program);
+    command.arg(case.vendor).env("LD_LIBRARY_PATH", &case.libraries);
+    match names {
+        // The stand-ins then abort on whatever the GPU's other users would feel.
+        [] => command.env("STANDIN_SHARED_NODE", "1"),
+        _ => command.args(names),
+    };
+    let output = command.env("MRCACHE_MONITORS", monitors).output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let summary = text.lines().last().unwrap_or_default();
+    let counts: Vec<usize> = summary.split(' ').filter_map(|word| word.parse().ok()).collect();
+    let counts = counts.try_into().ok().with_context(|| format!("{command:?} gave {output:?}"))?;
+    Ok((output.status.code(), text.into_owned(), counts))
 }
 
 fn conclude(rows: &[Row]) -> Result<()> {

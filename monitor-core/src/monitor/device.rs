@@ -18,8 +18,11 @@ pub enum MemoryKind {
     Cuda,
     /// Memory of a HIP device.
     Hip,
-    /// Memory that migrates between host and device. It cannot be registered.
+    /// Memory that migrates between host and device. Only a registrar that says so can take it.
     Managed,
+    /// Memory of any other vendor's device. Its monitor, or the transport that states the kind,
+    /// chooses the number, which the registrar then sees. The cache gives it no meaning.
+    Other(u16),
 }
 
 impl MemoryKind {
@@ -37,6 +40,7 @@ impl fmt::Display for MemoryKind {
             Self::Cuda => "CUDA",
             Self::Hip => "HIP",
             Self::Managed => "managed",
+            Self::Other(number) => return write!(f, "kind-{number} device"),
         })
     }
 }
@@ -56,12 +60,15 @@ pub struct Allocation {
     /// Whether it is made of mappings (`cuMemMap`, `hipMemMap`), each of which can be replaced by
     /// itself. The `id` then stands for all of them.
     pub is_mapped: bool,
+    /// How many mappings it is made of, and so how many questions it takes to check all of it.
+    /// An ordinary allocation counts as one.
+    pub mappings: u32,
 }
 
 impl Allocation {
     /// Describes an allocation.
     pub const fn new(kind: MemoryKind, device: u32, range: AddrRange, id: u64) -> Self {
-        Self { kind, device, range, id, is_mapped: false }
+        Self { kind, device, range, id, is_mapped: false, mappings: 1 }
     }
 }
 
@@ -82,19 +89,72 @@ impl DmaBuf {
     }
 }
 
-/// The device side of a [`Monitor`](crate::Monitor). No method is called on the event path or
-/// under a lock, and none may start a driver that the process has not started.
+/// The device side of a [`Monitor`](crate::Monitor), which gives it out through
+/// [`as_device`](crate::Monitor::as_device). It tells the device's addresses from the host's, and
+/// one allocation from the next at the same address.
 ///
-/// Under `monitors=auto` these are called without [`Monitor::start`](crate::Monitor::start).
+/// | when | a cache calls |
+/// |---|---|
+/// | as it opens | [`prepare`](Self::prepare), and [`start`](crate::Monitor::start) only if the `monitors` option names the monitor |
+/// | on every miss | [`is_in_use`](Self::is_in_use), and if so [`classify_range`](Self::classify_range) |
+/// | on a miss in the device's memory | [`order_copies`](Self::order_copies) and [`watch_allocation`](Self::watch_allocation), and the registrar may call [`export`](Self::export) |
+/// | on every hit there | [`is_current`](Self::is_current) or [`is_current_in`](Self::is_current_in) |
+/// | regularly, while it keeps device memory | [`sweep`](Self::sweep) |
+///
+/// Five methods are required. A monitor that hears of each free passes it to
+/// [`notify`](crate::notify) before the address can be reused, and its `is_current` is then just
+/// `true`. One that does not hear compares the allocation's ID with the driver's.
+///
+/// The methods are called from any thread, several at once, and never on the event path or under a
+/// lock of the cache. The caller of a request may hold any lock of its own, so only `prepare` and
+/// `start` may take the dynamic loader's. None may start a driver that the process has not started.
+///
+/// ```
+/// use monitor_core::{AddrRange, Allocation, DeviceMonitor, MemoryKind, Refusal, Unwatchable};
+/// # mod driver {
+/// #     pub fn is_running() -> bool { true }
+/// #     pub fn find(_: usize) -> Option<(usize, usize, u64)> { Some((4096, 8192, 7)) }
+/// # }
+///
+/// struct Accelerator;
+///
+/// impl DeviceMonitor for Accelerator {
+///     fn kind(&self) -> MemoryKind {
+///         MemoryKind::Other(3)
+///     }
+///     fn is_in_use(&self) -> bool {
+///         driver::is_running()
+///     }
+///     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal> {
+///         Ok(driver::find(addr).map(|(start, len, id)| {
+///             Allocation::new(self.kind(), 0, AddrRange::saturating(start, len), id)
+///         }))
+///     }
+///     fn watch_allocation(&self, _: &Allocation) -> Result<(), Unwatchable> {
+///         Ok(())
+///     }
+///     fn is_current(&self, allocation: &Allocation) -> bool {
+///         driver::find(allocation.range.start()).is_some_and(|(.., id)| id == allocation.id)
+///     }
+/// }
+/// # assert!(Accelerator.is_current(&Accelerator.classify(5000)?.unwrap()));
+/// # Ok::<(), Refusal>(())
+/// ```
 pub trait DeviceMonitor: Sync {
-    /// The kind of memory that this monitor's devices have.
+    /// The kind of memory that this monitor's devices have: [`MemoryKind::Other`] for a third
+    /// party's.
     fn kind(&self) -> MemoryKind;
 
-    /// Whether the process is using the driver. Asked on every miss, so it must be cheap.
+    /// Does beforehand what a request must not, such as looking for the driver's library. A forked
+    /// child's cache opens again inside its first request, and calls this there too.
+    fn prepare(&self) {}
+
+    /// Whether the process is using the driver, or may be. Asked on every miss, so it must be cheap.
     fn is_in_use(&self) -> bool;
 
     /// The allocation that contains `addr`, or `None` if the driver does not know the address.
-    /// An error says what is missing, or what the driver answered.
+    /// An error says what is missing, or what the driver answered, and the request is then served
+    /// uncached.
     fn classify(&self, addr: usize) -> Result<Option<Allocation>, Refusal>;
 
     /// As [`classify`](Self::classify) for the start of `range`. Where one registration can span
@@ -102,6 +162,11 @@ pub trait DeviceMonitor: Sync {
     /// and stops being current when any one of them goes.
     fn classify_range(&self, range: AddrRange) -> Result<Option<Allocation>, Refusal> {
         self.classify(range.start())
+    }
+
+    /// The addresses within which other mappings may share a registration with this allocation.
+    fn reservation(&self, allocation: &Allocation) -> AddrRange {
+        allocation.range
     }
 
     /// Arranges that the driver's synchronous copies into `range` have landed when they return,
@@ -121,8 +186,16 @@ pub trait DeviceMonitor: Sync {
     /// Called before every registration, cached or not.
     fn watch_allocation(&self, allocation: &Allocation) -> Result<(), Unwatchable>;
 
-    /// Whether the allocation still exists. If not, publishes an event. Asked on every hit.
+    /// Whether the allocation still exists. If not, the cache retires the entry that it has asked
+    /// for, and the monitor should publish an event for the sake of other entries and subscribers.
     fn is_current(&self, allocation: &Allocation) -> bool;
+
+    /// As [`is_current`](Self::is_current) for the mappings of a watched allocation that `range`
+    /// touches. It is asked instead where a registration outlasts the loss of other parts. It may
+    /// also say `true` of a mapping whose predecessor's end has been published.
+    fn is_current_in(&self, allocation: &Allocation, _range: AddrRange) -> bool {
+        self.is_current(allocation)
+    }
 
     /// Publishes an event for each watched allocation that has gone. Called regularly while a
     /// cache keeps device memory.

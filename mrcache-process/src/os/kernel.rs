@@ -113,7 +113,7 @@ pub(crate) fn holds_word(addr: usize, value: usize) -> Option<bool> {
 }
 
 /// The words at `addr`, unless they are unmapped or the kernel refuses.
-pub(crate) fn read_words<const N: usize>(addr: usize) -> Option<[usize; N]> {
+pub fn read_words<const N: usize>(addr: usize) -> Option<[usize; N]> {
     let mut words = [0; N];
     let iov_len = size_of_val(&words);
     let local = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len };

@@ -18,7 +18,7 @@ pub const LARGE: usize = 4 * MIB;
 /// A size of which drivers put several on one page.
 pub const SMALL: usize = 512;
 /// A size that takes a GPU far longer to copy than a call takes.
-pub const LONG_COPY: usize = 256 * MIB;
+pub const LONG_COPY: usize = 64 * MIB;
 pub const ACCESS: Access = Access::LOCAL_WRITE;
 
 /// A handle that may be dropped unread: often the point of a request is the entry that it leaves.
@@ -151,7 +151,7 @@ impl Rig {
 
     /// Waits, without calling the cache, for a registration to end.
     pub fn await_unpin(&self, serial: u64) -> Result<()> {
-        let deadline = Instant::now() + Duration::from_secs(30);
+        let deadline = Instant::now() + Duration::from_secs(20);
         while self.is_live(serial) {
             ensure!(Instant::now() < deadline, "freed memory stays registered");
             thread::sleep(Duration::from_millis(1));

@@ -21,8 +21,8 @@ pub struct Scenario {
     pub name: &'static str,
     body: Body,
     only: Option<Vendor>,
-    /// Whether it measures time or free memory, so that no other may run beside it.
-    pub is_alone: bool,
+    /// What the GPU's other users may feel of it. If anything, it runs only when it is named.
+    pub harm: Option<&'static str>,
 }
 
 enum Body {
@@ -43,15 +43,15 @@ enum Body {
 use Body::{Anywhere, Bare, Belief, NoGpu, Quiet, Usual};
 
 const fn both(name: &'static str, body: Body) -> Scenario {
-    Scenario { name, body, only: None, is_alone: false }
+    Scenario { name, body, only: None, harm: None }
 }
 
 const fn cuda(name: &'static str, body: Body) -> Scenario {
-    Scenario { name, body, only: Some(Vendor::Cuda), is_alone: false }
+    Scenario { name, body, only: Some(Vendor::Cuda), harm: None }
 }
 
 const fn hip(name: &'static str, body: Body) -> Scenario {
-    Scenario { name, body, only: Some(Vendor::Hip), is_alone: false }
+    Scenario { name, body, only: Some(Vendor::Hip), harm: None }
 }
 
 /// The first one is skipped if, and only if, there is no GPU.
@@ -60,30 +60,37 @@ pub const SCENARIOS: &[Scenario] = &[
     both("mappings-have-bounds", Belief(beliefs::mappings::have_bounds)),
     both("new-memory-has-new-id", Belief(beliefs::mappings::new_memory)),
     both("remapping-has-new-id", Belief(beliefs::mappings::same_memory)),
+    cuda("pool-gives-new-ids", Belief(beliefs::mappings::pool_ids)),
     cuda("only-mappings-have-handles", Belief(beliefs::mappings::handles)),
     cuda("driver-knows-rdma-memory", Belief(beliefs::mappings::rdma_capable)),
     cuda("dma-buf-spans-mappings", Belief(beliefs::mappings::dma_buf_spans)),
-    cuda("dma-buf-keeps-freed-memory", Belief(beliefs::mappings::dma_buf_keeps)).alone(),
+    cuda("dma-buf-keeps-freed-memory", Belief(beliefs::mappings::dma_buf_keeps)),
     both("flag-orders-copies", Belief(beliefs::copies::pointer_flag)),
     cuda("mappings-take-no-flag", Belief(beliefs::copies::no_flag_on_mappings)),
     cuda("context-flag-orders-copies", Belief(beliefs::copies::context_flag)),
-    cuda("hmm-refuses-userfaultfd", Belief(beliefs::kernels::hmm_refuses)),
+    cuda("hmm-refuses-userfaultfd", Belief(beliefs::kernels::hmm_refuses))
+        .harms("makes a kernel fault on purpose, which the driver logs"),
     cuda("capture-is-undisturbed", Belief(beliefs::kernels::capture)),
-    cuda("calls-wait-for-no-kernel", Belief(beliefs::kernels::busy_context)).alone(),
+    cuda("calls-wait-for-no-kernel", Belief(beliefs::kernels::busy_context))
+        .harms("leaves kernels spinning, and fills the launch queue"),
     both("nic-charges-peer-memory", Belief(beliefs::nic::lock_limit)),
-    both("nic-recovers-from-full-bar1", Belief(beliefs::nic::full_bar1)).alone(),
+    both("nic-recovers-from-full-bar1", Belief(beliefs::nic::full_bar1))
+        .harms("fills a small BAR1, which all users of the GPU share"),
     both("nic-names-lacking-rights", Belief(beliefs::nic::rights)),
     both("starts-no-driver", Anywhere(absence::starts_no_driver)),
     both("says-what-is-missing", NoGpu(absence::says_what_is_missing)),
     both("late-driver", Bare(absence::late_driver)),
+    both("late-driver-behind-a-lock", Bare(absence::behind_a_lock)),
     both("monitor-by-name", Bare(absence::monitor_by_name)),
     both("classification", Quiet(kinds::classification)),
     both("pinned-host", Quiet(kinds::pinned_host)),
-    cuda("malloc-in-kernel", Bare(kinds::malloc_in_kernel)),
+    cuda("malloc-in-kernel", Bare(kinds::malloc_in_kernel))
+        .harms("makes a kernel fault if it fails"),
     both("managed", Quiet(kinds::managed)),
     both("mapped-memory", Quiet(mapped::one_mapping)),
     both("mapped-any-segment", Quiet(mapped::any_segment)),
     cuda("mapped-under-one-buffer-id", Quiet(mapped::under_one_buffer_id)),
+    cuda("mapped-without-attributes", Bare(mapped::without_attributes)),
     both("mapped-with-hole", Quiet(mapped::hole)),
     both("mapped-overlapping", Quiet(mapped::overlapping)),
     both("mapped-is-unpinned", Usual(mapped::idle_entry)),
@@ -101,7 +108,7 @@ pub const SCENARIOS: &[Scenario] = &[
     both("free-while-held", Usual(frees::while_held)),
     both("destroyed-context", Quiet(frees::destroyed_context)),
     both("idle-entry-is-unpinned", Usual(frees::idle_entry)),
-    both("freed-memory-comes-back", Quiet(frees::comes_back)).alone(),
+    both("freed-memory-comes-back", Quiet(frees::comes_back)),
     both("subscriber-hears-free", Quiet(frees::subscriber)),
     both("manual-report", Quiet(frees::manual_report)),
     hip("deallocation-callback", Quiet(frees::callback)),
@@ -111,7 +118,8 @@ pub const SCENARIOS: &[Scenario] = &[
     both("spanning-request", Quiet(layout::spanning)),
     both("two-devices", Quiet(layout::two_devices)),
     cuda("two-vendors", Quiet(layout::two_vendors)),
-    both("above-4-gib", Quiet(layout::above_4_gib)),
+    both("above-4-gib", Quiet(layout::above_4_gib))
+        .harms("takes more than 4 GiB of the GPU's memory"),
     both("dma-buf", Quiet(layout::dma_buf)),
     cuda("no-dma-buf", Quiet(faults::no_dma_buf)),
     both("no-current-context", Quiet(threads::no_current_context)),
@@ -127,13 +135,12 @@ pub const SCENARIOS: &[Scenario] = &[
     both("no-memory-for-errors", Bare(no_memory::errors)),
     both("no-memory-and-no-gpu", NoGpu(no_memory::absence)),
     both("host-hit-asks-no-driver", Quiet(faults::host_hit)),
-    both("report-hit-time", Quiet(reports::hit_time)).alone(),
-    both("report-pool-reuse", Quiet(reports::pool_reuse)),
+    both("report-hit-time", Quiet(reports::hit_time)),
 ];
 
 impl Scenario {
-    const fn alone(self) -> Self {
-        Self { is_alone: true, ..self }
+    const fn harms(self, how: &'static str) -> Self {
+        Self { harm: Some(how), ..self }
     }
 
     pub fn is_belief(&self) -> bool {

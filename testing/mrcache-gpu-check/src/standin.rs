@@ -3,6 +3,19 @@
 use mrcache_process::Library;
 use std::ffi::c_int;
 
+/// What CUDA does about a pointer attribute that its header does not list for the query.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+pub enum Unlisted {
+    /// `cuPointerGetAttributes` fails, as it does by default.
+    RefusedInLists,
+    /// It succeeds, and leaves the value alone.
+    IgnoredInLists,
+    /// `cuPointerGetAttribute` fails too.
+    Refused,
+    Answered,
+}
+
 pub struct StandIn {
     /// Makes queries about pointers fail with a code; 0 ends that.
     pub fail: extern "C" fn(c_int),
@@ -15,6 +28,7 @@ pub struct StandIn {
     pub keep_buffer_ids: extern "C" fn(),
     /// Lets CUDA's kernels touch any host memory.
     pub use_hmm: extern "C" fn(),
+    pub treat_unlisted: extern "C" fn(Unlisted),
     /// Makes the calls that order copies fail with a code; 0 ends that.
     pub fail_sync: extern "C" fn(c_int),
     /// Allocates as another client of HSA would.
@@ -35,6 +49,7 @@ impl StandIn {
                 lack_dma_buf: library.optional(c"standin_lack_dma_buf")?,
                 keep_buffer_ids: library.optional(c"standin_keep_buffer_ids")?,
                 use_hmm: library.optional(c"standin_use_hmm")?,
+                treat_unlisted: library.optional(c"standin_treat_unlisted")?,
                 fail_sync: library.optional(c"standin_fail_sync")?,
                 foreign_alloc: library.optional(c"standin_foreign_alloc")?,
                 calls: library.optional(c"standin_calls")?,

@@ -246,7 +246,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     ENTER_CONTEXT();
     struct block block;
     uintptr_t byte = *(uintptr_t *)arguments[0];
-    REQUIRE(heap_find(byte, &block) || (heap_uses_hmm && !has_userfaultfd(byte)), CUDA_ERROR_ILLEGAL_ADDRESS);
+    /* The second argument is the time for which the kernel spins. */
+    if (*(uint64_t *)arguments[1]) heap_disturb("a kernel keeps the GPU waiting");
+    bool is_reachable = heap_find(byte, &block) || (heap_uses_hmm && !has_userfaultfd(byte));
+    if (!is_reachable) heap_disturb("a kernel faults");
+    REQUIRE(is_reachable, CUDA_ERROR_ILLEGAL_ADDRESS);
     bool is_one_thread = grid_x * grid_y * grid_z * block_x * block_y * block_z == 1;
     return valid(function && is_one_thread && !shared && !stream && !extra);
 }
@@ -332,14 +336,24 @@ static CUresult describe(void *data, CUpointer_attribute attribute, const struct
     return CUDA_SUCCESS;
 }
 
+/* cuda.h defines these, and lists them for neither of the two queries. */
+static bool is_unlisted(CUpointer_attribute attribute) {
+    return attribute == CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE ||
+           attribute == CU_POINTER_ATTRIBUTE_MAPPING_SIZE || attribute == CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR ||
+           attribute == CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID;
+}
+
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **data, CUdeviceptr addr) {
     ENTER();
     int fault = heap_fault();
     REQUIRE(!fault, (CUresult)fault);
     struct block block;
     if (!heap_find(addr, &block) || block.kind == RESERVED) block = (struct block){0};
-    for (unsigned i = 0; i < count; i++)
+    for (unsigned i = 0; i < count; i++) {
+        if (is_unlisted(attributes[i]) && heap_unlisted == IGNORED_IN_LISTS) continue;
+        REQUIRE(!is_unlisted(attributes[i]) || heap_unlisted == ANSWERED, CUDA_ERROR_INVALID_VALUE);
         REQUIRE(describe(data[i], attributes[i], &block) == CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE);
+    }
     return CUDA_SUCCESS;
 }
 
@@ -347,7 +361,17 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
     ENTER();
     struct block block;
     REQUIRE(heap_find(addr, &block) && block.kind != RESERVED, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!is_unlisted(attribute) || heap_unlisted != REFUSED, CUDA_ERROR_INVALID_VALUE);
     return describe(data, attribute, &block);
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *len, CUdeviceptr addr) {
+    ENTER_CONTEXT();
+    struct block block;
+    REQUIRE(heap_find(addr, &block) && block.kind != RESERVED, CUDA_ERROR_NOT_FOUND);
+    *start = block.start;
+    *len = block.len;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr addr) {
@@ -365,12 +389,13 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr start, size_t l
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     REQUIRE(type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !flags && !heap_lacks_dma_buf, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(len && start % page == 0 && len % page == 0, CUDA_ERROR_INVALID_VALUE);
-    struct block block;
+    struct block block = {0};
     if (heap_find(start, &block) && block.len >= page)
         REQUIRE(stack[top] == &primaries[block.device], CUDA_ERROR_INVALID_CONTEXT);
     /* A range of a reservation must be mapped throughout. */
+    uint64_t reserved = block.reserved_id;
     for (uintptr_t at = start; at < start + len && heap_find(at, &block); at = block.start + block.len)
-        REQUIRE(block.kind != RESERVED, CUDA_ERROR_INVALID_VALUE);
+        REQUIRE(block.kind != RESERVED && block.reserved_id == reserved, CUDA_ERROR_INVALID_VALUE);
     *(int *)handle = heap_export(start);
     return CUDA_SUCCESS;
 }

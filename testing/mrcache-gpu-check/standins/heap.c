@@ -11,6 +11,8 @@
 #include <unistd.h>
 
 #define ARENA ((size_t)32 << 30)
+/* The most that one process may take of a GPU which it shares. */
+#define FAIR_SHARE ((size_t)512 << 20)
 enum { BLOCKS = 8192, KEPT = 64, PHYSICALS = 8192, ALIGNMENT = 512 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -31,10 +33,15 @@ static _Thread_local bool is_in_callback;
 _Atomic bool heap_is_copying;
 bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids, heap_uses_hmm;
 int heap_sync_fault;
+enum unlisted heap_unlisted;
 
 void heap_misuse(const char *what) {
     fprintf(stderr, "stand-in driver: %s\n", what);
     abort();
+}
+
+void heap_disturb(const char *what) {
+    if (getenv("STANDIN_SHARED_NODE")) heap_misuse(what);
 }
 
 enum state heap_enter(void) {
@@ -72,7 +79,13 @@ void heap_start(void) {
 int heap_fault(void) { return fault; }
 
 static struct block *containing(uintptr_t addr) {
-    for (size_t i = count; i-- > 0;)
+    size_t above = count;
+    for (size_t below = 0; below < above;) {
+        size_t middle = (below + above) / 2;
+        if (blocks[middle].start <= addr) below = middle + 1;
+        else above = middle;
+    }
+    for (size_t i = above; i-- > 0;)
         if (addr - blocks[i].start < blocks[i].len) return &blocks[i];
     return NULL;
 }
@@ -93,6 +106,9 @@ static void insert(struct block block) {
     for (; at > 0 && blocks[at - 1].start > block.start; at--) blocks[at] = blocks[at - 1];
     block.id = ++last_id;
     blocks[at] = block;
+    size_t used = 0;
+    for (size_t i = 0; i < count; i++) used += blocks[i].kind == RESERVED ? 0 : blocks[i].len;
+    if (used > FAIR_SHARE) heap_disturb("more than 512 MiB of the GPU's memory are in use");
 }
 
 /* A start of 0 asks for device memory. */
@@ -234,6 +250,8 @@ void standin_lack_dma_buf(void) { heap_lacks_dma_buf = true; }
 void standin_keep_buffer_ids(void) { heap_keeps_buffer_ids = true; }
 
 void standin_use_hmm(void) { heap_uses_hmm = true; }
+
+void standin_treat_unlisted(enum unlisted how) { heap_unlisted = how; }
 
 void standin_fail_sync(int code) { heap_sync_fault = code; }
 

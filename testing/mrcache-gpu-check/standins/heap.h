@@ -14,6 +14,8 @@ enum { DEVICES = 2, GRANULE = 2 << 20 };
 
 enum kind { DEVICE, PINNED, REGISTERED, MANAGED, POOLED, RESERVED, MAPPED, FOREIGN };
 enum state { IDLE, RUNNING, SHUT_DOWN };
+/* What CUDA does about a pointer attribute that its header does not list for the query. */
+enum unlisted { REFUSED_IN_LISTS, IGNORED_IN_LISTS, REFUSED, ANSWERED };
 
 /* What cuMemCreate and hipMemCreate make. Its address is its handle. */
 struct physical {
@@ -48,6 +50,8 @@ struct block {
 };
 
 _Noreturn void heap_misuse(const char *what);
+/* Something that the GPU's other users would feel. With STANDIN_SHARED_NODE it is a misuse. */
+void heap_disturb(const char *what);
 
 /* Counts a call to the driver. */
 enum state heap_enter(void);
@@ -82,6 +86,7 @@ int heap_export(uintptr_t start);
 /* Set by the controls below. */
 extern bool heap_names_pools, heap_lacks_dma_buf, heap_keeps_buffer_ids, heap_uses_hmm;
 extern int heap_sync_fault;
+extern enum unlisted heap_unlisted;
 
 /* For the scenarios. No real driver has these. */
 void standin_fail(int code);
@@ -90,6 +95,7 @@ void standin_name_pools(void);
 void standin_lack_dma_buf(void);
 void standin_keep_buffer_ids(void);
 void standin_use_hmm(void);
+void standin_treat_unlisted(enum unlisted how);
 void standin_fail_sync(int code);
 uintptr_t standin_foreign_alloc(size_t len);
 uint64_t standin_calls(void);

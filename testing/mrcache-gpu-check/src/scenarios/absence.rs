@@ -1,11 +1,13 @@
 //! Before a driver runs, and where none can.
 
 use crate::gpu::Gpu;
-use crate::rig::{LARGE, Rig};
+use crate::rig::{ACCESS, LARGE, Rig};
 use crate::standin::StandIn;
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use mrcache::{ErrorKind, UncachedReason};
+use mrcache::{AcquireOptions, ErrorKind, MemoryKind, UncachedReason};
+use std::ffi::{c_int, c_void};
+use std::sync::Barrier;
 
 /// An address for requests that must fail before anything looks at it.
 const SOMEWHERE: usize = 0x1000;
@@ -37,9 +39,12 @@ pub fn says_what_is_missing(vendor: Vendor) -> Result<()> {
     rig.expect_host_caching()?;
     let error = rig.device_error(SOMEWHERE)?;
     rig.expect_host_caching()?;
+    let is_loaded = vendor.is_loaded();
     let why = vendor.monitor().start().err().map(|why| why.to_string());
     if let Some(why) = &why {
-        ensure!(error.ends_with(why), "the request says `{error}`, and the monitor `{why}`");
+        // A request loads nothing, so it cannot say why a library is missing.
+        let agrees = if is_loaded { error.ends_with(why) } else { error.contains("is loaded") };
+        ensure!(agrees, "the request says `{error}`, and the monitor `{why}`");
         let named = Rig::without_driver(vendor, &format!("monitors={}", vendor.name()));
         let named = named.err().context("a cache opened with a monitor that cannot start")?;
         ensure!(named.downcast::<mrcache::Error>()?.kind() == ErrorKind::MonitorUnavailable);
@@ -57,6 +62,31 @@ pub fn late_driver(vendor: Vendor) -> Result<()> {
     ensure!(rig.cache.monitors().any(|name| name == vendor.name()), "the monitor is not listed");
     rig.gpu().free(addr)?;
     rig.await_unpin(serial)
+}
+
+/// Another thread lists the libraries, and its callback waits for a lock that the caller holds.
+pub fn behind_a_lock(vendor: Vendor) -> Result<()> {
+    unsafe extern "C" fn wait(_: *mut libc::dl_phdr_info, _: usize, gate: *mut c_void) -> c_int {
+        // SAFETY: the thread below passes its barrier.
+        let gate = unsafe { &*gate.cast::<Barrier>() };
+        gate.wait();
+        gate.wait();
+        1
+    }
+    let rig = Rig::without_driver(vendor, "monitors=auto")?.with(Gpu::open(vendor)?);
+    // Whatever the monitors of host memory do about a new library is done now.
+    let on_host = AcquireOptions::new().kind(MemoryKind::Host);
+    drop(rig.cache.acquire_with(&raw const rig as usize, 1, ACCESS, on_host)?);
+    let (addr, gate) = (rig.gpu().alloc(LARGE)?, &Barrier::new(2));
+    std::thread::scope(|scope| {
+        let argument = || std::ptr::from_ref(gate).cast_mut().cast();
+        // SAFETY: the callback matches its argument.
+        scope.spawn(move || unsafe { libc::dl_iterate_phdr(Some(wait), argument()) });
+        gate.wait();
+        let cached = rig.cached(addr, LARGE);
+        gate.wait();
+        cached.map(drop)
+    })
 }
 
 pub fn monitor_by_name(vendor: Vendor) -> Result<()> {

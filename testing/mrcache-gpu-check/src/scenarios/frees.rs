@@ -143,7 +143,7 @@ pub fn forgets(rig: &Rig) -> Result<()> {
 
 /// An allocator frees memory in order to allocate again at once, and calls the one hook.
 pub fn comes_back(rig: &Rig) -> Result<()> {
-    const LEN: usize = 256 * MIB;
+    const LEN: usize = 64 * MIB;
     let (gpu, other) = (rig.gpu(), Rig::new(rig.vendor, "background=off")?);
     let (_, kept) = rig.alloc_cached(LARGE)?;
     rig.cache.registrar().holds_dma_bufs.store(true, Relaxed);

@@ -69,18 +69,17 @@ pub fn managed(rig: &Rig) -> Result<()> {
 }
 
 pub fn pool(rig: &Rig) -> Result<()> {
-    let mut is_cached = false;
-    for _ in 0..2 {
+    let mut previous = None;
+    for _ in 0..3 {
         let addr = rig.gpu().alloc_pooled(LARGE).or_else(skip)?;
-        if rig.vendor.pick(true, rig.gpu().names_pool(addr)) {
+        if rig.vendor == Vendor::Hip && rig.gpu().names_pool(addr) {
             rig.expect_uncached(addr, LARGE, "pool")?;
         } else {
-            is_cached |= rig.acquire(addr, LARGE)?.uncached().is_none();
+            let serial = Some(rig.cached(addr, LARGE)?.key().serial);
+            ensure!(serial != previous, "STALE: the entry has outlived its allocation");
+            previous = serial;
         }
         rig.gpu().free_pooled(addr)?;
-    }
-    if is_cached {
-        println!("cached under its buffer ID: this runtime does not say what is in a pool");
     }
     Ok(())
 }

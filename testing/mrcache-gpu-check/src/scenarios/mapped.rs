@@ -6,6 +6,8 @@
 use super::beliefs::mappings::describe;
 use crate::gpu::Backing;
 use crate::rig::{GRANULE, Handle, LARGE, MIB, Rig, SMALL, same, skip};
+use crate::standin::{StandIn, Unlisted};
+use crate::vendor::Vendor;
 use anyhow::{Result, ensure};
 
 fn segments(rig: &Rig, count: usize) -> Result<usize> {
@@ -54,6 +56,29 @@ pub fn any_segment(rig: &Rig) -> Result<()> {
 pub fn under_one_buffer_id(rig: &Rig) -> Result<()> {
     (rig.standin()?.keep_buffer_ids)();
     any_segment(rig)
+}
+
+/// However a driver treats the attributes that its header does not list, and whatever it gives a
+/// buffer ID to, mapped memory is served and is fresh. It is cached unless nothing tells mappings apart.
+pub fn without_attributes(vendor: Vendor) -> Result<()> {
+    use Unlisted::*;
+    let standin = vendor.load().and_then(StandIn::of);
+    let standin = standin.map_or_else(|| skip("needs a stand-in driver"), Ok)?;
+    for how in [Answered, IgnoredInLists, RefusedInLists, Refused] {
+        for has_one_id in [false, true] {
+            let try_it = || {
+                (standin.treat_unlisted)(how);
+                has_one_id.then(|| (standin.keep_buffer_ids)());
+                let rig = Rig::new(vendor, "background=off")?;
+                if how == Refused && has_one_id {
+                    return rig.expect_uncached(segments(&rig, 2)?, GRANULE, "a mapping");
+                }
+                any_segment(&rig).and_then(|()| one_mapping(&rig))
+            };
+            testkit::in_fork(|| try_it().unwrap_or_else(|why| panic!("{how:?}: {why}")));
+        }
+    }
+    Ok(())
 }
 
 /// An unmap takes the entries that touch the mapping, and no others.

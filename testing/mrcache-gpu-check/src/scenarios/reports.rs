@@ -4,7 +4,7 @@ use crate::gpu::Gpu;
 use crate::rig::{GRANULE, LARGE, Rig, SMALL, skip};
 use crate::standin::StandIn;
 use crate::vendor::Vendor;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -41,18 +41,5 @@ pub fn hit_time(rig: &Rig) -> Result<()> {
             report(what, addr, count * GRANULE)?;
         }
     }
-    Ok(())
-}
-
-pub fn pool_reuse(rig: &Rig) -> Result<()> {
-    let addr = rig.gpu().alloc_pooled(LARGE).or_else(skip)?;
-    let monitor = rig.vendor.device_monitor();
-    let old = monitor.classify(addr)?.context("the driver does not know the memory")?;
-    rig.gpu().free_pooled(addr)?;
-    if rig.gpu().alloc_pooled(LARGE)? != addr {
-        return skip("the pool did not hand the address out again");
-    }
-    let verdict = if monitor.is_current(&old) { "MISSES" } else { "catches" };
-    println!("the ID check {verdict} an address that a trimmed pool hands out again");
     Ok(())
 }

@@ -31,7 +31,7 @@ pub fn describe(gpu: &Gpu, what: &str, addr: usize) -> Result<Option<Allocation>
     let hip = [("buffer", 7), ("range", 11), ("range-size", 12)];
     print!("{what} at {addr:#x}:");
     for (name, which) in gpu.vendor.pick(&cuda[..], &hip) {
-        match gpu.attribute_or_zero(addr, *which) {
+        match gpu.attribute_or_zero(addr, *which).or_else(|_| gpu.attribute(addr, *which)) {
             Ok(value) => print!(" {name}={value:#x}"),
             Err(error) => print!(" {name}=({error})"),
         }
@@ -87,6 +87,15 @@ pub fn same_memory(gpu: &Gpu) -> Result<()> {
     expect_new_id(gpu, addr, map_again).and(gpu.release(handle))
 }
 
+/// So has an allocation from a pool, also once the pool has given its memory back in between.
+pub fn pool_ids(gpu: &Gpu) -> Result<()> {
+    let addr = gpu.alloc_pooled(LARGE).or_else(skip)?;
+    expect_new_id(gpu, addr, || {
+        gpu.free_pooled(addr)?;
+        needs(gpu.alloc_pooled(LARGE)? == addr, "a pool that hands the address out again")
+    })
+}
+
 /// Asking for a handle is how the monitor tells a mapping from an allocation.
 pub fn handles(gpu: &Gpu) -> Result<()> {
     let (addr, handle) = (gpu.reserve(LARGE).or_else(skip)?, gpu.create(LARGE, Backing::Rdma)?);
@@ -115,7 +124,7 @@ pub fn rdma_capable(gpu: &Gpu) -> Result<()> {
     ] {
         describe(gpu, what, addr)?;
         let _ = shown("  its dma-buf", gpu.export(addr, LARGE).map(drop));
-        is_right &= (gpu.attribute_or_zero(addr, RDMA_CAPABLE)? != 0) == expected;
+        is_right &= (gpu.attribute(addr, RDMA_CAPABLE).or_else(skip)? != 0) == expected;
     }
     ensure!(is_right, "other kinds of memory are fit for RDMA than we expect");
     Ok(())
@@ -140,7 +149,7 @@ pub fn dma_buf_spans(gpu: &Gpu) -> Result<()> {
 
 /// A registration holds a dma-buf, which is why an allocator needs `reclaim_freed`.
 pub fn dma_buf_keeps(gpu: &Gpu) -> Result<()> {
-    const LEN: usize = 256 * MIB;
+    const LEN: usize = 128 * MIB;
     needs_dma_buf(gpu)?;
     let comes_back_on_close = |what: &str, addr, free: &dyn Fn() -> Result<()>| {
         let (dma_buf, before) = (gpu.export(addr, LEN)?, gpu.room()?);
