@@ -18,11 +18,16 @@ pub use subscribers::inline::InlineSubscriber;
 pub use subscribers::notify::notify;
 pub use subscribers::subscription::{Subscription, subscribe, subscribe_inline};
 
+#[doc(hidden)]
+pub use subscribers::queue::EventQueue;
 // `register_monitor!` expands to these.
 #[doc(hidden)]
 pub use {inventory, monitor::registry::Registered};
 
-/// What the built-in monitors use besides [`notify`], for any monitor that works as they do.
+/// What a monitor needs besides [`notify`] to keep the promises of the [`Monitor`] trait.
+///
+/// The built-in monitors also use `mrcache-process`, for plumbing such as reading the list of mappings.
+/// That crate is not stable, and nothing in the traits calls for it.
 pub mod support {
     pub use crate::monitor::unmapping::{before_munmap, on_munmap};
     pub use crate::subscribers::notify::before_discard;

@@ -244,7 +244,7 @@ fn a_subscriber_that_is_ended_by_an_earlier_one_is_not_called() {
 }
 
 #[test]
-fn more_threads_than_seats_publish_at_once() {
+fn more_threads_than_have_named_places_publish_at_once() {
     struct Meet(AtomicUsize);
     // SAFETY: it waits only for the test's other threads, which hold no lock.
     unsafe impl InlineSubscriber for Meet {

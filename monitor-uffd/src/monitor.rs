@@ -10,13 +10,13 @@ use monitor_core::support::on_munmap;
 use monitor_core::{
     AddrRange, BlindSpot, Event, Monitor, Refusal, Role, Unheard, Unwatchable, notify, page_size,
 };
+use mrcache_process::gate::{self, ForkStage};
 use mrcache_process::{
-    PerProcess, Published, arm_fork_detection, heap, keep_library_loaded, kernel_version,
-    mprotect_moves_pinned_pages,
+    PerProcess, Published, heap, keep_library_loaded, kernel_version, mprotect_moves_pinned_pages,
 };
 use std::io;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 const STOPPED: Unwatchable = Unwatchable::stopped(
@@ -81,7 +81,8 @@ impl Monitor for Uffd {
 
     fn start(&self) -> Result<(), Refusal> {
         keep_library_loaded()?;
-        handle_forks().map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
+        gate::on_fork(close_in_child)
+            .map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
         let process = PROCESS.get()?;
         let _starting = process.starting.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(running) = process.running.get() {
@@ -92,11 +93,11 @@ impl Monitor for Uffd {
         let started = Running::start(&process.launch)?;
         let started = process.running.get_or_init(|| started);
         LATEST.replace(Some(Box::write(room, started)));
-        on_munmap(|range| {
-            if let Some(running) = running() {
-                unwatch::before_munmap(&running.userfaultfd, range);
-            }
-        });
+        let unwatch = |range| {
+            running().inspect(|running| unwatch::before_munmap(&running.userfaultfd, range));
+        };
+        // SAFETY: it only loads atomics and makes system calls that do not wait, and it keeps `errno`.
+        unsafe { on_munmap(unwatch) };
         Ok(())
     }
 
@@ -246,21 +247,14 @@ fn refusal(what: &str, error: &io::Error, advice: &str) -> Refusal {
     Refusal::new(heap::text(format_args!("{what}: {}{separator}{advice}", heap::shown(error))))
 }
 
-fn handle_forks() -> io::Result<()> {
-    static HANDLED: AtomicBool = AtomicBool::new(false);
-    arm_fork_detection()?;
-    if !HANDLED.load(Relaxed) {
-        // SAFETY: the handler is safe after a fork. Racing callers add it twice, which is harmless.
-        match unsafe { libc::pthread_atfork(None, None, Some(close_inherited)) } {
-            0 => HANDLED.store(true, Relaxed),
-            errno => return Err(io::Error::from_raw_os_error(errno)),
-        }
+fn close_in_child(stage: ForkStage) {
+    if stage == ForkStage::InChild {
+        close_inherited();
     }
-    Ok(())
 }
 
 /// In a child the descriptors still act on the parent's memory.
-extern "C" fn close_inherited() {
+fn close_inherited() {
     if let Some(inherited) = LATEST.replace(None) {
         inherited.userfaultfd.close();
         inherited.mappings.close();

@@ -8,21 +8,22 @@ pub mod sync;
 
 pub use __step as step;
 pub use fork::{
-    Doubt, ForkHandlers, Freed, PerProcess, Published, Turns, arm_fork_detection, event_readers,
+    Doubt, Freed, PerProcess, Published, Turns, arm_fork_detection, event_readers, gate,
     generation, hold_hits, is_generation, is_generation_at_rest, is_in_doubt, let_reader_finish,
     outwait_forks, without_forks,
 };
-pub use host::arena::{is_arena_unwanted, offer_to_refuse_arenas};
 pub use host::caller::this_thread;
 pub use host::cleanups::find_cleanup_list;
 pub use host::jumps::{is_over, unless_jumped_out, without_signals};
 pub use host::library::Library;
 pub use host::panic::panic_message;
-pub use host::resident::{at_exit, keep_library_loaded};
+pub use host::resident::{at_exit, at_exit_in_request, keep_library_loaded};
 pub use host::rings::{has_advising_ring, is_making_harmless_ring, make_harmless_ring};
 pub use host::stack::with_stack_room;
 pub use host::thread::{Thread, spawn_thread};
+pub use host::thread_key::ThreadKey;
 pub use lockfree::bell::Bell;
+pub use lockfree::listeners::Listeners;
 pub use lockfree::readers::{Grace, Readers, Reading};
 pub use os::changes::{discards, segment_at};
 pub use os::descriptors::{for_each_descriptor, status_of};

@@ -4,8 +4,8 @@ pub use crate::__step as step;
 pub use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::time::{Duration, Instant};
 
-/// How many readers can have a seat on each side of a `Readers`, which then fills two cache lines.
-pub const READER_SEATS: usize = 6;
+/// How many readers can have a place on each side of a `Readers`, which then fills two cache lines.
+pub const READER_PLACES: usize = 6;
 
 /// `std`'s cell, with the methods through which the model checker sees each access.
 pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
@@ -65,10 +65,10 @@ pub fn wait_until(mut done: impl FnMut() -> bool) {
 
 /// As [`wait_until`], for no longer than `time`. Returns whether it was `done`.
 pub fn wait_at_most(time: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let (start, mut is_done) = (Instant::now(), false);
+    let (mut start, mut is_done) = (None, false);
     wait_until(|| {
         is_done = done();
-        is_done || start.elapsed() >= time
+        is_done || start.get_or_insert_with(Instant::now).elapsed() >= time
     });
     is_done
 }

@@ -17,8 +17,16 @@ pub trait Monitor: Sync {
     /// Called once for each user, from any thread, and again in a forked child.
     fn start(&self) -> Result<(), Refusal>;
 
+    /// As [`start`](Self::start), inside a request: the first one in a forked child, or one that finds
+    /// that it needs this monitor. The caller may hold any lock of its own. So this must not take the
+    /// dynamic loader's lock or wait for a fork, and refuses if it would have to.
+    fn start_in_request(&self) -> Result<(), Refusal> {
+        self.start()
+    }
+
     /// Promises to report every later change to these pages of host memory, for as long as they
-    /// stay mapped. A cache calls it on every miss, with no lock held.
+    /// stay mapped. A cache calls it on every miss, with none of its own locks held. Like every
+    /// method that a request calls, it must not take the dynamic loader's lock or wait for a fork.
     fn watch(&self, range: AddrRange, role: Role) -> Result<(), Unwatchable>;
 
     /// Whether a call that changes pages can return before its event is published.

@@ -1,39 +1,35 @@
-//! The thread that runs ordinary subscribers. Only [`enqueue`] and [`lose_events`] are on the
-//! event path.
+//! The thread that runs ordinary subscribers. Only [`enqueue`] is on the event path.
 
+use super::list::{Callback, ORDINARY};
 use super::member::Member;
-use super::pause::Pause;
-use super::ring::Ring;
-use super::roster::{Callback, ORDINARY};
+use super::queue::EventQueue;
 use crate::Event;
-use mrcache_process::Bell;
-use mrcache_process::Thread;
+use mrcache_process::gate::{self, Pass};
 use mrcache_process::heap::NoMemory;
-use mrcache_process::keep_library_loaded;
-use mrcache_process::this_thread;
-use mrcache_process::wait_until;
-use mrcache_process::{ForkHandlers, PerProcess, Turns, event_readers, generation, is_generation};
+use mrcache_process::{
+    Bell, PerProcess, Thread, Turns, event_readers, generation, is_generation, keep_library_loaded,
+    this_thread, wait_until,
+};
 use std::io;
 use std::ops::ControlFlow::{Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 /// A subscriber may do anything, so it gets as much as a thread of the program usually has.
 const STACK: usize = 8 << 20;
+/// How long the call of a subscriber is put off for a fork, whose handlers may be waiting for it.
+const WAIT_FOR_FORK: Duration = Duration::from_secs(5);
 
 struct Dispatcher {
-    ring: Ring,
+    queue: EventQueue,
     bell: Bell,
-    pause: Pause,
     is_started: AtomicBool,
     /// What [`this_thread`] says on the dispatch thread, or 0 until that runs.
     thread: AtomicUsize,
-    /// How many positions of the ring have been delivered.
-    delivered: AtomicUsize,
-    /// How often events have been lost, and for how many of those times subscribers have been told.
-    losses: AtomicUsize,
-    losses_delivered: AtomicUsize,
+    /// The threads that wait for delivery. One may be in a fork handler, so they do not wait for forks.
+    waiters: AtomicUsize,
 }
 
 static DISPATCHER: PerProcess<Dispatcher> = PerProcess::new();
@@ -44,16 +40,8 @@ fn has_subscribers() -> bool {
 
 /// Queues an event. In a forked child that has no dispatcher yet, [`start`] makes up for it.
 pub(super) fn enqueue(event: Event) {
-    match DISPATCHER.peek() {
-        Some(dispatcher) if dispatcher.ring.push(event) => dispatcher.bell.ring(),
-        _ => lose_events(),
-    }
-}
-
-/// Has the subscribers told that anything may have changed, in place of all that is queued.
-pub(super) fn lose_events() {
     if let Some(dispatcher) = DISPATCHER.peek() {
-        dispatcher.losses.fetch_add(1, SeqCst);
+        dispatcher.queue.push(event);
         dispatcher.bell.ring();
     }
 }
@@ -61,17 +49,21 @@ pub(super) fn lose_events() {
 /// Starts the thread, unless this process has it.
 pub(super) fn start() -> io::Result<()> {
     static STARTERS: Turns = Turns::new();
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
     keep_library_loaded()?;
-    pause_around_forks()?;
+    if !HAS_HANDLERS.load(SeqCst) {
+        // A fork must wait for a subscriber before the program's handlers take its locks.
+        gate::renew_handlers()?;
+        HAS_HANDLERS.store(true, SeqCst);
+    }
     let dispatcher = DISPATCHER.get_or(Dispatcher::new)?;
     STARTERS.take(|| {
         if dispatcher.is_started.load(SeqCst) {
             return Ok(());
         }
-        ORDINARY.share()?;
         if has_subscribers() {
             // They were inherited through a fork, and have heard nothing since.
-            lose_events();
+            dispatcher.queue.lose_events();
         }
         Thread::spawn_with_stack(c"mrcache-events", STACK, || dispatcher.run())?;
         dispatcher.is_started.store(true, SeqCst);
@@ -79,30 +71,10 @@ pub(super) fn start() -> io::Result<()> {
     })
 }
 
-/// A subscriber that forks is not waited for, and no other runs until it returns.
-fn pause_around_forks() -> Result<(), NoMemory> {
-    static HANDLERS: ForkHandlers = ForkHandlers::new(before, after, None);
-    extern "C" fn before() {
-        dispatcher_unless_caller().inspect(|dispatcher| dispatcher.pause.begin());
-    }
-    extern "C" fn after() {
-        dispatcher_unless_caller().inspect(|dispatcher| dispatcher.pause.end());
-    }
-    HANDLERS.add()
-}
-
 impl Dispatcher {
     fn new() -> Result<Self, NoMemory> {
-        Ok(Self {
-            ring: Ring::new()?,
-            bell: Bell::default(),
-            pause: Pause::default(),
-            is_started: false.into(),
-            thread: 0.into(),
-            delivered: 0.into(),
-            losses: 0.into(),
-            losses_delivered: 0.into(),
-        })
+        let (bell, is_started, thread, waiters) = Default::default();
+        Ok(Self { queue: EventQueue::new()?, bell, is_started, thread, waiters })
     }
 
     /// It returns only in a child that a subscriber has forked.
@@ -110,28 +82,8 @@ impl Dispatcher {
         self.thread.store(this_thread(), SeqCst);
         let generation = generation();
         while is_generation(generation) {
-            let (position, losses) = (self.delivered.load(SeqCst), self.losses.load(SeqCst));
-            if losses != self.losses_delivered.load(SeqCst) {
-                // One event stands for all that are queued, which makes room at once. After the
-                // wait, a position that is still incomplete is one that a signal handler jumped from.
-                let pushed = self.ring.pushed();
-                event_readers().wait();
-                (position..pushed).for_each(|position| self.ring.discard(position));
-                self.deliver(Event::ANYTHING, generation);
-                self.delivered.store(pushed, SeqCst);
-                self.losses_delivered.store(losses, SeqCst);
-            } else if let Some(event) = self.ring.take(position) {
-                self.deliver(event, generation);
-                self.delivered.store(position + 1, SeqCst);
-            } else if self.ring.pushed() != position {
-                // The event is incomplete. Its producer either completes it, or has been jumped
-                // out of, which the wait turns into a loss.
-                event_readers().wait();
-            } else {
-                let has_work =
-                    || self.ring.pushed() != position || self.losses.load(SeqCst) != losses;
-                self.bell.sleep_unless(has_work, None);
-            }
+            self.bell.sleep_unless(|| !self.queue.is_empty(), None);
+            self.queue.drain(|event| self.deliver(event, generation));
         }
     }
 
@@ -145,15 +97,16 @@ impl Dispatcher {
             }
         };
         let _ = subscribers.overlapping(event.range(), |member| {
-            self.pause.between_forks(|| {
-                // SAFETY: this is the process's one dispatch thread, and `call` catches panics.
-                let orphan = unsafe { member.run(generation, call) };
-                // Its destructor may panic too.
-                drop(catch_unwind(AssertUnwindSafe(|| drop(orphan))));
-            });
-            if is_generation(generation) { Continue(()) } else { Break(()) }
+            if !is_generation(generation) {
+                return Break(());
+            }
+            let _pass = Pass::after_forks(WAIT_FOR_FORK, || self.waiters.load(SeqCst) != 0);
+            // SAFETY: this is the process's one dispatch thread, and `call` catches panics.
+            let orphan = unsafe { member.run(generation, call) };
+            // Its destructor may panic too.
+            drop(catch_unwind(AssertUnwindSafe(|| drop(orphan))));
+            Continue(())
         });
-        ORDINARY.hand_back(subscribers);
     }
 }
 
@@ -187,14 +140,11 @@ pub fn wait_for_delivery() -> io::Result<()> {
         // A signal handler may have jumped out of an event of this very thread, which only this
         // thread can be sure of, or out of one that had yet to ring.
         event_readers().wait();
-        let (pushed, losses) = (dispatcher.ring.pushed(), dispatcher.losses.load(SeqCst));
+        let is_delivered = dispatcher.queue.delivery_of_all();
         dispatcher.bell.ring();
-        dispatcher.pause.lifted(|| {
-            wait_until(|| {
-                dispatcher.delivered.load(SeqCst) >= pushed
-                    && dispatcher.losses_delivered.load(SeqCst) >= losses
-            })
-        });
+        dispatcher.waiters.fetch_add(1, SeqCst);
+        wait_until(is_delivered);
+        dispatcher.waiters.fetch_sub(1, SeqCst);
     }
     Ok(())
 }

@@ -12,7 +12,10 @@ use crate::AddrRange;
 use mrcache_process::heap::{self, NoMemory};
 use std::iter;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use triomphe::Arc;
+
+/// A run of at most this many items, as most processes have, is quicker to scan than to search.
+const SHORT: usize = 8;
 
 pub(super) struct Intervals<T> {
     /// The first run, in the order of its starts.
@@ -25,12 +28,6 @@ struct Entry<T> {
     /// The highest end in the slice whose root this is.
     reach: usize,
     item: T,
-}
-
-impl<T> Default for Intervals<T> {
-    fn default() -> Self {
-        Self { entries: Vec::new(), older: None }
-    }
 }
 
 impl<T: Clone> Intervals<T> {
@@ -59,14 +56,25 @@ impl<T: Clone> Intervals<T> {
     }
 
     /// Visits the items whose ranges share a byte with `range`, until `visit` breaks.
+    #[inline(always)]
     pub(super) fn overlapping(
         &self,
         range: AddrRange,
         mut visit: impl FnMut(&T) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        self.runs().try_for_each(|run| search(run, range, &mut visit))
+        for run in self.runs() {
+            if run.len() > SHORT {
+                search(run, range, &mut visit)?;
+                continue;
+            }
+            for entry in run.iter().filter(|entry| entry.range.overlaps(range)) {
+                visit(&entry.item)?;
+            }
+        }
+        ControlFlow::Continue(())
     }
 
+    #[inline(always)]
     fn runs(&self) -> impl Iterator<Item = &[Entry<T>]> {
         iter::successors(Some(self), |set| set.older.as_deref()).map(|set| &set.entries[..])
     }
@@ -91,6 +99,7 @@ fn note_reach<T>(slice: &mut [Entry<T>]) -> usize {
     root.reach
 }
 
+#[inline(never)]
 fn search<T>(
     mut slice: &[Entry<T>],
     range: AddrRange,

@@ -2,12 +2,9 @@
 //! log, panic or touch lazy thread-local storage.
 
 use super::dispatch;
-use super::index::List;
-use super::roster::{self, Callback, INLINE, Inline, ORDINARY};
+use super::list::{Callback, INLINE, Inline, ORDINARY, Set};
 use crate::{AddrRange, Event};
-use mrcache_process::Reading;
-use mrcache_process::{Turns, event_readers};
-use mrcache_process::{is_over, unless_jumped_out, without_signals};
+use mrcache_process::{Reading, Turns, event_readers, is_over, unless_jumped_out, without_signals};
 use std::ops::ControlFlow::{Break, Continue};
 
 /// Publishes an event to every subscriber whose range it overlaps. Inline subscribers have run
@@ -44,16 +41,16 @@ pub fn on_event_path(record: impl FnOnce(&Reading<'_>)) {
         #[inline(always)]
         |frame| match event_readers().enter_as(frame) {
             Some(reading) => record(&reading),
-            None => without_a_seat(record),
+            None => without_a_name(record),
         },
     );
 }
 
-/// This is for when all the seats are taken. After a jump nobody could tell whether such a reader had
+/// This is for when all the places for names are taken. After a jump nobody could tell whether such a reader had
 /// entered, so it blocks signals meanwhile.
 #[cold]
 #[inline(never)]
-fn without_a_seat(record: impl FnOnce(&Reading<'_>)) {
+fn without_a_name(record: impl FnOnce(&Reading<'_>)) {
     without_signals(|_| record(&event_readers().enter()));
 }
 
@@ -64,8 +61,7 @@ extern "C" fn make_up_for_jump(frame: usize) {
 
 /// An abandoned call may have changed pages, and have told some subscribers half of it.
 fn make_up() {
-    dispatch::lose_events();
-    without_a_seat(|reading| publish(Event::ANYTHING, reading));
+    without_a_name(|reading| publish(Event::ANYTHING, reading));
 }
 
 /// Makes up for the jumps of which libc has not told us. It is not on the event path.
@@ -85,18 +81,7 @@ fn publish(event: Event, reading: &Reading<'_>) {
 
 #[inline(always)]
 fn call_inline(range: AddrRange, reading: &Reading<'_>, call: impl Fn(&Inline)) {
-    for (wanted, subscriber) in roster::chained(reading) {
-        if wanted.overlaps(range) {
-            call(subscriber);
-        }
-    }
-    if let Some(inline) = INLINE.read(reading) {
-        call_indexed(range, inline, reading, call);
-    }
-}
-
-#[inline(never)]
-fn call_indexed(range: AddrRange, inline: &List<Inline>, _: &Reading<'_>, call: impl Fn(&Inline)) {
+    let Some(inline) = INLINE.read(reading) else { return };
     let _ = inline.overlapping(range, |member| {
         // SAFETY: we are one of the event path's readers.
         unsafe { member.run_inline(&call) };
@@ -105,7 +90,7 @@ fn call_indexed(range: AddrRange, inline: &List<Inline>, _: &Reading<'_>, call: 
 }
 
 #[inline(never)]
-fn queue_if_wanted(event: Event, ordinary: &List<Callback>) {
+fn queue_if_wanted(event: Event, ordinary: &Set<Callback>) {
     let search = ordinary.overlapping(event.range(), |member| match member.is_open() {
         true => Break(()),
         false => Continue(()),

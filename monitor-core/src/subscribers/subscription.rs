@@ -1,16 +1,14 @@
 //! Subscribing and unsubscribing.
 
 use super::dispatch;
-use super::index::Place;
 use super::inline::InlineSubscriber;
+use super::list::{Callback, INLINE, Inline, ORDINARY};
+use super::member::Member;
 use super::notify::rescue;
-use super::roster::{Callback, INLINE, Inline, Link, ORDINARY};
 use crate::{AddrRange, Event};
-use mrcache_process::Readers;
-use mrcache_process::arm_fork_detection;
-use mrcache_process::find_cleanup_list;
-use mrcache_process::heap;
+use mrcache_process::{Readers, arm_fork_detection, find_cleanup_list, heap};
 use std::{fmt, io};
+use triomphe::Arc;
 
 /// Dropping it unsubscribes. After that the subscriber is not running and will not run;
 /// dropped from inside the subscriber, it will not run again.
@@ -18,18 +16,17 @@ use std::{fmt, io};
 pub struct Subscription(Option<Kind>);
 
 enum Kind {
-    Chained(Link),
-    Inline(Place<Inline>),
-    Ordinary(Place<Callback>),
+    Inline(Arc<Member<Inline>>),
+    Ordinary(Arc<Member<Callback>>),
 }
 
 /// Calls `callback` on the dispatch thread soon after each event that overlaps `range`.
 ///
 /// The callback may do anything. If it falls thousands of events behind, one
 /// [`Event::ANYTHING`] stands for them. Subscribing starts no monitor and watches nothing. It
-/// returns an error when it finds the heap exhausted, but may also abort then, as `Arc::new` does.
+/// returns an error when it finds the heap exhausted.
 ///
-/// A `fork` waits up to a second for a running callback to return, so that the child inherits no
+/// A `fork` waits up to two seconds for a running callback to return, so that the child inherits no
 /// lock from it. A forked child has no dispatch thread. Its next call to `subscribe` or
 /// [`wait_for_delivery`](crate::wait_for_delivery) starts one, and inherited subscribers then
 /// get an [`Event::ANYTHING`].
@@ -49,11 +46,7 @@ pub fn subscribe_inline(
     subscriber: impl InlineSubscriber,
 ) -> io::Result<Subscription> {
     prepare()?;
-    let subscriber = heap::boxed(subscriber)?;
-    Ok(Subscription(Some(match Link::suits(range) {
-        true => Kind::Chained(Link::new(range, subscriber)?),
-        false => Kind::Inline(INLINE.add(range, subscriber)?),
-    })))
+    Ok(Subscription(Some(Kind::Inline(INLINE.add(range, heap::boxed(subscriber)?)?))))
 }
 
 fn prepare() -> io::Result<()> {
@@ -65,9 +58,8 @@ fn prepare() -> io::Result<()> {
 impl Drop for Subscription {
     fn drop(&mut self) {
         match self.0.take() {
-            Some(Kind::Chained(link)) => drop(link),
-            Some(Kind::Inline(place)) => INLINE.remove(place, |_| {}),
-            Some(Kind::Ordinary(place)) => ORDINARY.remove(place, dispatch::wait_for_callback),
+            Some(Kind::Inline(member)) => INLINE.remove(member, |_| {}),
+            Some(Kind::Ordinary(member)) => ORDINARY.remove(member, dispatch::wait_for_callback),
             None => {}
         }
     }

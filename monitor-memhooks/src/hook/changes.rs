@@ -16,15 +16,12 @@ use crate::sys::kernel::{self, Outcome};
 use monitor_core::support::{before_discard, before_munmap, discards, segment_at};
 use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
 use mrcache_process::{
-    is_arena_unwanted, is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file,
+    is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file,
 };
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Makes the call. It must be used exactly once.
 type Proceed<'a> = &'a mut dyn FnMut() -> Outcome;
-
-/// What glibc reserves for a thread's heap is at least this, unless that uses huge pages.
-const SMALLEST_ARENA: usize = 64 << 20;
 
 static DEFAULT_HUGE_PAGE: AtomicUsize = AtomicUsize::new(arch::LARGEST_HUGE_PAGE);
 static MPROTECT_MOVES_PAGES: AtomicBool = AtomicBool::new(true);
@@ -54,9 +51,6 @@ pub(super) fn observe(call: Pending<'_>) -> isize {
         before_unmapping(addr, len);
         (call.proceed(), addr, Cause::Unmapped)
     } else if number == libc::SYS_mmap && flags as i32 & KIND == libc::MAP_ANONYMOUS {
-        if len >= SMALLEST_ARENA && is_arena_unwanted() {
-            return -libc::ENOMEM as isize;
-        }
         let raw = call.proceed();
         let Ok(addr) = kernel::outcome(raw) else { return raw };
         known::mapped(pages(addr, len), backing(third, flags));

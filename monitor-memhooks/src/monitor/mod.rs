@@ -18,7 +18,7 @@ use monitor_core::{
     AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
 };
 use mrcache_process::{
-    Mapping, Published, heap, keep_library_loaded, nap, offer_to_refuse_arenas, with_stack_room,
+    Mapping, Published, heap, keep_library_loaded, nap, with_stack_room,
 };
 use std::time::Duration;
 
@@ -151,7 +151,6 @@ fn install() -> Result<Guard, Refusal> {
     // The self-test vouches only for the bytes that were there before it began.
     let guard = Guard::new(resident, &wrappers, trips)?;
     selftest::run(&wrappers)?;
-    offer_to_refuse_arenas();
     Ok(guard)
 }
 

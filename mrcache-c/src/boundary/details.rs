@@ -1,7 +1,7 @@
 //! Where each thread keeps the details of its last failure.
 
 use super::text::write_cut;
-use super::thread_key::ThreadKey;
+use mrcache_process::ThreadKey;
 use std::ffi::{c_char, c_int};
 use std::fmt::Display;
 use std::ptr::NonNull;

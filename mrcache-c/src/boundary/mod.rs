@@ -9,4 +9,3 @@ pub(crate) mod details;
 pub(crate) mod reserve;
 pub(crate) mod sanitizer;
 pub(crate) mod text;
-pub(crate) mod thread_key;

@@ -1,7 +1,7 @@
 //! Memory for the few steps that would abort without it, such as `Arc::new`. The library allocates
 //! beforehand, where it can still report a failure, and its allocator falls back on that.
 
-use super::thread_key::ThreadKey;
+use mrcache_process::ThreadKey;
 use mrcache_process::heap::NoMemory;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

@@ -5,7 +5,7 @@
 //! header is therefore an [`Order`]. The sanitizer does see our calls to `malloc`, `memcpy` and the
 //! like, so those are [`Hidden`]. Without the sanitizer each of these costs one load and a branch.
 
-use super::thread_key::ThreadKey;
+use mrcache_process::ThreadKey;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{dangling_mut, null, null_mut};
 use std::sync::atomic::AtomicU64;

@@ -2,12 +2,14 @@
 //!
 //! Another thread may have held any lock at the moment of the fork, so a child repairs nothing:
 //! it abandons the state that it inherited and builds its own. One page, which the kernel zeroes
-//! in the child, holds the process's generation and the counts of event-path readers.
+//! in the child, holds the process's generation, the counts of event-path readers, and the gate.
 //!
 //! A *generation* is a number that tells a process from all its ancestors. State that remembers the
 //! generation in which it was made can find out with one load whether it was inherited. A hit makes
 //! that load anyway, so the word's low bits also count the reasons for which hits must take care.
 
+use super::gate::Gate;
+use super::handlers::add_fork_handlers;
 use crate::lockfree::readers::Readers;
 use crate::sync::wait_until;
 use std::io;
@@ -35,6 +37,7 @@ struct WipedPage {
     readers: OwnLine<Readers>,
     /// The process that took the generation.
     pid: AtomicU32,
+    gate: Gate,
 }
 
 // SAFETY: every field is an atomic integer.
@@ -46,18 +49,21 @@ pub fn event_readers() -> &'static Readers {
     &PAGE.readers.0
 }
 
-/// Arranges for forks to be noticed. An error means that some might not be.
+pub(super) fn gate() -> &'static Gate {
+    &PAGE.gate
+}
+
+/// Arranges for forks to be noticed, and to shut the gate. An error means that some might not be.
 pub fn arm_fork_detection() -> io::Result<()> {
+    // Racing callers add the handlers twice, which is harmless. A lock could be inherited held.
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
     static ARMED: AtomicBool = AtomicBool::new(false);
-    extern "C" fn wipe() {
-        // An earlier handler may have used the library, and so have begun the child's own state.
-        if PAGE.pid.load(Relaxed) != std::process::id() {
-            PAGE.generation.0.store(0, Relaxed);
-            PAGE.readers.0.reset();
-        }
-    }
     if ARMED.load(Acquire) {
         return Ok(());
+    }
+    if !HAS_HANDLERS.load(Acquire) {
+        add_fork_handlers()?;
+        HAS_HANDLERS.store(true, Release);
     }
     let page = (&raw const PAGE).cast_mut().cast();
     // SAFETY: `PAGE` fills whole pages, and is valid when zeroed.
@@ -68,12 +74,18 @@ pub fn arm_fork_detection() -> io::Result<()> {
             return Err(error);
         }
     }
-    // SAFETY: the handler only stores to atomics. Racing callers add it twice, which is harmless.
-    match unsafe { libc::pthread_atfork(None, None, Some(wipe)) } {
-        0 => ARMED.store(true, Release),
-        errno => return Err(io::Error::from_raw_os_error(errno)),
-    }
+    ARMED.store(true, Release);
     Ok(())
+}
+
+/// Does in a forked child what the kernel does where it can.
+pub(super) fn wipe() {
+    // An earlier handler may have used the library, and so have begun the child's own state.
+    if PAGE.pid.load(Relaxed) != std::process::id() {
+        PAGE.generation.0.store(0, Relaxed);
+        PAGE.readers.0.reset();
+        PAGE.gate.reset();
+    }
 }
 
 /// A number, never 0, that no ancestor of this process had. Not for the event path.

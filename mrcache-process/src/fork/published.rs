@@ -11,6 +11,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 /// Returns once no fork that began before is still copying this process.
+///
+/// It waits only for the kernel, as an `mmap` or a pin does, and never for a fork's handlers.
 pub fn outwait_forks() {
     // SAFETY: asking for address 0 changes nothing. It takes the lock that a fork has throughout.
     unsafe { libc::syscall(libc::SYS_brk, 0_usize) };

@@ -1,18 +1,21 @@
 //! The thread on which the library has been called.
 
-/// The address of the calling thread's descriptor, as `pthread_self` gives it. It is not 0, and no
-/// other live thread has the same. Safe on the event path.
+/// The calling thread's pointer: an even number that is not 0, and that no other live thread has.
+/// Safe on the event path.
 #[inline]
 pub fn this_thread() -> usize {
-    // SAFETY: each only reads the thread pointer. On x86-64, glibc and musl put the descriptor there.
+    let pointer: usize;
+    // SAFETY: each only reads what the platform's ABI sets up for every thread.
     unsafe {
         cfg_select! {
             target_arch = "x86_64" => {
-                let thread: usize;
-                std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, readonly, preserves_flags));
-                thread
+                std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
             }
-            _ => libc::pthread_self() as usize,
+            target_arch = "aarch64" => {
+                std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, preserves_flags));
+            }
+            _ => { pointer = libc::pthread_self() as usize; }
         }
     }
+    pointer
 }

@@ -11,7 +11,7 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
 
-/// The head's offset in a thread's descriptor, or 0 if that is not known.
+/// The head's offset from the thread pointer, which may wrap, or 0 if that is not known.
 static HEAD: AtomicUsize = AtomicUsize::new(0);
 
 /// The `struct _pthread_cleanup_buffer` of `<pthread.h>`.
@@ -48,7 +48,9 @@ pub fn find_cleanup_list() {
     // SAFETY: only this thread's own descriptor is read, and the buffer is popped before it goes.
     unsafe {
         _pthread_cleanup_push(buffer, nothing, 0);
-        let mut offsets = (0..SEARCHED).step_by(size_of::<usize>());
+        let descriptor = (libc::pthread_self() as usize).wrapping_sub(this_thread());
+        let mut offsets =
+            (0..SEARCHED).step_by(size_of::<usize>()).map(|it| it.wrapping_add(descriptor));
         let found = offsets.find(|offset| word_at(*offset).read_volatile() == buffer);
         _pthread_cleanup_pop(buffer, 0);
         let is_head = |offset: &usize| word_at(*offset).read_volatile() == (*buffer).older;
@@ -61,7 +63,7 @@ pub fn find_cleanup_list() {}
 
 #[inline(always)]
 fn word_at(offset: usize) -> *mut *mut Buffer {
-    with_exposed_provenance_mut(this_thread() + offset)
+    with_exposed_provenance_mut(this_thread().wrapping_add(offset))
 }
 
 /// A buffer that is on the calling thread's list, until this is dropped.

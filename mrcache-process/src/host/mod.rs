@@ -1,6 +1,6 @@
 //! Being a guest in someone else's process: its loader, its threads and its exit.
 
-pub(crate) mod arena;
+mod bare_clone;
 pub(crate) mod caller;
 pub(crate) mod cleanups;
 mod glibc;
@@ -12,3 +12,4 @@ pub(crate) mod rings;
 pub(crate) mod stack;
 mod switch;
 pub(crate) mod thread;
+pub(crate) mod thread_key;

@@ -12,6 +12,7 @@ use crate::os::maps::for_each_mapping;
 use std::io;
 use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// How `/proc` names a ring, among both the descriptors and the mappings.
@@ -30,8 +31,9 @@ static MAKER: AtomicUsize = AtomicUsize::new(0);
 pub fn make_harmless_ring<R: AsRawFd, E>(make: impl FnOnce() -> Result<R, E>) -> Result<R, E> {
     TURNS.take(|| {
         MAKER.store(this_thread(), Relaxed);
-        let made = make();
+        let made = catch_unwind(AssertUnwindSafe(make));
         MAKER.store(0, Relaxed);
+        let made = made.unwrap_or_else(|panic| resume_unwind(panic));
         // SAFETY: the command takes a number. If it fails, the ring only counts as any other does.
         made.inspect(|ring| _ = unsafe { libc::fcntl(ring.as_raw_fd(), F_SETSIG, MARK) })
     })

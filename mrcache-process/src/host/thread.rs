@@ -4,20 +4,15 @@
 //! it. Their stacks have a set size. They neither allocate nor free for themselves, because glibc
 //! may then give a thread an arena, which takes 64 MiB of address space.
 
-use super::arena::FirstBlock;
-use super::caller::this_thread;
+use super::bare_clone;
 use super::glibc::{Absence, stack_overhead};
 use super::jumps::without_signals;
 use super::resident::keep_library_loaded;
 use crate::fork::{generation, is_generation};
 use crate::os::heap;
-use crate::sync::wait_at_most;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Duration;
 use std::{io, ptr};
 
 /// The stack of a thread that calls registrars and drivers.
@@ -27,7 +22,7 @@ const STACK: usize = 4 << 20;
 ///
 /// The thread blocks all signals, and has 4 MiB of stack. It does not keep the process alive once
 /// the program's own threads have ended, and `dlclose` no longer unloads this library. `name` has at
-/// most 15 bytes. Hold no lock when calling, because it takes the dynamic loader's.
+/// most 15 bytes. It takes the dynamic loader's lock, unless a cache has been opened before.
 pub fn spawn_thread(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     keep_library_loaded()?;
     Thread::spawn(name, body).map(Thread::detach)
@@ -47,16 +42,15 @@ unsafe impl Sync for Thread {}
 
 struct Start<F> {
     name: &'static CStr,
-    /// The thread takes these two out.
-    body: ManuallyDrop<(F, Option<FirstBlock>)>,
+    /// The thread takes it out.
+    body: ManuallyDrop<F>,
     absence: Absence,
     generation: u64,
-    /// Whether the thread has freed its first block, if it has one.
-    is_settled: AtomicBool,
 }
 
 impl Thread {
-    /// Starts a thread. `name` has at most 15 bytes. `keep_library_loaded` has been called.
+    /// Starts a thread, also inside a request. `name` has at most 15 bytes. `keep_library_loaded`
+    /// has been called.
     pub fn spawn(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         Self::spawn_with_stack(name, STACK, body)
     }
@@ -68,9 +62,8 @@ impl Thread {
         body: F,
     ) -> io::Result<Self> {
         let (room, absence) = (heap::room()?, Absence::new());
-        let block = FirstBlock::new();
-        let (is_settled, body) = (block.is_none().into(), ManuallyDrop::new((body, block)));
-        let start = Start { name, body, absence, generation: generation(), is_settled };
+        let start =
+            Start { name, body: ManuallyDrop::new(body), absence, generation: generation() };
         let start = Box::into_raw(Box::write(room, start));
         match without_signals(|blocked| {
             // SAFETY: `run` takes such a box. The new thread inherits the mask.
@@ -78,12 +71,7 @@ impl Thread {
         }) {
             Ok(id) => {
                 absence.begin();
-                // The thread maps a page, which must not land in a hole that the caller goes on to
-                // make and then counts on.
-                wait_at_most(Duration::from_secs(1), || {
-                    // SAFETY: the box is there until the `Thread` is joined.
-                    unsafe { &(*start).is_settled }.load(Acquire)
-                });
+                bare_clone::thread_has_started();
                 Ok(Self { id, start })
             }
             Err(errno) => {
@@ -96,7 +84,8 @@ impl Thread {
 
     /// Whether the caller is this thread.
     pub fn is_current(&self) -> bool {
-        this_thread() == self.id
+        // SAFETY: no preconditions.
+        unsafe { libc::pthread_self() as usize == self.id }
     }
 
     /// Waits for the thread to end; the thread itself only detaches. Not for a forked child.
@@ -123,19 +112,17 @@ impl Thread {
 
 extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
     // SAFETY: the box is there until this thread has ended, or until its body frees it. The body
-    // and the block are taken out only here.
+    // is taken out only here.
     let (name, absence, generation, body) = unsafe {
         let start = &*start.cast::<Start<F>>();
-        let (body, block) = ptr::read(&*start.body);
-        block.into_iter().for_each(FirstBlock::free_without_arena);
-        start.is_settled.store(true, Release);
-        (start.name, start.absence, start.generation, body)
+        (start.name, start.absence, start.generation, ptr::read(&*start.body))
     };
     // SAFETY: the name is a C string.
     unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
     drop(catch_unwind(AssertUnwindSafe(body)));
     // In a child that the body has forked, glibc has counted this thread afresh.
     if is_generation(generation) {
+        bare_clone::thread_is_ending();
         absence.end();
     }
     ptr::null_mut()

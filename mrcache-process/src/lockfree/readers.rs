@@ -7,17 +7,17 @@
 //! remains. New readers are steered to the side already seen, so that the other drains.
 //!
 //! A reader either adds to its side's count, or writes a name of its own into one of the side's
-//! seats. A seat is for a reader that a signal handler may abandon at any instruction: the name then
-//! tells whether it had entered, which a count cannot. A writer that has waited long for a seat
+//! places. A place is for a reader that a signal handler may abandon at any instruction: the name then
+//! tells whether it had entered, which a count cannot. A writer that has waited long for a place
 //! has it checked for such a reader.
 
-use crate::sync::{AtomicUsize, READER_SEATS, fence, fence_after_rmw, step, wait_until};
+use crate::sync::{AtomicUsize, READER_PLACES, fence, fence_after_rmw, step, wait_until};
 use std::mem::transmute;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-/// Added to the name in a seat while a writer finds out whether that reader was abandoned.
-const DOUBTED: usize = 1;
+/// Added to the name in a place while a writer finds out whether that reader was abandoned.
+const SUSPECT: usize = 1;
 /// A wait asks for a rescue at every so many looks, which is about ten times a second.
 const LOOKS_FOR_EACH_RESCUE: u32 = 1024;
 
@@ -35,19 +35,19 @@ pub struct Readers {
 struct Side {
     count: AtomicUsize,
     /// Each is 0, or the name of a reader.
-    seats: [AtomicUsize; READER_SEATS],
+    places: [AtomicUsize; READER_PLACES],
 }
 
 impl Side {
     fn words(&self) -> impl Iterator<Item = &AtomicUsize> {
-        self.seats.iter().chain([&self.count])
+        self.places.iter().chain([&self.count])
     }
 }
 
 /// One reader's presence.
 pub struct Reading<'a> {
     word: &'a AtomicUsize,
-    is_seated: bool,
+    is_named: bool,
 }
 
 /// A wait for the readers that were present when it began.
@@ -66,18 +66,18 @@ impl Readers {
         Reading::begin(count, false)
     }
 
-    /// Starts reading in a seat, if one is free. `name` is even and not zero, and no other reader
+    /// Starts reading in a place, if one is free. `name` is even and not zero, and no other reader
     /// has it.
     #[inline(always)]
     pub fn enter_as(&self, name: usize) -> Option<Reading<'_>> {
-        let take = |seat: &&AtomicUsize| seat.compare_exchange(0, name, SeqCst, Relaxed).is_ok();
-        self.open_side().seats.iter().find(take).map(|seat| Reading::begin(seat, true))
+        let take = |place: &&AtomicUsize| place.compare_exchange(0, name, SeqCst, Relaxed).is_ok();
+        self.open_side().places.iter().find(take).map(|place| Reading::begin(place, true))
     }
 
     /// Ends the reading of an abandoned reader, if it had begun and not ended.
     pub fn let_out(&self, name: usize) {
-        for seat in self.seats() {
-            _ = seat.fetch_update(Release, Relaxed, |it| (it & !DOUBTED == name).then_some(0));
+        for place in self.places() {
+            _ = place.fetch_update(Release, Relaxed, |it| (it & !SUSPECT == name).then_some(0));
         }
     }
 
@@ -87,25 +87,25 @@ impl Readers {
         RESCUE.store(rescue as *mut (), Relaxed);
     }
 
-    /// Frees the seats of the readers that are `abandoned`, and calls `make_up` before each. No two
+    /// Frees the places of the readers that are `abandoned`, and calls `make_up` before each. No two
     /// threads may be in here at once.
     pub fn let_out_abandoned(&self, abandoned: impl Fn(usize) -> bool, make_up: impl Fn()) {
-        for seat in self.seats() {
-            // A reader that leaves by itself wipes the doubt, so the next one, which may have the
+        for place in self.places() {
+            // A reader that leaves by itself wipes the mark, so the next one, which may have the
             // same name, is not let out in its place.
-            let doubt = |name| (name != 0).then_some(name | DOUBTED);
-            if let Ok(name) = seat.fetch_update(SeqCst, SeqCst, doubt)
-                && abandoned(name & !DOUBTED)
-                && seat.load(SeqCst) == name | DOUBTED
+            let mark = |name| (name != 0).then_some(name | SUSPECT);
+            if let Ok(name) = place.fetch_update(SeqCst, SeqCst, mark)
+                && abandoned(name & !SUSPECT)
+                && place.load(SeqCst) == name | SUSPECT
             {
                 make_up();
-                _ = seat.compare_exchange(name | DOUBTED, 0, SeqCst, SeqCst);
+                _ = place.compare_exchange(name | SUSPECT, 0, SeqCst, SeqCst);
             }
         }
     }
 
-    fn seats(&self) -> impl Iterator<Item = &AtomicUsize> {
-        self.sides.iter().flat_map(|side| &side.seats)
+    fn places(&self) -> impl Iterator<Item = &AtomicUsize> {
+        self.sides.iter().flat_map(|side| &side.places)
     }
 
     #[inline(always)]
@@ -147,17 +147,17 @@ impl Readers {
 
 impl<'a> Reading<'a> {
     #[inline(always)]
-    fn begin(word: &'a AtomicUsize, is_seated: bool) -> Self {
+    fn begin(word: &'a AtomicUsize, is_named: bool) -> Self {
         // The reader's presence is visible before any pointer is loaded.
         step!("reader's fence", fence_after_rmw());
-        Self { word, is_seated }
+        Self { word, is_named }
     }
 }
 
 impl Drop for Reading<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.is_seated {
+        if self.is_named {
             self.word.store(0, Release);
         } else if self.word.fetch_sub(1, Release) == 0 {
             // This thread has forked from a signal handler, and the child's count was reset.

@@ -1,33 +1,11 @@
-//! Events against subscribers that leave, tables that change, misses and merges.
+//! Events against tables that change, misses and merges.
 
 use crate::cache::{Cache, leak, pages, pending};
-use crate::chain::{Chain, Node};
-use crate::index::{Entry, Writer};
-use crate::readers::Readers;
-use crate::sync::{AtomicPtr, AtomicU64};
+use crate::index::Writer;
+use crate::sync::AtomicU64;
 use crate::{AddrRange, check};
 use loom::thread::spawn;
 use std::sync::atomic::Ordering::Relaxed;
-
-#[test]
-fn a_subscriber_is_not_running_once_it_is_off_the_list() {
-    let model = || {
-        let readers: &Readers = leak();
-        let chain: &Chain<&Entry> = Box::leak(Box::new(Chain(AtomicPtr::default())));
-        let [leaver, stayer]: [&Entry; 2] = [leak(), leak()];
-        stayer.key().0.set(2);
-        let nodes = [leaver, stayer].map(|it| Box::leak(Box::new(Node::new(it))).into());
-        // SAFETY: this is the only writer, and the nodes are never freed.
-        nodes.into_iter().for_each(|node| unsafe { chain.link(node) });
-        let event = spawn(|| chain.items(&readers.enter()).map(|it| it.key().0.get()).sum());
-        // SAFETY: as above.
-        unsafe { chain.unlink(nodes[0]) };
-        readers.wait();
-        leaver.key().0.set(1);
-        assert_eq!(event.join().ok(), Some(2_u64));
-    };
-    check(model, &["reader's fence", "writer's fence"]);
-}
 
 #[test]
 fn an_event_reaches_an_entry_whose_neighbours_come_and_go() {

@@ -23,7 +23,6 @@ shipped! {
     range: "../../../monitor-range/src/lib.rs",
     readers: "../../../mrcache-process/src/lockfree/readers.rs",
     member: "../../../monitor-core/src/subscribers/member.rs",
-    chain: "../../../monitor-core/src/subscribers/chain.rs",
     access: "../../../mrcache/src/terms/access.rs",
     link: "../../../mrcache/src/base/link.rs",
     list: "../../../mrcache/src/base/list.rs",

@@ -1,4 +1,4 @@
-//! Models of unsubscribing from an index.
+//! Models of unsubscribing.
 
 use crate::check;
 use crate::member::Member;
@@ -45,11 +45,11 @@ fn a_callback_that_is_not_waited_for_is_dropped_once() {
 }
 
 #[test]
-fn a_seated_reader_is_waited_for_and_an_abandoned_one_is_not() {
+fn a_named_reader_is_waited_for_and_an_abandoned_one_is_not() {
     let model = || {
         let (readers, member) = (leak(Readers::default()), leak(Member::new(7)));
         let event = spawn(|| {
-            let reading = readers.enter_as(NAME).expect("a seat is free");
+            let reading = readers.enter_as(NAME).expect("a place is free");
             // SAFETY: we are one of the readers.
             unsafe { member.run_inline(|it| assert_eq!(*it, 7)) };
             std::mem::forget(reading);

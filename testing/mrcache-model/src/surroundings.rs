@@ -21,7 +21,7 @@ pub(crate) mod sync {
     pub(crate) const LEAF_BITS: u32 = 1;
     pub(crate) const BRANCH_BITS: u32 = 1;
     pub(crate) const ROOT_BITS: u32 = 1;
-    pub(crate) const READER_SEATS: usize = 1;
+    pub(crate) const READER_PLACES: usize = 1;
     pub(crate) const SEAT_BITS: u32 = 0;
     pub(crate) const PROBES: usize = 1;
     pub(crate) const FIRST_RING: usize = 2;

@@ -1,5 +1,6 @@
 /* A process ends with the program's last thread, whichever of the library's are running. */
 #include "scene.h"
+#include <sched.h>
 #include <sys/syscall.h>
 
 enum { BY_EXIT_HANDLER = 42 };
@@ -112,6 +113,38 @@ static void closing_and_exiting_in_the_child_of_a_bare_clone(void) {
     CHECK_EQ(ledger.destroys, 1);
 }
 
+static atomic_int *has_outlived;
+
+static void *outlive_the_first_thread(void *unused) {
+    usleep(300000);
+    *has_outlived = 1;
+    return unused;
+}
+
+static int use_and_return(void *has_second_thread) {
+    if (!cache) start_everything();
+    use_inherited();
+    if (has_second_thread) spawn(outlive_the_first_thread, NULL);
+    return 7;
+}
+
+static int status_of_clone(int has_second_thread) {
+    char *stack = map_at(NULL, 1 << 20);
+    return status_of(clone(use_and_return, stack + (1 << 20), SIGCHLD, (void *)(intptr_t)has_second_thread));
+}
+
+/* libc then ends only that thread, and with no regard to its count of threads. */
+static void when_the_function_of_a_bare_clone_returns(void) {
+    has_outlived = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK_EQ(status_of_clone(0), 7 << 8);
+    start_everything();
+    OK(mrcache_flush(cache));
+    OK(mrcache_wait_for_delivery());
+    usleep(50000); /* No thread may be inside the allocator. */
+    CHECK_EQ(status_of_clone(0), 7 << 8);
+    CHECK(WIFEXITED(status_of_clone(1)) && *has_outlived);
+}
+
 static atomic_int stuck;
 
 static int stuck_dereg(void *context, void *key) {
@@ -137,4 +170,5 @@ static void a_bare_clone_waits_for_none_of_its_parents_callbacks(void) {
 CASES(CASE(with_a_cache_and_a_subscription_open), CASE(after_many_caches_have_closed),
       CASE(when_a_worker_opens_the_cache_after_main_has_ended), CASE(in_a_forked_child),
       CASE(when_an_exit_handler_closes), CASE(closing_and_exiting_in_the_child_of_a_bare_clone),
+      CASE(when_the_function_of_a_bare_clone_returns),
       CASE(a_bare_clone_waits_for_none_of_its_parents_callbacks))
