@@ -4,6 +4,7 @@ mod fork;
 mod host;
 mod lockfree;
 mod os;
+pub mod parallel;
 pub mod sync;
 
 pub use __step as step;

@@ -144,6 +144,12 @@ impl Key {
         Self { first, others }
     }
 
+    /// The bytes that each of the regions covers.
+    pub(crate) fn len(&self) -> usize {
+        // SAFETY: the region is registered.
+        unsafe { self.first.0.as_ref().length }
+    }
+
     /// Adds one of the regions for which there is room.
     pub(crate) fn push(&mut self, region: Region) {
         if let Some(others) = &mut self.others.0 {

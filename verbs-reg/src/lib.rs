@@ -9,6 +9,8 @@ mod fork;
 mod key;
 mod pages;
 #[deny(unsafe_code)]
+mod parallel;
+#[deny(unsafe_code)]
 mod registrar;
 #[deny(unsafe_code)]
 mod rights;

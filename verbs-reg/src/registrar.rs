@@ -3,12 +3,13 @@
 use crate::cause::Cause;
 use crate::error::no_memory;
 use crate::key::Room;
-use crate::routes::Route;
-use crate::{Domain, Error, Key, Region, fork, rights, routes, sys};
+use crate::routes::{Refused, Route};
+use crate::{Domain, Error, Key, Region, fork, parallel, rights, routes, sys};
 use mrcache::monitor::Refusal;
 use mrcache::{Capabilities, DmaBuf, Registrar, RegistrarError, Request};
 use mrcache_process::heap;
 use std::ffi::c_uint;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io, slice};
 
@@ -46,7 +47,8 @@ impl Verbs {
     /// Adds a domain, usually on another NIC. A request is registered with all or with none.
     ///
     /// The kernel charges the pages to the lock limit once for each domain, and the default of
-    /// `max_bytes` allows for that.
+    /// `max_bytes` allows for that. From 8 MiB on, the domains are called in parallel, on threads
+    /// that end with the call.
     pub fn with_domain(mut self, domain: Domain) -> Result<Self, Error> {
         let first = self.several.is_empty().then(|| self.first.clone());
         heap::extend(&mut self.several, first.into_iter().chain([domain])).map_err(no_memory)?;
@@ -98,6 +100,22 @@ impl Verbs {
         })
     }
 
+    /// Asks one domain once.
+    fn attempt<'a>(
+        &self,
+        index: usize,
+        request: &Request,
+        export: Option<&'a Result<DmaBuf, Refusal>>,
+    ) -> Result<(Region, Route), Refused<'a>> {
+        let (domain, range) = (&self.domains()[index], request.range());
+        let flags = rights::flags(request.access()) | self.extra_flags;
+        let registered = routes::register(domain, range, export, flags)?;
+        if export.is_none() {
+            fork::keep_in_children(domain.library(), range);
+        }
+        Ok(registered)
+    }
+
     /// Registers with one domain. The `errno` of an error is the one that tells the cache what to
     /// do, and the text has the NIC's own where that differs.
     fn register_in(
@@ -106,18 +124,11 @@ impl Verbs {
         request: &Request,
         export: Option<&Result<DmaBuf, Refusal>>,
     ) -> Result<(Region, Route), RegistrarError> {
-        let (domain, range) = (&self.domains()[index], request.range());
-        let flags = rights::flags(request.access()) | self.extra_flags;
         let mut retries = 1..TRIES;
         let (refused, cause) = loop {
-            match routes::register(domain, range, export, flags) {
-                Ok(registered) => {
-                    if export.is_none() {
-                        fork::keep_in_children(domain.library(), range);
-                    }
-                    return Ok(registered);
-                }
-                Err(refused) => match Cause::of(&refused, domain, request) {
+            match self.attempt(index, request, export) {
+                Ok(registered) => return Ok(registered),
+                Err(refused) => match Cause::of(&refused, &self.domains()[index], request) {
                     Cause::Doubtful if retries.next().is_some() => {}
                     cause => break (refused, cause),
                 },
@@ -153,9 +164,15 @@ impl Registrar for Verbs {
         self.refuse_if_forked()?;
         let export = (!request.location().kind.is_host() || request.has_dmabuf())
             .then(|| request.export_dmabuf());
-        let mut is_locked = false;
+        let (domains, len) = (self.domains(), request.range().len());
+        let room = Room::new(domains.len() - 1)
+            .map_err(|_| RegistrarError::new(libc::ENOMEM, "no memory for the key"))?;
+        let attempt = |index| self.attempt(index, request, export.as_ref()).ok();
+        let (mut ahead, mut is_locked) =
+            (parallel::register_ahead(domains.len(), len, attempt), false);
         let mut register = |index: usize| {
-            let result = self.register_in(index, request, export.as_ref());
+            let made = ahead.get_mut(index).and_then(OnceLock::take);
+            let result = made.map_or_else(|| self.register_in(index, request, export.as_ref()), Ok);
             is_locked |= match &result {
                 Ok((_, route)) => *route == Route::Address,
                 Err(error) => matches!(error.errno(), Some(libc::ENOMEM | libc::EPERM)),
@@ -165,33 +182,30 @@ impl Registrar for Verbs {
             }
             result.map(|(region, _)| region)
         };
-        let room = Room::new(self.domains().len() - 1)
-            .map_err(|_| RegistrarError::new(libc::ENOMEM, "no memory for the key"))?;
-        let mut key = Key::new(register(0)?, room);
-        for index in 1..self.domains().len() {
-            match register(index) {
-                Ok(region) => key.push(region),
-                Err(error) => {
-                    // Nothing has used the regions, so nothing can keep them from going.
-                    let _ = self.deregister(key);
-                    return Err(error);
+        let (key, error) = match register(0).map(|first| Key::new(first, room)) {
+            Ok(mut key) => {
+                match (1..domains.len()).try_for_each(|at| register(at).map(|it| key.push(it))) {
+                    Ok(()) => return Ok(key),
+                    Err(error) => (Some(key), error),
                 }
             }
-        }
-        Ok(key)
+            Err(error) => (None, error),
+        };
+        let earlier = key.into_iter().flat_map(Key::into_regions).enumerate();
+        let later = (0..).zip(ahead).filter_map(|(index, it)| Some((index, it.into_inner()?.0)));
+        // Nothing has used the regions, so nothing can keep them from going.
+        _ = parallel::deregister(domains, len, earlier.chain(later));
+        Err(error)
     }
 
     fn deregister(&self, key: Key) -> Result<(), RegistrarError> {
         self.refuse_if_forked()?;
-        let mut result = Ok(());
-        for (index, (region, domain)) in key.into_regions().zip(self.domains()).enumerate() {
-            if let Err(error) = region.deregister(domain) {
-                let call = heap::text(format_args!("ibv_dereg_mr{}", self.which(index)));
-                result =
-                    result.and(Err(RegistrarError::new(error.raw_os_error().unwrap_or(0), call)));
-            }
-        }
-        result
+        let outcome =
+            parallel::deregister(self.domains(), key.len(), key.into_regions().enumerate());
+        outcome.map_err(|(index, error)| {
+            let call = heap::text(format_args!("ibv_dereg_mr{}", self.which(index)));
+            RegistrarError::new(error.raw_os_error().unwrap_or(0), call)
+        })
     }
 
     /// Verbs take any address and length, so there is no alignment to declare.

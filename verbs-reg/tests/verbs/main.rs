@@ -10,6 +10,7 @@ mod lifetime;
 mod lock_limit;
 mod missing;
 mod no_memory;
+mod parallel;
 mod providers;
 mod retirement;
 mod rig;

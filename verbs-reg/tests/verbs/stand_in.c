@@ -43,6 +43,17 @@ void stand_in_limit(uint64_t from, int most, int error) {
 
 void stand_in_lack(unsigned rights) { lacking_rights = rights; }
 
+/* From now on each call waits until `count` of them are under way. */
+static pthread_barrier_t meeting;
+static int is_meeting;
+
+void stand_in_meet(unsigned count) { is_meeting = !pthread_barrier_init(&meeting, NULL, count); }
+
+static pthread_t first_caller;
+static int calls_from_other_threads;
+
+int stand_in_calls_from_other_threads(void) { return calls_from_other_threads; }
+
 /* Returns the error of a provider that has no room. */
 static int occupy(uint64_t iova, int change) {
     if (iova < capacity.from || !capacity.error) return 0;
@@ -68,8 +79,11 @@ __attribute__((format(printf, 1, 2))) static int called(const char *format, ...)
     vsnprintf(line, sizeof line, format, args);
     va_end(args);
 
+    if (is_meeting) pthread_barrier_wait(&meeting);
     int error = 0;
     pthread_mutex_lock(&lock);
+    if (!first_caller) first_caller = pthread_self();
+    calls_from_other_threads += !pthread_equal(first_caller, pthread_self());
     if (strlen(calls) + strlen(line) + 2 <= sizeof calls) strcat(strcat(calls, line), "\n");
     for (size_t i = 0; i < fault_count && !error; i++) {
         if (faults[i].times && !strncmp(line, faults[i].prefix, strlen(faults[i].prefix))) {
@@ -141,7 +155,8 @@ static struct ibv_mr *region(const char *call, struct ibv_pd *pd, uint64_t iova,
     struct ibv_mr *mr = calloc(1, sizeof *mr);
     uint32_t device = pd->context->device - devices;
     *mr = (struct ibv_mr){
-        .context = pd->context, .addr = (void *)iova, .lkey = 100 + device, .rkey = 200 + device};
+        .context = pd->context, .addr = (void *)iova, .length = length,
+        .lkey = 100 + device, .rkey = 200 + device};
     return mr;
 }
 

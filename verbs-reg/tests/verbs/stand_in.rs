@@ -56,6 +56,19 @@ impl StandIn {
         unsafe { self.0.get::<unsafe extern "C" fn(u32)>(b"stand_in_lack").unwrap()(flags) };
     }
 
+    /// Has each call from now on wait until `count` of them are under way.
+    pub fn meet(&self, count: u32) {
+        // SAFETY: that is its type.
+        unsafe { self.0.get::<unsafe extern "C" fn(u32)>(b"stand_in_meet").unwrap()(count) };
+    }
+
+    /// How many calls have come from other threads than the first one did.
+    pub fn calls_from_other_threads(&self) -> c_int {
+        type Count = unsafe extern "C" fn() -> c_int;
+        // SAFETY: that is its type.
+        unsafe { self.0.get::<Count>(b"stand_in_calls_from_other_threads").unwrap()() }
+    }
+
     /// The first hundred or so of the calls since the last look.
     pub fn calls(&self) -> Vec<String> {
         type Take = unsafe extern "C" fn(*mut u8, usize);
