@@ -1,0 +1,189 @@
+//! Putting huge pages into the untouched parts of one mapping, and leaving no mark on it.
+//!
+//! `MADV_HUGEPAGE` would mark and split the program's mapping for good. So the pages come in one of
+//! three other ways. Each fills only *blocks*, the aligned places of a huge page, that lie wholly in
+//! the range and have no page yet. The pin would have made those resident anyway.
+//!
+//! The work goes in rounds that grow. A way is dropped once it has failed, or has been slower in one
+//! round than small pages would have been. Whatever is left, the pin faults in as usual.
+
+use crate::machine::Machine;
+use crate::sys::{self, Advice, Mover, Numa, OwnMapping};
+use monitor_range::{AddrRange, page_size};
+use mrcache_process::parallel::{current_node, in_parallel};
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+const FIRST_ROUND: usize = 16 << 20;
+const LARGEST_ROUND: usize = 256 << 20;
+/// A thread is worth starting for this much.
+const SHARE: usize = 4 << 20;
+/// So many small pages are faulted in to learn what they cost.
+const SAMPLE: usize = 32;
+
+/// The part of a request that lies in one mapping.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub(crate) pages: AddrRange,
+    /// Where the first page lies in shared memory. Private memory has none.
+    pub(crate) offset: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Backing {
+    pub(crate) machine: Machine,
+    pub(crate) threads: usize,
+    /// Collapsing private memory locks the whole address space, so only one miss at a time may.
+    pub(crate) may_collapse: bool,
+}
+
+enum Way {
+    /// Faults huge pages into a mapping of our own, on several threads, and moves them over.
+    Move(Mover),
+    /// Touches a page in each block, and has the kernel replace it with a huge one.
+    Collapse,
+    /// The same through a second mapping, because the kernel collapses shared memory only where the
+    /// address and the offset are both aligned, which a program's mapping seldom is.
+    CollapseShared,
+}
+
+impl Backing {
+    pub(crate) fn back(self, span: Span) -> Option<()> {
+        let huge = self.machine.huge;
+        let has_policy = has_policy(span.pages.start())?;
+        let mut blocks = Blocks::of(span, huge);
+        let first = blocks.untouched_run(huge)?;
+        let (cost_of_a_block, node) = sample(first, span.offset.is_some())?;
+        let mut free = self.machine.free_bytes(node).checked_sub(huge)?;
+
+        // Only collapsing asks whether this mapping may have huge pages, so it comes first.
+        let mut way = if span.offset.is_some() { Way::CollapseShared } else { Way::Collapse };
+        self.fill(&way, first).ok()?;
+        // A mapping of our own would not follow the policy of the program's.
+        if span.offset.is_none() && !has_policy {
+            way = Mover::open().map_or(way, Way::Move);
+        }
+        let mut round = FIRST_ROUND;
+        while self.may_collapse || !matches!(way, Way::Collapse) {
+            let run = blocks.untouched_run(round.max(huge).min(free))?;
+            let start = sys::thread_time();
+            let is_filled = self.fill(&way, run).is_ok();
+            let allowed = cost_of_a_block * (run.len() / huge) as u32;
+            (free, round) = (free - run.len(), LARGEST_ROUND.min(4 * round));
+            if !is_filled || sys::thread_time().saturating_sub(start) > allowed {
+                // A move is slow where discarded pages have left their page table: it splits the
+                // huge page. Collapsing does not mind that.
+                let Way::Move(_) = way else { break };
+                (way, round) = (Way::Collapse, FIRST_ROUND);
+            }
+        }
+        Some(())
+    }
+
+    fn fill(self, way: &Way, run: AddrRange) -> io::Result<()> {
+        let huge = self.machine.huge;
+        match way {
+            Way::Move(mover) => {
+                let zeroes = OwnMapping::new(run.len(), huge)?;
+                zeroes.wipe_on_fork(); // The kernel moves no page that a child shares.
+                self.in_parts(zeroes.range(), huge, |part| {
+                    sys::advise(part, Advice::PopulateWrite)
+                })?;
+                mover.move_zeroes(zeroes, run.start())
+            }
+            Way::Collapse => collapse(run, huge, Advice::PopulateWrite),
+            Way::CollapseShared => {
+                let second = OwnMapping::of_shared(run, huge)?;
+                self.in_parts(second.range(), SHARE.max(huge), |part| {
+                    collapse(part, huge, Advice::PopulateRead)?;
+                    // A read maps many pages in one fault, which the pin's write does not.
+                    let start = run.start() + (part.start() - second.range().start());
+                    sys::advise(AddrRange::saturating(start, part.len()), Advice::PopulateRead)
+                })
+            }
+        }
+    }
+
+    /// Shares out parts of `len` bytes among the threads, until `work` fails on one.
+    fn in_parts(
+        self,
+        whole: AddrRange,
+        len: usize,
+        work: impl Fn(AddrRange) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        let (threads, has_failed) = (self.threads.min(whole.len() / SHARE), AtomicBool::new(false));
+        in_parallel(c"mrcache-huge", whole.len().div_ceil(len), threads, &|index| {
+            let start = whole.start() + index * len;
+            let part = AddrRange::saturating(start, len.min(whole.end() - start));
+            if !has_failed.load(Relaxed) && work(part).is_err() {
+                has_failed.store(true, Relaxed);
+            }
+        });
+        if has_failed.into_inner() { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
+    }
+}
+
+/// The kernel collapses only a block that has a page, and takes the huge one from that page's node.
+fn collapse(run: AddrRange, huge: usize, touch: Advice) -> io::Result<()> {
+    for block in (run.start()..run.end()).step_by(huge) {
+        sys::advise(AddrRange::saturating(block, page_size()), touch)?;
+    }
+    match sys::advise(run, Advice::Collapse) {
+        // Some page was busy, and the kernel has gone on with the other blocks.
+        Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Faults in a few pages of a block. Returns what all of them would cost, and the node they went to.
+fn sample(block: AddrRange, is_shared: bool) -> Option<(Duration, usize)> {
+    let touch = if is_shared { Advice::PopulateRead } else { Advice::PopulateWrite };
+    let (first, page) = (block.start(), page_size());
+    // The first fault also makes page tables.
+    sys::advise(AddrRange::saturating(first, page), touch).ok()?;
+    let start = sys::thread_time();
+    sys::advise(AddrRange::saturating(first + page, SAMPLE * page), touch).ok()?;
+    let cost = sys::thread_time().saturating_sub(start) * (block.len() / page / SAMPLE) as u32;
+    Some((cost, sys::numa(Numa::NodeOfPage, first).map_or_else(current_node, |it| it as usize)))
+}
+
+/// Whether the mapping has a NUMA policy of its own. `None` means that its pages are to be
+/// interleaved, which huge ones cannot follow, or that the policy is one that we do not know.
+fn has_policy(addr: usize) -> Option<bool> {
+    const DEFAULT: i32 = 0;
+    /// The default, `MPOL_PREFERRED`, `MPOL_BIND`, `MPOL_LOCAL` and `MPOL_PREFERRED_MANY`.
+    const ON_ONE_NODE: [i32; 5] = [DEFAULT, 1, 2, 4, 5];
+    let own = sys::numa(Numa::MappingPolicy, addr).filter(|mode| *mode != DEFAULT);
+    let mode = own.or_else(|| sys::numa(Numa::ThreadPolicy, addr)).unwrap_or(DEFAULT);
+    ON_ONE_NODE.contains(&mode).then_some(own.is_some())
+}
+
+/// The blocks of a span that have not been looked at.
+struct Blocks {
+    next: usize,
+    end: usize,
+    huge: usize,
+}
+
+impl Blocks {
+    fn of(span: Span, huge: usize) -> Self {
+        let start = span.pages.start();
+        let position = span.offset.map_or(start, |offset| offset as usize);
+        Self { next: start + position.wrapping_neg() % huge, end: span.pages.end(), huge }
+    }
+
+    /// The next blocks in a row that have no page, of at most `most` bytes.
+    fn untouched_run(&mut self, most: usize) -> Option<AddrRange> {
+        let mut len = 0;
+        while len + self.huge <= most && self.next + self.huge <= self.end {
+            if sys::residency_is(AddrRange::saturating(self.next, self.huge), false) {
+                len += self.huge;
+            } else if len > 0 {
+                break;
+            }
+            self.next += self.huge;
+        }
+        (len > 0).then(|| AddrRange::saturating(self.next - len, len))
+    }
+}
