@@ -292,6 +292,11 @@ struct ibv_mr;
 #define MRCACHE_UNCACHED_RACED 5
 
 /**
+ * The buffer does not fit under the allocator's bound.
+ */
+#define MRCACHE_ERR_ALLOCATOR_FULL -400
+
+/**
  * Events may have been missed: anything in the range may have changed.
  */
 #define MRCACHE_CAUSE_UNKNOWN 0
@@ -426,6 +431,16 @@ struct ibv_mr;
  * UCX or libfabric cannot be loaded or fed. It keeps its own monitor, and may stay loaded.
  */
 #define MRCACHE_ERR_PEER -300
+
+/**
+ * Hands out buffers in huge pages that stay registered.
+ */
+typedef struct mrcache_allocator mrcache_allocator_t;
+
+/**
+ * One such buffer. The pointer fits a work request's `wr_id`.
+ */
+typedef struct mrcache_buffer mrcache_buffer_t;
 
 /**
  * Keeps a callback subscribed to events.
@@ -1061,6 +1076,81 @@ int mrcache_evict(mrcache_t *cache,
  * Threads: any.
  */
 int mrcache_counters(mrcache_t *cache, mrcache_counters_t *counters);
+
+/**
+ * Opens an allocator whose buffers are registered with `cache`, with the MRCACHE_ACCESS_ bits in
+ * `access`. It registers chunks of 2 MiB or more as it needs them, up to `max_bytes` in all.
+ * SIZE_MAX means no bound, and 0 means half of the memory that the process may use, and at most
+ * RLIMIT_MEMLOCK. In a forked child it starts again, empty. On failure `*allocator` is null.
+ *
+ * Ownership: pass it to `mrcache_allocator_close`, or just exit. The cache may be closed first,
+ * which then takes effect when the allocator and its buffers have gone.
+ * Threads: any.
+ */
+int mrcache_allocator_open(mrcache_t *cache,
+                           uint32_t access,
+                           size_t max_bytes,
+                           mrcache_allocator_t **allocator);
+
+/**
+ * Closes the allocator, and gives back its idle memory. Null does nothing.
+ *
+ * Ownership: takes the allocator. Its buffers stay valid until they are freed.
+ * Threads: any, once no other call on this allocator is running. Not from the registrar.
+ */
+void mrcache_allocator_close(mrcache_allocator_t *allocator);
+
+/**
+ * Deregisters and unmaps each chunk that has no buffer in it. A thread does that by itself for
+ * chunks that have been idle for a few seconds, unless the cache has `background=off`.
+ *
+ * Ownership: buffers stay valid.
+ * Threads: any.
+ */
+int mrcache_allocator_trim(mrcache_allocator_t *allocator);
+
+/**
+ * The bytes that the allocator keeps registered now, in use or not, or 0 for null.
+ *
+ * Ownership: only borrows the allocator.
+ * Threads: any.
+ */
+size_t mrcache_allocator_reserved_bytes(const mrcache_allocator_t *allocator);
+
+/**
+ * Gets a buffer of `len` bytes, which are zeroes or what an earlier buffer has left. It is aligned
+ * to 256 bytes, and to 4,096 if it is that long. On failure `*buffer` is null.
+ *
+ * Ownership: free the buffer once, after the device has finished with it.
+ * Threads: any. If no chunk has room, it calls the registrar on this thread.
+ */
+int mrcache_alloc(mrcache_allocator_t *allocator, size_t len, mrcache_buffer_t **buffer);
+
+/**
+ * Frees a buffer. Null does nothing.
+ *
+ * Ownership: takes the buffer.
+ * Threads: any, not only the one that allocated it. Once the allocator is closed, it may call the
+ * registrar.
+ */
+void mrcache_free(mrcache_buffer_t *buffer);
+
+/**
+ * The buffer's first byte, or null for a null buffer.
+ *
+ * Ownership: the bytes are the caller's until the buffer is freed.
+ * Threads: any, and signal handlers.
+ */
+void *mrcache_buffer_addr(const mrcache_buffer_t *buffer);
+
+/**
+ * The handle of the buffer's chunk, for `mrcache_key` and the like, or null for a null buffer.
+ * Its key exposes the whole chunk: the other buffers in it, also later ones, and nothing else.
+ *
+ * Ownership: the buffer's, and valid until that is freed. Never release it.
+ * Threads: any, and signal handlers.
+ */
+const mrcache_handle_t *mrcache_buffer_handle(const mrcache_buffer_t *buffer);
 
 /**
  * Tells every cache and subscriber that a range is being freed. Call it before the address can

@@ -15,6 +15,8 @@ pub mod registrar;
 
 pub mod cache;
 
+pub mod allocator;
+
 pub mod events;
 
 pub mod log;

@@ -18,6 +18,7 @@ const CRATES: &[&str] = &[
     "monitor-ucx",
     "monitor-uffd",
     "mrcache",
+    "mrcache-alloc",
     "mrcache-peers",
     "mrcache-window",
     "uring-reg",

@@ -314,7 +314,8 @@ impl Config {
         self.trust_files
     }
 
-    pub(crate) fn has_background(&self) -> bool {
+    /// Whether `background` is on.
+    pub fn has_background(&self) -> bool {
         self.background
     }
 
