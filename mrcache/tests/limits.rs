@@ -152,3 +152,46 @@ fn a_cache_without_a_thread_gives_up_shared_room_though_it_only_hits() {
         assert!((32..=48).contains(&probes[0].live()));
     });
 }
+
+/// The registrar does as libibverbs does after `ibv_fork_init`.
+#[test]
+fn idle_entries_leave_the_program_mappings_of_its_own() {
+    fn advise(request: &mrcache::Request, advice: libc::c_int) -> Result<(), RegistrarError> {
+        let range = request.range();
+        // SAFETY: the advice changes only what a fork copies.
+        match unsafe { libc::madvise(range.start() as _, range.len(), advice) } {
+            0 => Ok(()),
+            _ => Err(RegistrarError::new(libc::EIO, "the process has no mapping left")),
+        }
+    }
+    isolated(|| {
+        let text = |path| std::fs::read_to_string(path).unwrap();
+        let most: usize = text("/proc/sys/vm/max_map_count").trim().parse().unwrap();
+        let (buffers, (cache, probe)) = (most * 5 / 8, open("max_entries=inf"));
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: the mapping is new.
+        let area = unsafe {
+            libc::mmap(
+                std::ptr::null_mut(),
+                2 * buffers * page_size(),
+                libc::PROT_READ,
+                flags,
+                -1,
+                0,
+            )
+        };
+        probe.on_register(|request| advise(request, libc::MADV_DONTFORK));
+        probe.on_deregister(|request| advise(request, libc::MADV_DOFORK));
+        for index in 0..buffers {
+            key(
+                &cache,
+                mrcache::AddrRange::saturating(
+                    area as usize + 2 * index * page_size(),
+                    page_size(),
+                ),
+            );
+        }
+        let used = text("/proc/self/maps").lines().count();
+        assert!((most * 2 / 5..most * 2 / 3).contains(&used), "{used} of {most}");
+    });
+}

@@ -164,7 +164,7 @@ fn alignment_never_reaches_beyond_the_callers_dmabuf() {
     for (at, gets) in [(3, pages(3, 1)), (5, pages(4, 4)), (12, pages(12, 1))] {
         // SAFETY: the file is open until the calls have returned.
         let options = unsafe { PLAIN.dmabuf(file.as_raw_fd(), ((at - 2) * page_size()) as u64) };
-        for options in [options, options.uncached()] {
+        for (options, gets) in [(options, gets), (options.uncached(), pages(at, 1))] {
             let handle = cache.acquire_with(page(at), page_size(), RECEIVE, options).unwrap();
             assert_eq!(handle.range(), gets);
         }
@@ -283,4 +283,11 @@ fn an_owned_buffer_crosses_threads_and_awaits_and_is_given_back() {
     probe.on_register(|_| Err(RegistrarError::new(libc::EIO, "")));
     let refused = cache.acquire_owned(Arc::<[u32]>::from(buffer), SEND).unwrap_err();
     assert_eq!((refused.error.kind(), refused.buffer[7]), (ErrorKind::RegistrarFailed, 2));
+}
+
+#[test]
+fn an_uncached_key_is_exact_whatever_the_alignment() {
+    let (cache, _) = open_declaring(Capabilities::new().alignment(16 * page_size()), "");
+    let handle = cache.acquire_with(page(20) + 7, 100, Access::REMOTE_WRITE, PLAIN.uncached());
+    assert_eq!(handle.unwrap().range(), AddrRange::saturating(page(20) + 7, 100));
 }

@@ -49,6 +49,8 @@ pub const MRCACHE_ERR_STILL_HELD: c_int = -20;
 pub const MRCACHE_ERR_SYSTEM: c_int = -21;
 /// The request is longer than the largest registration that the registrar declares.
 pub const MRCACHE_ERR_TOO_LARGE: c_int = -22;
+/// The cache was closed before a request in the background had begun.
+pub const MRCACHE_ERR_CLOSED: c_int = -23;
 
 /// A code, and what `mrcache_strerror` says of it.
 pub(crate) type Meaning = (c_int, &'static CStr);
@@ -77,6 +79,7 @@ pub(crate) const MEANINGS: &[Meaning] = &[
     (MRCACHE_ERR_STILL_HELD, c"registration still held"),
     (MRCACHE_ERR_SYSTEM, c"system resource denied"),
     (MRCACHE_ERR_TOO_LARGE, c"request too large"),
+    (MRCACHE_ERR_CLOSED, c"cache closed"),
 ];
 
 pub(crate) fn code_of(kind: ErrorKind) -> c_int {
@@ -97,6 +100,7 @@ pub(crate) fn code_of(kind: ErrorKind) -> c_int {
         ErrorKind::StillHeld => MRCACHE_ERR_STILL_HELD,
         ErrorKind::System => MRCACHE_ERR_SYSTEM,
         ErrorKind::TooLarge => MRCACHE_ERR_TOO_LARGE,
+        ErrorKind::Closed => MRCACHE_ERR_CLOSED,
         // Only the library's own registrars can panic.
         _ => MRCACHE_ERR_INTERNAL,
     }

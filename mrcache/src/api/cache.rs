@@ -179,6 +179,8 @@ impl<R: Registrar> Cache<R> {
 
     /// Deregisters one entry that no handle holds, and returns whether there was one. A retired
     /// entry goes first, and otherwise the one that the cache would evict next.
+    ///
+    /// While more than 256 entries are held, one that has just been released may be overlooked.
     pub fn evict(&self) -> Result<bool, Error> {
         self.ours()?.evict()
     }
@@ -222,7 +224,7 @@ impl<R: Registrar> Cache<R> {
     }
 
     #[inline]
-    fn ours(&self) -> Result<&Instance, Error> {
+    pub(super) fn ours(&self) -> Result<&Instance, Error> {
         match self.instance.get() {
             Some(instance) if instance.is_ours() => Ok(instance),
             inherited => self.reopen(inherited),
@@ -240,8 +242,12 @@ impl<R: Registrar> Cache<R> {
 
 impl<R: Registrar> Drop for Cache<R> {
     fn drop(&mut self) {
-        // An inherited instance is leaked, and its count of the registrar with it.
-        self.instance.get().filter(|it| !it.is_ours()).inspect(|it| self.instance.withdraw(it));
+        match self.instance.get() {
+            Some(instance) if instance.is_ours() => instance.stop_workers(),
+            // An inherited instance is leaked, and its count of the registrar with it.
+            Some(inherited) => self.instance.withdraw(inherited),
+            None => {}
+        }
     }
 }
 
@@ -253,7 +259,7 @@ impl<R: Registrar> fmt::Debug for Cache<R> {
 
 /// The range of a request, which can also be rounded up to a page without wrapping.
 #[inline(always)]
-fn checked(addr: usize, len: usize) -> Result<AddrRange, Error> {
+pub(super) fn checked(addr: usize, len: usize) -> Result<AddrRange, Error> {
     let range = AddrRange::new(addr, len)
         .filter(|range| range.end().checked_add(page_size() - 1).is_some());
     match range {

@@ -1,11 +1,13 @@
 //! The cache and its handles as their user sees them, generic over the registrar.
 
+mod acquiring;
 mod cache;
 mod classify;
 mod freed;
 mod handle;
 mod owned;
 
+pub use acquiring::Acquiring;
 pub use cache::{Attempt, Cache};
 pub use classify::classify;
 pub use freed::reclaim_freed;

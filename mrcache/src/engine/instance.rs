@@ -1,8 +1,10 @@
 //! A cache as it exists in one process: opening it, cleaning it and closing it.
 
 use super::background::Background;
+use super::mapping_count::MappingCount;
 use super::process::{reclaim, take_store};
 use super::store::{Store, Subscriber};
+use super::workers::Workers;
 use crate::base::barrier;
 use crate::config::Config;
 use crate::index::Index;
@@ -16,7 +18,10 @@ use mrcache_report::{Listing, Standing, Subject};
 use mrcache_watch::{Monitors, device_monitors};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+/// `evict` looks at so many of the entries that do not report their release, each call at the next.
+const POLLED_TO_EVICT: usize = 256;
 
 /// Dropping it closes the cache, which a forked child must not do to the one that it inherited.
 /// Hits read it, so it shares its cache lines with nothing.
@@ -28,6 +33,10 @@ pub(crate) struct Instance {
     pub(super) declared: Capabilities,
     /// How many registrations have been timed exactly.
     pub(super) timed_registrations: AtomicU32,
+    pub(super) mapping_count: MappingCount,
+    pub(super) workers: Workers,
+    /// No more workers may start.
+    pub(super) is_closing: AtomicBool,
     subscription: Option<Subscription>,
     background: Option<Background>,
     limits: Limits,
@@ -60,6 +69,9 @@ impl Instance {
             declared: config.declared(),
             // A forked child adds no exit handler at its first, as it may have inherited their lock.
             timed_registrations: u32::from(is_inherited).into(),
+            mapping_count: MappingCount::default(),
+            workers: Workers::default(),
+            is_closing: false.into(),
             subscription: None,
             background: None,
             limits,
@@ -131,7 +143,7 @@ impl Instance {
     /// Deregisters one entry that is retired or idle, and returns whether there was one.
     pub(crate) fn evict(&self) -> Result<bool, Error> {
         let mut state = self.store.lock();
-        state.shed(Need { victims: Victims::Any, entries: 1, bytes: 0 });
+        state.shed(Need { victims: Victims::Any, entries: 1, bytes: 0 }, POLLED_TO_EVICT);
         let progress = state.finish();
         let has_evicted = progress.deregistered > 0;
         progress.result().map(|()| has_evicted)

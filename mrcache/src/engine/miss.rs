@@ -21,7 +21,7 @@ use crate::base::time::{now, timed, wait_until};
 use crate::index::Hold;
 use crate::policy::{Conflict, Pending, Plan, Reclaimer};
 use crate::registrar::{Failure, Request, Shortage, note_device_registration};
-use crate::terms::{Error, ErrorKind, Uncached, UncachedReason};
+use crate::terms::{Counters, Error, ErrorKind, Uncached, UncachedReason};
 use monitor_core::{AddrRange, MemoryKind, page_size};
 use mrcache_process::heap;
 use mrcache_watch::{Check, Place};
@@ -164,12 +164,14 @@ impl<'a> Miss<'a> {
     ) -> impl Iterator<Item = AddrRange> + use<'a, C> {
         let (request, declared) = (self.request, &self.cache.declared);
         let (asked, mut previous) = (request.range(), None);
-        let page = if in_pages { page_size() } else { 1 };
+        let is_exact = self.options.uncached;
+        let page = if in_pages && !is_exact { page_size() } else { 1 };
+        let alignment = if is_exact { 1 } else { declared.unit() };
         let round_out = move |unit: usize| {
             let start = asked.start() & !(unit - 1);
             AddrRange::new(start, (asked.end().checked_add(unit - 1)? & !(unit - 1)) - start)
         };
-        [declared.unit().max(page), declared.unit().min(page), 1]
+        [alignment.max(page), alignment.min(page), 1]
             .into_iter()
             .filter_map(round_out)
             .map(move |range| clip(range).hull(asked))
@@ -205,7 +207,11 @@ impl<'a> Miss<'a> {
         loop {
             let mut state = self.cache.store.lock();
             let published = self.publish(&mut state, plan);
+            let Counters { misses, registrations, .. } = state.counters;
             state.finish();
+            if self.cache.mapping_count.is_due(misses, registrations) {
+                self.cache.mapping_count.take(self.cache.store);
+            }
             let mut pending = match published? {
                 Ok(pending) => pending,
                 Err(other) => match self.share(other, &mut deadline) {

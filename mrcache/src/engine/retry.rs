@@ -74,7 +74,7 @@ impl Retry {
 /// Unpins in the request's own cache, or else waits for the threads that are doing so.
 fn shed(store: &'static Store, need: Need) -> bool {
     let mut state = store.lock();
-    state.shed(need);
+    state.shed(need, usize::MAX);
     let is_busy = state.backlog.is_running();
     state.finish().deregistered > 0
         || is_busy && may_wait() && wait_for_tasks(store, now() + LONG_WAIT)

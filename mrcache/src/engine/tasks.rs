@@ -105,10 +105,11 @@ impl Locked {
         });
     }
 
-    /// Unpins what is needed, as far as it is retired or idle.
-    pub(super) fn shed(&mut self, need: Need) {
+    /// Unpins what is needed, as far as it is retired or idle. Failing that, it looks whether the
+    /// next `polled` held entries have been released.
+    pub(super) fn shed(&mut self, need: Need, polled: usize) {
         let mut need = Some(need);
-        self.run_all(|state| next_needed(state, &mut need));
+        self.run_all(|state| next_needed(state, &mut need, polled));
     }
 
     /// Runs the tasks that were left for the outermost call, lets go of the lock, and wakes the
@@ -131,13 +132,13 @@ impl Locked {
 /// The next task towards what other caches have asked for.
 pub(super) fn next_demanded(state: &mut CacheState) -> Option<Task> {
     let mut need = state.demand.take();
-    next_needed(state, &mut need).inspect(|_| state.demand = need)
+    next_needed(state, &mut need, usize::MAX).inspect(|_| state.demand = need)
 }
 
-fn next_needed(state: &mut CacheState, need: &mut Option<Need>) -> Option<Task> {
+fn next_needed(state: &mut CacheState, need: &mut Option<Need>, polled: usize) -> Option<Task> {
     let left = (*need)?;
     let task = state.next_task_for_room(|_| Some(left.victims)).or_else(|| {
-        state.poll(usize::MAX);
+        state.poll(polled);
         state.next_task_for_room(|_| Some(left.victims))
     })?;
     if task.deregisters() {

@@ -58,6 +58,11 @@ impl Budget {
         Self { limits, ..Self::default() }
     }
 
+    /// Keeps no more than `entries` from now on.
+    pub(crate) fn lower_entries(&mut self, entries: usize) {
+        self.limits.entries = self.limits.entries.min(entries);
+    }
+
     /// What `len` bytes count for. The shared limit is there for the host's memory and the lock
     /// limit, so it leaves out device memory that `is_exempt` from both.
     #[inline]

@@ -24,7 +24,8 @@ impl Capabilities {
     }
 
     /// Registrations should start and end at multiples of this power of two. The cache rounds
-    /// requests out to it, and falls back on less only if the registrar refuses that.
+    /// requests out to it, and falls back on less only if the registrar refuses that. A request
+    /// that asks to be [uncached](crate::AcquireOptions::uncached) is never rounded.
     pub const fn alignment(self, bytes: usize) -> Self {
         Self { alignment: bytes, ..self }
     }

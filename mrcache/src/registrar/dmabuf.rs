@@ -4,7 +4,7 @@
 use monitor_core::{AddrRange, DmaBuf};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 /// A dma-buf, and where it lies in the caller's addresses.
 #[derive(Clone, Copy)]
@@ -48,6 +48,15 @@ impl Lent {
     /// Words that are not all zero, and are equal where two requests mean the same pages.
     pub(super) fn identity(self) -> [u64; 3] {
         [!self.file[0], self.file[1], self.base]
+    }
+
+    /// Has it stand for a descriptor of our own, which it returns.
+    pub(super) fn keep_open(&mut self) -> io::Result<Option<OwnedFd>> {
+        // SAFETY: the caller of `AcquireOptions::dmabuf` keeps it open until its call returns.
+        let duplicate = |fd| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
+        let ours = self.fd.map(duplicate).transpose()?;
+        self.fd = ours.as_ref().map(AsRawFd::as_raw_fd);
+        Ok(ours)
     }
 
     pub(super) fn returned(self) -> Self {

@@ -4,7 +4,8 @@ use super::dmabuf::Lent;
 use crate::terms::Access;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
 use mrcache_watch::{Location, Origin};
-use std::fmt;
+use std::os::fd::OwnedFd;
+use std::{fmt, io};
 
 /// Words that are equal where one registration may serve two requests for the same bytes. They are
 /// all zero for a plain request.
@@ -56,6 +57,11 @@ impl Request {
         self.with_extras(Extras { tag: self.extras.tag, argument: 0, dmabuf })
     }
 
+    /// Lets the request outlast the caller's dma-buf descriptor, for as long as the result is kept.
+    pub(crate) fn keep_dmabuf_open(&mut self) -> io::Result<Option<OwnedFd>> {
+        self.extras.dmabuf.as_mut().map_or(Ok(None), Lent::keep_open)
+    }
+
     #[inline]
     pub(crate) fn identity(&self) -> Identity {
         let [device, inode, base] = self.extras.dmabuf.map_or([0; 3], Lent::identity);
@@ -91,7 +97,8 @@ impl Request {
 
     /// The bytes. For a cached registration they are whole pages, cut to the allocation on a
     /// device, unless the registrar has just refused those. For one that is known to be uncached,
-    /// and for the caller's own dma-buf, they are rounded only to a declared alignment.
+    /// and for the caller's own dma-buf, they are rounded only to a declared alignment. A request
+    /// that asks to be uncached is not rounded at all.
     pub fn range(&self) -> AddrRange {
         self.range
     }

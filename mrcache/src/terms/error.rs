@@ -43,6 +43,8 @@ pub enum ErrorKind {
     System,
     /// The request is longer than the largest registration that the registrar declares.
     TooLarge,
+    /// The cache was closed before a request in the background had begun.
+    Closed,
 }
 
 /// What failed, on which range, and what to do about it.

@@ -1,0 +1,69 @@
+//! Keeping idle entries from using up the mappings that the process may have.
+//!
+//! A registration can split the mapping that it lies in, as each does after `ibv_fork_init` on an
+//! old kernel. No registrar can promise that it never will, so the cache counts the process's
+//! mappings now and then. Once its entries may account for as many as are left, it keeps no more
+//! entries than it has.
+
+use super::store::Store;
+use mrcache_process::{for_each_mapping, read_file};
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+/// A cache with fewer registrations than this counts nothing, and none counts more often.
+const FEWEST: u64 = 256;
+/// One registration adds at most this many mappings, one at each of its ends.
+const SPLITS: usize = 2;
+/// Between two counts a cache can take at most one part in this many of the mappings that are left.
+const STRIDE: usize = 4;
+
+#[derive(Default)]
+pub(super) struct MappingCount {
+    /// The count of misses at which the next one is due.
+    due_at: AtomicU64,
+    /// What the first one found, or 0.
+    first: AtomicUsize,
+}
+
+impl MappingCount {
+    #[inline]
+    pub(super) fn is_due(&self, misses: u64, registrations: u64) -> bool {
+        registrations >= FEWEST && misses >= self.due_at.load(Relaxed)
+    }
+
+    /// Counts the mappings, and lowers the store's limit if need be. The caller has no lock.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn take(&self, store: &'static Store) {
+        // Other threads need not count as well. Without `/proc`, nobody tries again.
+        if self.due_at.swap(u64::MAX, Relaxed) == u64::MAX {
+            return;
+        }
+        let Some((count, most)) = count_and_limit() else { return };
+        let first = self.first.compare_exchange(0, count, Relaxed, Relaxed).err().unwrap_or(count);
+        let mut state = store.lock();
+        let (registrations, left) =
+            (state.counters.registrations as usize, most.saturating_sub(count));
+        if count.saturating_sub(first).min(registrations * SPLITS) >= left {
+            state.budget.lower_entries(registrations);
+            drop(state);
+            mrcache_log::info!(
+                registrations,
+                "the process is short of mappings, so no more entries are kept"
+            );
+        } else {
+            let misses = FEWEST.max((left / STRIDE / SPLITS) as u64);
+            self.due_at.store(state.counters.misses + misses, Relaxed);
+        }
+    }
+}
+
+fn count_and_limit() -> Option<(usize, usize)> {
+    let most = read_file(c"/proc/sys/vm/max_map_count", &mut [0; 32]).ok()?.trim().parse().ok()?;
+    let mut count = 0;
+    let counted = for_each_mapping(|_| {
+        count += 1;
+        ControlFlow::Continue(())
+    });
+    counted.ok().map(|()| (count, most))
+}
