@@ -5,7 +5,8 @@
 //! the range and have no page yet. The pin would have made those resident anyway.
 //!
 //! The work goes in rounds that grow. A way is dropped once it has failed, or has been slower in one
-//! round than small pages would have been. Whatever is left, the pin faults in as usual.
+//! round than small pages would have been. Whatever is left gets the page faults that the pin would
+//! have taken, but on several threads.
 
 use crate::machine::Machine;
 use crate::sys::{self, Advice, Mover, Numa, OwnMapping};
@@ -28,6 +29,15 @@ pub(crate) struct Span {
     pub(crate) pages: AddrRange,
     /// Where the first page lies in shared memory. Private memory has none.
     pub(crate) offset: Option<u64>,
+    /// Whether huge pages are allowed here, and a page fault would not bring them by itself.
+    pub(crate) wants_huge_pages: bool,
+}
+
+impl Span {
+    /// Shared memory gets a page by a read, which leaves its file's time of change alone.
+    fn touch(self) -> Advice {
+        if self.offset.is_some() { Advice::PopulateRead } else { Advice::PopulateWrite }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -49,12 +59,23 @@ enum Way {
 }
 
 impl Backing {
-    pub(crate) fn back(self, span: Span) -> Option<()> {
+    pub(crate) fn back(self, span: Span) {
+        if span.wants_huge_pages {
+            self.put_huge_pages(span);
+        }
+        let (huge, mut blocks) = (self.machine.huge, Blocks::of(span, self.machine.huge));
+        while self.threads > 1
+            && let Some(run) = blocks.untouched_run(usize::MAX)
+            && self.in_parts(run, huge, |part| sys::advise(part, span.touch())).is_ok()
+        {}
+    }
+
+    fn put_huge_pages(self, span: Span) -> Option<()> {
         let huge = self.machine.huge;
         let has_policy = has_policy(span.pages.start())?;
         let mut blocks = Blocks::of(span, huge);
         let first = blocks.untouched_run(huge)?;
-        let (cost_of_a_block, node) = sample(first, span.offset.is_some())?;
+        let (cost_of_a_block, node) = sample(first, span.touch())?;
         let mut free = self.machine.free_bytes(node).checked_sub(huge)?;
 
         // Only collapsing asks whether this mapping may have huge pages, so it comes first.
@@ -137,8 +158,7 @@ fn collapse(run: AddrRange, huge: usize, touch: Advice) -> io::Result<()> {
 }
 
 /// Faults in a few pages of a block. Returns what all of them would cost, and the node they went to.
-fn sample(block: AddrRange, is_shared: bool) -> Option<(Duration, usize)> {
-    let touch = if is_shared { Advice::PopulateRead } else { Advice::PopulateWrite };
+fn sample(block: AddrRange, touch: Advice) -> Option<(Duration, usize)> {
     let (first, page) = (block.start(), page_size());
     // The first fault also makes page tables.
     sys::advise(AddrRange::saturating(first, page), touch).ok()?;

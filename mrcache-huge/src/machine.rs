@@ -32,9 +32,13 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// One without transparent huge pages. Its blocks only share out the page faults.
+    pub(crate) const WITHOUT: Self =
+        Self { huge: 2 << 20, private: Mode::Never, shared: Mode::Never };
+
     /// Reads the settings afresh, because they may change at any time.
-    pub(crate) fn read() -> Option<Self> {
-        Self::read_from("/sys/kernel/mm/transparent_hugepage")
+    pub(crate) fn read() -> Self {
+        Self::read_from("/sys/kernel/mm/transparent_hugepage").unwrap_or(Self::WITHOUT)
     }
 
     fn read_from(folder: &str) -> Option<Self> {

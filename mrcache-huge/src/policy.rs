@@ -31,9 +31,9 @@ const MOST_SPANS: usize = 8;
 pub enum Scope {
     /// None.
     Off,
-    /// Each kind for which the machine gives huge pages to a program that asks.
+    /// Private memory, and shared memory if the machine gives that huge pages on request.
     Allowed,
-    /// Shared memory too, unless the machine has turned huge pages off altogether.
+    /// All shared memory too. It gets huge pages unless the machine has turned them off altogether.
     Shared,
 }
 
@@ -91,14 +91,15 @@ impl HugePages {
 
     #[inline(never)] // Its buffers stay off a small stack.
     fn back(&self, pages: AddrRange) -> Option<()> {
-        let machine = Machine::read().filter(|it| it.private != Mode::Never)?;
-        let has_work = machine.private == Mode::Advised || self.backs_shared(machine);
+        let machine = if sys::process_refuses() { Machine::WITHOUT } else { Machine::read() };
+        let threads = if self.may_start_threads { parallelism().min(MOST_THREADS) } else { 1 };
+        let has_work =
+            threads > 1 || machine.private == Mode::Advised || self.backs_shared(machine);
         // A pin beyond the lock limit fails before it has touched a page.
-        if !has_work || sys::process_refuses() || lock_limit().is_some_and(|it| it < pages.len()) {
+        if !has_work || lock_limit().is_some_and(|limit| limit < pages.len()) {
             return None;
         }
         let spans = self.spans(pages, machine)?;
-        let threads = if self.may_start_threads { parallelism().min(MOST_THREADS) } else { 1 };
         let may_collapse = self.take_turn(pages)?;
         for span in spans.into_iter().flatten() {
             Backing { machine, threads, may_collapse }.back(span);
@@ -135,7 +136,7 @@ impl HugePages {
             }
             next = part.end();
             let is_wanted = match mapping.shared {
-                false => mapping.inode == 0 && machine.private == Mode::Advised,
+                false => mapping.inode == 0,
                 true if mapping.name.starts_with(b"/dev/shm/") => self.scope == Scope::Shared,
                 true => is_nameless_shared_memory(mapping.name) && self.backs_shared(machine),
             };
@@ -144,7 +145,10 @@ impl HugePages {
                 && part.len() >= machine.huge
                 && let Some(place) = spans.iter_mut().find(|it| it.is_none())
             {
-                *place = Some(Span { pages: part, offset: mapping.shared.then_some(offset) });
+                let wants_huge_pages = machine.private == Mode::Advised
+                    || mapping.shared && machine.private == Mode::Always;
+                let offset = mapping.shared.then_some(offset);
+                *place = Some(Span { pages: part, offset, wants_huge_pages });
             }
         };
         for_each_mapping_of(pages, pages, visit).ok()?;

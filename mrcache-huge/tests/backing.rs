@@ -64,6 +64,21 @@ impl Memory {
         self.field(name).trim_end_matches(" kB").parse::<usize>().unwrap() << 10
     }
 
+    /// The bytes in huge pages. Shared ones show only in a mapping that is aligned like its offset.
+    fn huge_bytes(&self) -> usize {
+        if !self.field("VmFlags:").contains("sh") {
+            return self.size("AnonHugePages:");
+        }
+        let (room, flags) = (testkit::Pages::new(2 * LEN / page_size()), libc::MREMAP_MAYMOVE);
+        let second = Self(AddrRange::saturating(room.addr.next_multiple_of(2 * MIB), LEN));
+        // SAFETY: the new mapping lies in our own room, and the old one stays.
+        unsafe {
+            libc::mremap(self.byte(0).cast(), 0, LEN, flags | libc::MREMAP_FIXED, second.byte(0))
+        };
+        second.advise(libc::MADV_POPULATE_READ);
+        second.size("ShmemPmdMapped:")
+    }
+
     fn resident_pages(&self) -> Vec<bool> {
         let mut states = vec![0_u8; LEN / page_size()];
         // SAFETY: there is a byte for each page.
@@ -79,8 +94,8 @@ impl Drop for Memory {
     }
 }
 
-/// Runs `body` in a process of its own, on a machine where there is something to back. Elsewhere it
-/// checks that nothing is.
+/// Runs `body` in a process of its own, on a machine that gives huge pages only on request.
+/// Elsewhere it checks what holds under the other settings.
 fn on_madvise(body: impl FnOnce()) {
     let setting = |name| fs::read_to_string(format!("/sys/kernel/mm/transparent_hugepage/{name}"));
     if setting("hpage_pmd_size").is_ok_and(|it| it.trim() != "2097152") {
@@ -93,8 +108,11 @@ fn on_madvise(body: impl FnOnce()) {
             return body();
         }
         let memory = Memory::private();
-        back(Scope::Allowed, memory.0);
-        assert!(memory.size("Rss:") < MIB);
+        back(Scope::Allowed, memory.part(0, LEN / 2));
+        assert!(memory.size("Rss:") <= LEN / 2);
+        if setting("enabled").is_ok_and(|it| it.contains("[never]")) {
+            assert_eq!(memory.size("AnonHugePages:"), 0);
+        }
     });
 }
 
@@ -151,7 +169,7 @@ fn memory_that_was_discarded_is_backed_again() {
             (0..LEN).step_by(MIB).for_each(|offset| memory.write(offset, 1));
             memory.advise(libc::MADV_DONTNEED);
             back(Scope::Allowed, memory.0);
-            memory.size("Rss:") >= 60 * MIB
+            memory.size("AnonHugePages:") >= 40 * MIB
         });
     });
 }
@@ -187,29 +205,18 @@ fn written_memory_is_left_as_it_is() {
 }
 
 #[test]
-fn each_refusal_is_obeyed() {
+fn each_refusal_of_huge_pages_is_obeyed() {
     const MPOL_INTERLEAVE: usize = 3;
-    type Refuse = fn(&Memory) -> libc::c_long;
-    // SAFETY: each call only sets a policy, or protects a page that the test does not use.
-    let refusals: [Refuse; 6] = unsafe {
+    type Refuse = fn(*mut u8) -> libc::c_long;
+    // SAFETY: each call only sets a policy.
+    let refusals: [Refuse; 4] = unsafe {
         [
-            |memory| libc::madvise(memory.byte(0).cast(), LEN, libc::MADV_NOHUGEPAGE).into(),
+            |start| libc::madvise(start.cast(), LEN, libc::MADV_NOHUGEPAGE).into(),
             |_| libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize).into(),
             |_| libc::syscall(libc::SYS_set_mempolicy, MPOL_INTERLEAVE, &1_usize, 8_usize),
-            |it| {
-                libc::syscall(
-                    libc::SYS_mbind,
-                    it.byte(0),
-                    LEN,
-                    MPOL_INTERLEAVE,
-                    &1_usize,
-                    8_usize,
-                    0,
-                )
+            |start| {
+                libc::syscall(libc::SYS_mbind, start, LEN, MPOL_INTERLEAVE, &1_usize, 8_usize, 0)
             },
-            // The pin would fail in these two cases.
-            |memory| libc::mprotect(memory.byte(LEN - MIB).cast(), MIB, libc::PROT_READ).into(),
-            |_| (testkit::drop_privileges(8 << 20), 0).1,
         ]
     };
     on_madvise(|| {
@@ -218,16 +225,35 @@ fn each_refusal_is_obeyed() {
                 testkit::in_fork(|| {
                     let memory = Memory::new(sharing);
                     // A kernel without NUMA has no policy to obey.
-                    if refuse(&memory) == 0 {
+                    if refuse(memory.byte(0)) == 0 {
                         back(Scope::Shared, memory.0);
-                        let resident = memory.resident_pages().into_iter().filter(|it| *it);
-                        assert!(resident.count() * page_size() < MIB);
+                        assert_eq!(memory.huge_bytes(), 0);
                     }
                 });
             }
         }
+    });
+}
+
+#[test]
+fn where_huge_pages_are_refused_several_threads_take_the_faults() {
+    on_madvise(|| {
+        let memory = Memory::private();
+        memory.advise(libc::MADV_NOHUGEPAGE);
+        back(Scope::Allowed, memory.0);
+        let has_threads = mrcache_process::parallel::parallelism() > 1;
+        assert_eq!(memory.size("Rss:") >= 60 * MIB, has_threads);
+    });
+}
+
+#[test]
+fn nothing_is_touched_if_it_is_off_or_the_pin_is_going_to_fail() {
+    on_madvise(|| {
         let memory = Memory::private();
         back(Scope::Off, memory.0);
+        back(Scope::Allowed, memory.part(0, LEN + page_size()));
+        testkit::drop_privileges(8 << 20);
+        back(Scope::Allowed, memory.0);
         assert_eq!(memory.size("Rss:"), 0);
     });
 }
@@ -245,7 +271,7 @@ fn shared_memory_is_backed_if_the_setting_or_the_machine_says_so() {
             memory.write(LEN - 1, 7);
             back(Scope::Shared, memory.0);
             assert_eq!((memory.field("VmFlags:"), memory.read(LEN - 1)), (flags, 7));
-            memory.size("Rss:") >= 62 * MIB || setting.as_ref().unwrap().contains("[deny]")
+            memory.huge_bytes() >= 62 * MIB || setting.as_ref().unwrap().contains("[deny]")
         });
     });
 }
