@@ -1,21 +1,25 @@
 //! Sends malloc'd buffers through io_uring pins, frees and reuses them, and checks every byte:
 //! first with nothing reporting the frees, then with the cache as it is meant to run, then with
-//! no cache.
+//! no cache. Then it times what a large new buffer costs, with mrcache and without.
 //!
 //! ```sh
 //! cargo run --release --example demo
 //! ```
 
 use anyhow::{Context, Result, ensure};
-use mrcache::{Access, Cache, Config, Counters, UncachedReason};
+use mrcache::{Access, AddrRange, Cache, Config, Counters, Registrar, Request, UncachedReason};
+use mrcache_alloc::Allocator;
+use std::hint::black_box;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use uring_reg::Uring;
 
 const BUFFERS: usize = 50;
 const SENDS_PER_BUFFER: usize = 40;
 const BUFFER_LEN: usize = 128 << 10;
+const LARGE_LEN: usize = 64 << 20;
 
 struct Report {
     monitors: Vec<&'static str>,
@@ -45,7 +49,7 @@ fn main() -> Result<()> {
     // This one comes first. Once a monitor has started, every cache in the process hears it.
     let unwatched = run(Config::default().with_monitors("manual")?)?;
     show("A cache that nothing tells of the frees", &unwatched);
-    let cached = run(config)?;
+    let cached = run(config.clone())?;
     show("mrcache", &cached);
     let uncached = run(Config::default().with_monitors("none")?)?;
     show("No cache", &uncached);
@@ -59,7 +63,58 @@ fn main() -> Result<()> {
         println!("This allocator kept its pages, so the first run got away with it.");
     }
     ensure!(cached.wrong_bytes + uncached.wrong_bytes == 0, "wrong bytes were sent");
+    time_new_buffers(config)
+}
+
+/// A buffer's first registration, and a loop that takes a new buffer for each transfer.
+fn time_new_buffers(config: Config) -> Result<()> {
+    let has_room = mrcache::lock_limit().is_none_or(|limit| limit >= 8 * LARGE_LEN);
+    let len = if has_room { LARGE_LEN } else { 2 << 20 };
+    let (bare, cache) = (Uring::new()?, Arc::new(Cache::new(Uring::new()?, config)?));
+    let pin =
+        |buffer: &[u8]| bare.register(&Request::new(AddrRange::of(buffer), Access::LOCAL_READ));
+    println!("\nA new buffer of {} MiB", len >> 20);
+
+    if has_room {
+        let without = best(|| {
+            let (buffer, start) = (vec![0_u8; len], Instant::now());
+            let (key, time) = (pin(&buffer)?, start.elapsed());
+            Ok(bare.deregister(key).map(|()| time)?)
+        })?;
+        let with = best(|| {
+            cache.reclaim()?;
+            let (buffer, start) = (vec![0_u8; len], Instant::now());
+            Ok(cache.acquire(&buffer, Access::LOCAL_READ).map(|_handle| start.elapsed())?)
+        })?;
+        compare("registered before it is written", without, with, "the cache");
+    }
+    let without = best(|| {
+        let start = Instant::now();
+        let buffer = vec![1_u8; len];
+        bare.deregister(pin(&buffer)?)?;
+        drop(buffer);
+        Ok(start.elapsed())
+    })?;
+    let allocator = Allocator::new(cache, Access::LOCAL_READ);
+    let with = best(|| {
+        let start = Instant::now();
+        black_box(&mut allocator.alloc(len)?[..]).fill(1);
+        Ok(start.elapsed())
+    })?;
+    compare("allocated, filled, registered and freed", without, with, "the allocator");
+    if !has_room {
+        println!("  With `ulimit -l unlimited`, this also shows what huge pages save on 64 MiB.");
+    }
     Ok(())
+}
+
+fn best(mut timed: impl FnMut() -> Result<Duration>) -> Result<Duration> {
+    (0..5).try_fold(Duration::MAX, |best, _| Ok(best.min(timed()?)))
+}
+
+fn compare(what: &str, without: Duration, with: Duration, means: &str) {
+    let ratio = without.div_duration_f64(with);
+    println!("  {what}: {without:.1?} bare, {with:.1?} with {means}, {ratio:.1} times as fast");
 }
 
 fn run(config: Config) -> Result<Report> {

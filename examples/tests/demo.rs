@@ -24,9 +24,11 @@ fn the_demo_sends_wrong_bytes_only_when_nothing_reports_the_frees() {
         let output = demo(|| {});
         assert!(output.status.success(), "{output:?}");
         let text = String::from_utf8(output.stdout).unwrap();
-        let [_, unwatched, cached, uncached, _] = text.split("\n\n").collect::<Vec<_>>()[..] else {
+        let [_, unwatched, cached, uncached, _, new] = text.split("\n\n").collect::<Vec<_>>()[..]
+        else {
             panic!("{text}");
         };
+        assert!(new.contains("2 MiB") && new.contains("with the allocator"), "{text}");
         assert!(unwatched.contains("bytes are WRONG"), "{text}");
         assert!(cached.contains("1950 hits, 50 misses (0 uncached)"), "{text}");
         assert!(uncached.contains("0 hits, 2000 misses (2000 uncached)"), "{text}");
