@@ -178,6 +178,11 @@ struct ibv_mr;
 #define MRCACHE_ERR_TOO_LARGE -22
 
 /**
+ * The cache was closed before a request in the background had begun.
+ */
+#define MRCACHE_ERR_CLOSED -23
+
+/**
  * For `mrcache_acquire_with`: whatever kind the memory turns out to be.
  */
 #define MRCACHE_MEMORY_UNKNOWN 0
@@ -254,6 +259,12 @@ struct ibv_mr;
  * held across a `fork`. This makes `fork=unpin` the default.
  */
 #define MRCACHE_REGISTRAR_UNPIN_AT_FORK 2
+
+/**
+ * In a registrar's `flags`: `reg` makes each page of host memory resident, as it does without
+ * on-demand paging. Untouched memory is then backed with huge pages from the first miss on.
+ */
+#define MRCACHE_REGISTRAR_PINS_PAGES 4
 
 /**
  * Registers exactly the given bytes, for this request alone: for a key that goes to a peer who
@@ -879,7 +890,7 @@ int mrcache_classify(const void *addr, uint32_t *kind, int32_t *device);
  * `options` is null or "key=value,key=value", in at most 4096 bytes. It overrides the
  * environment's MRCACHE_KEY variables, but "key?=value" is a default that yields to them.
  * The keys are `monitors`, `max_entries`, `max_bytes`,
- * `rights`, `fork`, `background`, `trust_files` and `strict`.
+ * `rights`, `fork`, `background`, `huge_pages`, `trust_files` and `strict`.
  *
  * Ownership: the struct is copied. Its `context` must last until `destroy`, which is not called
  * if this fails. Pass the cache to `mrcache_close`, or just exit.

@@ -2,7 +2,8 @@
 //!
 //! Backing costs no memory only if the pin follows and makes the same pages resident. A registrar
 //! for on-demand paging or for TCP pins nothing. So one that has not declared that it pins must
-//! first be seen to: some untouched pages of its first large request are looked at again afterwards.
+//! first be seen to: some untouched pages of its first large request in private memory are looked
+//! at again afterwards.
 
 use crate::backing::{Backing, Span};
 use crate::machine::{Machine, Mode};
@@ -33,7 +34,8 @@ pub enum Scope {
     Off,
     /// Private memory, and shared memory if the machine gives that huge pages on request.
     Allowed,
-    /// All shared memory too. It gets huge pages unless the machine has turned them off altogether.
+    /// All shared memory too, whatever is known of the registrar. It gets huge pages unless the
+    /// machine has turned them off altogether.
     Shared,
 }
 
@@ -71,7 +73,13 @@ impl HugePages {
     /// Learns from a registration whether the registrar pins.
     #[cold]
     pub fn registered(&self, witness: Witness) {
-        if keeping_errno(|| sys::residency_is(witness.0, true)) {
+        // A monitor may itself fill the pages of a file or of shared memory.
+        let is_private = || {
+            let mut is_private = false;
+            let look = |it: &Mapping<'_>| is_private = !it.shared && it.inode == 0;
+            for_each_mapping_of(witness.0, witness.0, look).is_ok() && is_private
+        };
+        if keeping_errno(|| sys::residency_is(witness.0, true) && is_private()) {
             self.registrar_pins.store(true, Relaxed);
         }
     }
@@ -81,11 +89,11 @@ impl HugePages {
     fn prepare_large(&self, pages: AddrRange) -> Option<Witness> {
         keeping_errno(|| {
             let untouched = untouched_place(pages)?;
-            if !self.registrar_pins.load(Relaxed) {
-                return Some(Witness(untouched));
+            let pins = self.registrar_pins.load(Relaxed);
+            if pins || self.scope == Scope::Shared {
+                with_stack_room(|| self.back(pages));
             }
-            with_stack_room(|| self.back(pages));
-            None
+            (!pins).then_some(Witness(untouched))
         })
     }
 
@@ -136,7 +144,7 @@ impl HugePages {
             }
             next = part.end();
             let is_wanted = match mapping.shared {
-                false => mapping.inode == 0,
+                false => mapping.inode == 0 && self.registrar_pins.load(Relaxed),
                 true if mapping.name.starts_with(b"/dev/shm/") => self.scope == Scope::Shared,
                 true => is_nameless_shared_memory(mapping.name) && self.backs_shared(machine),
             };

@@ -149,7 +149,11 @@ impl Registrar for Uring {
 
     /// A fixed buffer is always pinned for both reading and writing, so it has every right.
     fn capabilities(&self) -> Capabilities {
-        Capabilities::new().most_registrations(self.slots).nested_rights().unpin_at_fork()
+        Capabilities::new()
+            .most_registrations(self.slots)
+            .nested_rights()
+            .unpin_at_fork()
+            .pins_pages()
     }
 }
 

@@ -224,7 +224,8 @@ impl Registrar for Verbs {
             .largest_registration(largest)
             .most_registrations(most)
             .lock_charges(self.domains().len())
-            .nested_rights();
+            .nested_rights()
+            .pins_pages();
         if self.notice.is_none() { declared.unpin_at_fork() } else { declared }
     }
 

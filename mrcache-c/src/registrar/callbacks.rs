@@ -34,6 +34,9 @@ pub const MRCACHE_REGISTRAR_NESTED_RIGHTS: u32 = 1;
 /// In a registrar's `flags`: it may be called from a fork handler, because none of its locks is
 /// held across a `fork`. This makes `fork=unpin` the default.
 pub const MRCACHE_REGISTRAR_UNPIN_AT_FORK: u32 = 2;
+/// In a registrar's `flags`: `reg` makes each page of host memory resident, as it does without
+/// on-demand paging. Untouched memory is then backed with huge pages from the first miss on.
+pub const MRCACHE_REGISTRAR_PINS_PAGES: u32 = 4;
 
 /// What a registrar is asked to register. It lasts until the callback returns.
 #[repr(C)]
@@ -165,7 +168,12 @@ impl Callbacks {
         let table = unsafe { read_struct(table, "registrar") }?;
         table.reg.ok_or_else(|| null("registrar->reg"))?;
         table.dereg.ok_or_else(|| null("registrar->dereg"))?;
-        if table.flags & !(MRCACHE_REGISTRAR_NESTED_RIGHTS | MRCACHE_REGISTRAR_UNPIN_AT_FORK) != 0 {
+        if table.flags
+            & !(MRCACHE_REGISTRAR_NESTED_RIGHTS
+                | MRCACHE_REGISTRAR_UNPIN_AT_FORK
+                | MRCACHE_REGISTRAR_PINS_PAGES)
+            != 0
+        {
             let text = format_args!(
                 "the flags {:#x} have a bit that is no MRCACHE_REGISTRAR_",
                 table.flags
@@ -229,6 +237,8 @@ impl Registrar for Callbacks {
             .lock_charges(self.table.lock_charges as usize);
         let declared =
             if has(MRCACHE_REGISTRAR_NESTED_RIGHTS) { declared.nested_rights() } else { declared };
+        let declared =
+            if has(MRCACHE_REGISTRAR_PINS_PAGES) { declared.pins_pages() } else { declared };
         if has(MRCACHE_REGISTRAR_UNPIN_AT_FORK) { declared.unpin_at_fork() } else { declared }
     }
 

@@ -24,7 +24,7 @@ static void the_defaults_follow_the_registrar(void) {
     CHECK_CONTAINS(options, "max_entries=77");
     CHECK_CONTAINS(options, "rights=any,fork=unpin");
 
-    registrar.flags = 4;
+    registrar.flags = 1u << 30;
     REFUSED(mrcache_open(&registrar, NULL, &cache), MRCACHE_ERR_BAD_ARGUMENT, "MRCACHE_REGISTRAR_");
     registrar.flags = 0, registrar.alignment = 3000;
     REFUSED(mrcache_open(&registrar, NULL, &cache), MRCACHE_ERR_BAD_OPTION, "3000");

@@ -6,6 +6,7 @@ mod spelling;
 
 use crate::registrar::Capabilities;
 use crate::terms::{Error, ErrorKind};
+use mrcache_huge::Scope;
 use mrcache_process::heap::{self, joined};
 use mrcache_process::shared_limit;
 use mrcache_watch::Choice;
@@ -22,9 +23,10 @@ enum Key {
     TrustFiles,
     Rights,
     Fork,
+    HugePages,
 }
 
-const KEYS: [(Key, &str); 8] = [
+const KEYS: [(Key, &str); 9] = [
     (Key::Monitors, "monitors"),
     (Key::MaxEntries, "max_entries"),
     (Key::MaxBytes, "max_bytes"),
@@ -33,6 +35,7 @@ const KEYS: [(Key, &str); 8] = [
     (Key::TrustFiles, "trust_files"),
     (Key::Rights, "rights"),
     (Key::Fork, "fork"),
+    (Key::HugePages, "huge_pages"),
 ];
 
 /// The default of `max_entries` where the registrar declares nothing.
@@ -98,6 +101,8 @@ impl Setting<'_> {
             Key::Strict => quantity::show_switch(f, config.strict),
             Key::Background => quantity::show_switch(f, config.background),
             Key::TrustFiles => quantity::show_switch(f, config.trust_files),
+            Key::HugePages if config.huge_pages == Scope::Shared => f.write_str("shared"),
+            Key::HugePages => quantity::show_switch(f, config.huge_pages != Scope::Off),
         })
     }
 
@@ -119,6 +124,7 @@ impl Setting<'_> {
 /// | `trust_files` | `on` or `off` | `off` |
 /// | `rights` | `exact`; `any`, under which an entry also serves requests for fewer rights; or `auto` | `auto` |
 /// | `fork` | `keep`; `unpin`, which deregisters idle entries before each fork; or `auto` | `auto` |
+/// | `huge_pages` | `on`, which backs untouched memory with huge pages before it is pinned; `shared`, which extends that to all shared memory; or `off` | `on` |
 ///
 /// `rights`, `fork` and `max_entries` follow the registrar's [`Capabilities`] under `auto`. If it
 /// declares none, that gives `rights=exact`, `fork=keep` and `max_entries=16384`.
@@ -138,6 +144,7 @@ pub struct Config {
     trust_files: bool,
     rights_nest: Option<bool>,
     unpins_at_fork: Option<bool>,
+    huge_pages: Scope,
     /// What the registrar has declared, once there is one.
     declared: Option<Capabilities>,
     sources: [Source; KEYS.len()],
@@ -155,6 +162,7 @@ impl Default for Config {
             trust_files: false,
             rights_nest: None,
             unpins_at_fork: None,
+            huge_pages: Scope::Allowed,
             declared: None,
             sources: [Source::Default; KEYS.len()],
         }
@@ -310,6 +318,10 @@ impl Config {
         }
     }
 
+    pub(crate) fn huge_pages(&self) -> Scope {
+        self.huge_pages
+    }
+
     pub(crate) fn trusts_files(&self) -> bool {
         self.trust_files
     }
@@ -388,6 +400,14 @@ impl Config {
             }
             Key::TrustFiles => {
                 self.trust_files = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?
+            }
+            Key::HugePages => {
+                self.huge_pages = match (value.as_str(), quantity::switch(&value)) {
+                    ("shared", _) => Scope::Shared,
+                    (AUTO, _) | (_, Some(true)) => Scope::Allowed,
+                    (_, Some(false)) => Scope::Off,
+                    _ => return Err(bad(&"`on`, `off` or `shared`")),
+                }
             }
             Key::Background => {
                 self.background = quantity::switch(&value).ok_or_else(|| bad(&quantity::SWITCH))?

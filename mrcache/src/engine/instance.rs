@@ -13,6 +13,7 @@ use crate::registrar::Capabilities;
 use crate::terms::{Counters, Error};
 use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
+use mrcache_huge::HugePages;
 use mrcache_process::{event_readers, heap};
 use mrcache_report::{Listing, Standing, Subject};
 use mrcache_watch::{Monitors, device_monitors};
@@ -34,6 +35,7 @@ pub(crate) struct Instance {
     /// How many registrations have been timed exactly.
     pub(super) timed_registrations: AtomicU32,
     pub(super) mapping_count: MappingCount,
+    pub(super) huge_pages: HugePages,
     pub(super) workers: Workers,
     /// No more workers may start.
     pub(super) is_closing: AtomicBool,
@@ -70,6 +72,11 @@ impl Instance {
             // A forked child adds no exit handler at its first, as it may have inherited their lock.
             timed_registrations: u32::from(is_inherited).into(),
             mapping_count: MappingCount::default(),
+            huge_pages: HugePages::new(
+                config.huge_pages(),
+                config.declared().is_known_to_pin(),
+                config.has_background(),
+            ),
             workers: Workers::default(),
             is_closing: false.into(),
             subscription: None,

@@ -1,6 +1,6 @@
 //! A miss, from top to bottom:
 //!
-//! 1. Find out where the memory is, and round the request.
+//! 1. Find out where the memory is, back it with huge pages, and round the request.
 //! 2. Have the monitors watch it.
 //! 3. Under the lock, plan what to register, make room, and put a pending entry in the table.
 //! 4. Call the registrar, with no lock held.
@@ -89,6 +89,9 @@ impl Instance {
             *request = request.with_origin(*place.origin());
         }
         mrcache_log::debug!(range = %asked, access = ?request.access(), %kind, "miss");
+        // This comes before the watch, which may fill the pages or keep the kernel from collapsing them.
+        let is_plain = kind == MemoryKind::Host && !request.has_dmabuf();
+        let witness = if is_plain { self.huge_pages.prepare(asked) } else { None };
         let retry = Retry::default();
         let mut miss = Miss {
             cache: self,
@@ -99,10 +102,9 @@ impl Instance {
             uncached,
             refusal: None,
         };
-        match miss.register_cached(place) {
-            Some(hold) => Ok(hold),
-            None => miss.register_uncached(),
-        }
+        let hold = miss.register_cached(place).map_or_else(|| miss.register_uncached(), Ok)?;
+        witness.into_iter().for_each(|witness| self.huge_pages.registered(witness));
+        Ok(hold)
     }
 
     /// Whether the kernel charges a registration of this memory to the lock limit.

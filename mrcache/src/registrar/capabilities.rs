@@ -15,6 +15,7 @@ pub struct Capabilities {
     lock_charges: usize,
     has_nested_rights: bool,
     unpins_at_fork: bool,
+    pins_pages: bool,
 }
 
 impl Capabilities {
@@ -56,6 +57,17 @@ impl Capabilities {
     /// one of its locks across a `fork`. This makes `fork=unpin` the default.
     pub const fn unpin_at_fork(self) -> Self {
         Self { unpins_at_fork: true, ..self }
+    }
+
+    /// Registering host memory makes each of its pages resident, as it does without on-demand
+    /// paging. The cache then backs untouched memory with huge pages from the first miss on.
+    /// Otherwise it waits until it has seen the registrar do so.
+    pub const fn pins_pages(self) -> Self {
+        Self { pins_pages: true, ..self }
+    }
+
+    pub(crate) fn is_known_to_pin(self) -> bool {
+        self.pins_pages
     }
 
     pub(crate) fn unit(self) -> usize {

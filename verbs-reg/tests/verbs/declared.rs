@@ -12,7 +12,7 @@ use verbs_reg::Verbs;
 fn the_least_of_the_devices_limits_is_declared() {
     on_stand_in(&[], |nic| {
         let [first, second] = nic.domains();
-        let nested = Capabilities::new().nested_rights().most_registrations(50_000);
+        let nested = Capabilities::new().nested_rights().pins_pages().most_registrations(50_000);
         let one = nested.largest_registration(1 << 40).lock_charges(1);
         assert_eq!(Verbs::new(first.clone()).capabilities(), one.unpin_at_fork());
         assert_eq!(Verbs::new(first.clone()).on_retire(|_, _| ()).unwrap().capabilities(), one);
