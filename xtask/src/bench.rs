@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: builds the contenders, runs them in turn, and reports.
 
+mod calls;
 mod chart;
 mod contenders;
 mod report;

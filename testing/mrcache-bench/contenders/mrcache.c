@@ -43,3 +43,5 @@ static inline void release(void *handle)
 {
     mrcache_release(handle);
 }
+
+#include "calls.h"

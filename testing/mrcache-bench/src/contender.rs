@@ -56,6 +56,11 @@ impl Contender {
         Ok(Self { kind, start_up })
     }
 
+    /// The cache, if it is the Rust crate's.
+    pub fn cache(&self) -> Option<&Cache<Counting>> {
+        if let Kind::Rust(cache) = &self.kind { Some(cache) } else { None }
+    }
+
     /// For the workloads that run only through C.
     pub fn library(&self) -> Result<&Library> {
         let Kind::Library(library) = &self.kind else { bail!("this workload needs a library") };

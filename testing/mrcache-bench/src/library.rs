@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
 
 /// `request_t`.
 #[derive(Clone, Copy)]
@@ -13,7 +14,12 @@ pub struct Request {
     pub place: u32,
 }
 
+/// One of the loops in `calls.h`.
+pub type Calls = unsafe extern "C" fn(*const Request, usize) -> usize;
+
 pub struct Library {
+    library: ManuallyDrop<libloading::Library>,
+    has_adapters: OnceLock<bool>,
     use_all: unsafe extern "C" fn(*const usize, usize, usize) -> usize,
     fly: unsafe extern "C" fn(*const Request, usize, *mut *mut c_void) -> usize,
     post: unsafe extern "C" fn(*const Request, usize) -> usize,
@@ -49,7 +55,19 @@ impl Library {
                 tally: *library.get(b"contender_tally")?,
                 registrations: *library.get(b"contender_registrations")?,
                 peak_bytes: *library.get(b"contender_peak_bytes")?,
+                has_adapters: OnceLock::new(),
+                library,
             })
+        }
+    }
+
+    /// The loop for one way of calling mrcache, if C has that way.
+    pub fn calls(&self, way: &str) -> Result<Option<Calls>> {
+        // SAFETY: `calls.h` gives these types, and the library is never unloaded.
+        unsafe {
+            let open = self.library.get::<extern "C" fn() -> c_int>(b"calls_open")?;
+            ensure!(*self.has_adapters.get_or_init(|| open() == 0), "the adapters failed to open");
+            Ok(self.library.get(format!("calls_{way}").as_bytes()).ok().map(|it| *it))
         }
     }
 

@@ -1,6 +1,7 @@
 //! Times one workload on one cache, and prints the figures. Hooks are process-wide, so
 //! `cargo xtask bench` starts this program anew for each.
 
+mod calls;
 mod changes;
 mod contender;
 mod defaults;
@@ -40,6 +41,13 @@ fn main() -> Result<()> {
         "any-order" => flight::packed(&open(usize::MAX)?, flight::LARGE, size, false)?,
         "small" => flight::packed(&open(usize::MAX)?, flight::SMALL, size, true)?,
         "progress-thread" => flight::with_a_progress_thread(&open(usize::MAX)?)?,
+        _ if let Some(way) = workload.strip_prefix("call-") => match size {
+            0 => calls::run(&open(usize::MAX)?, "plain", 1000, 1)?,
+            _ => calls::run(&open(usize::MAX)?, way, size, 1)?,
+        },
+        _ if let Some(way) = workload.strip_prefix("shared-call-") => {
+            calls::run(&open(usize::MAX)?, way, 1, size)?
+        }
         _ if workload.starts_with("kept-") => kept::run(open(0)?.library()?, &workload[5..])?,
         "discard-far" => changes::discard(&open(usize::MAX)?, size, false)?,
         "discard-near" => changes::discard(&open(usize::MAX)?, size, true)?,

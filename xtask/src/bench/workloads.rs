@@ -28,7 +28,7 @@ pub struct Row {
     jemalloc: bool,
 }
 
-const fn row(label: &'static str, workload: &'static str, size: usize) -> Row {
+pub const fn row(label: &'static str, workload: &'static str, size: usize) -> Row {
     Row { label, workload, size, figure: 0, base: Base::None, jemalloc: false }
 }
 
@@ -43,7 +43,7 @@ impl Row {
 }
 
 /// A heading, who runs, with which options, and by what the row's size is multiplied.
-pub struct Column(pub &'static str, Who, &'static str, usize);
+pub struct Column(pub &'static str, pub Who, pub &'static str, pub usize);
 
 pub struct Section {
     pub title: &'static str,
@@ -94,6 +94,8 @@ pub const SECTIONS: &[Section] = &[
             row("spaced entries, 100,000", "spaced", 100_000),
         ],
     },
+    super::calls::EACH_CALL,
+    super::calls::ON_ONE_ENTRY,
     Section {
         title: "Handles that another thread releases, in nanoseconds",
         columns: &[UCX, C],
