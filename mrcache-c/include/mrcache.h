@@ -40,7 +40,7 @@ typedef struct mrcache_handle mrcache_handle_t;
 struct ibv_pd;
 struct ibv_mr;
 
-/* Spares the three calls of a hit a jump each. */
+/* Spares the calls of a hit a jump each. */
 #if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 6
 #define MRCACHE_HOT_ __attribute__((noplt))
 #else
@@ -642,7 +642,7 @@ typedef struct {
     uint32_t kind;
     /**
      * Keeps the request apart from those with another tag: they neither serve it nor merge with it.
-     * It might stand for a set of NICs, or for flags. The registrar gets it. 0 has the quickest hits.
+     * It might stand for a set of NICs, or for flags. The registrar gets it.
      */
     uint64_t tag;
     /**
@@ -975,6 +975,7 @@ int mrcache_acquire(mrcache_t *cache,
  *
  * Ownership and threads: as `mrcache_acquire`.
  */
+MRCACHE_HOT_
 int mrcache_acquire_with(mrcache_t *cache,
                          const void *addr,
                          size_t len,
@@ -1039,6 +1040,7 @@ int mrcache_why_uncached(const mrcache_handle_t *handle, char *buffer, size_t si
  * Ownership: as `mrcache_acquire`. The options are not kept.
  * Threads: as `mrcache_acquire`.
  */
+MRCACHE_HOT_
 int mrcache_acquire_with_options(mrcache_t *cache,
                                  const void *addr,
                                  size_t len,
@@ -1053,6 +1055,7 @@ int mrcache_acquire_with_options(mrcache_t *cache,
  * Ownership: as `mrcache_acquire`. The options are not kept.
  * Threads: any. It does not wait for a registration that another thread is making.
  */
+MRCACHE_HOT_
 int mrcache_find(mrcache_t *cache,
                  const void *addr,
                  size_t len,
@@ -1063,12 +1066,13 @@ int mrcache_find(mrcache_t *cache,
 /**
  * Exchanges a handle for the one pointer that all the handles of its registration are exchanged
  * for. A caller may keep that one pointer, and release it once for each handle that it stands for.
- * Such handles share a count, so they cost two atomic instructions more. Null gives null.
+ * It is quickest straight after the hit, and where the same thread releases the handle. Otherwise
+ * such handles share a count, at two atomic instructions more. Null gives null.
  *
  * Ownership: takes the handle, and gives one.
  * Threads: any.
  */
-mrcache_handle_t *mrcache_canonical(mrcache_handle_t *handle);
+MRCACHE_HOT_ mrcache_handle_t *mrcache_canonical(mrcache_handle_t *handle);
 
 /**
  * Deregisters one entry that no handle holds. A retired entry goes first, and otherwise the one

@@ -20,9 +20,12 @@ pub(crate) struct StoreId {
     pub(crate) number: usize,
 }
 
-/// `E` is the entry. The fields from `seen` on are used only under the cache's lock.
-pub(crate) struct Record<E: 'static> {
+/// `E` is the entry, and `S` the seats of its store. The fields from `seen` on are used only under
+/// the cache's lock. A hit with a tag, and a canonical handle, read the first cache line.
+#[repr(C, align(64))]
+pub(crate) struct Record<E: 'static, S: 'static> {
     pub(crate) store: StoreId,
+    pub(crate) seats: &'static S,
 
     // The miss writes these before its entry goes live or is handed out. One who has neither a
     // hold nor the lock may read only the first two.
@@ -45,16 +48,17 @@ pub(crate) struct Record<E: 'static> {
 
 #[expect(unsafe_code)]
 // SAFETY: the comments on the fields say what keeps their writers apart from everyone else.
-unsafe impl<E: Sync> Sync for Record<E> {}
+unsafe impl<E: Sync, S: Sync> Sync for Record<E, S> {}
 
-impl<E> Record<E> {
-    pub(crate) fn new(store: StoreId) -> Self {
+impl<E, S> Record<E, S> {
+    pub(crate) fn new(store: StoreId, seats: &'static S) -> Self {
         let (served, identity, check, uncached) = Default::default();
         let (seen, recency, charge, credit, calls) = Default::default();
         let request = Cell::new(Request::new(AddrRange::default(), Access::LOCAL_READ));
         let links = Links { queue: None.into(), before: None.into(), after: None.into() };
         Self {
             store,
+            seats,
             served,
             identity,
             request,
@@ -82,7 +86,18 @@ impl<E> Record<E> {
     /// Whether the registration suits a request for bytes that it contains.
     #[inline]
     pub(crate) fn serves(&self, access: Access, identity: &Identity) -> bool {
-        AccessSet::from_bits(self.served.load(Relaxed)).has(access) && self.has_identity(identity)
+        self.served().has(access) && self.has_identity(identity)
+    }
+
+    /// The rights of the requests that it serves.
+    #[inline]
+    pub(crate) fn served(&self) -> AccessSet {
+        AccessSet::from_bits(self.served.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn tag(&self) -> u64 {
+        self.identity[0].load(Relaxed)
     }
 
     #[inline]

@@ -57,6 +57,47 @@ fn a_clone_keeps_what_the_slot_let_go() {
 }
 
 #[test]
+fn canonical_handles_keep_their_entries_whichever_thread_releases_them() {
+    const BUFFERS: usize = 1500;
+    let (cache, probe) = open("background=off");
+    (0..BUFFERS).for_each(|index| _ = key(&cache, pages(index, 1)));
+    let passed_on = std::sync::Mutex::new(Vec::new());
+    let work = |seed: u64| {
+        let (mut rng, mut own) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for step in 0..30_000 {
+            // One buffer has more holds than a thread can count.
+            let range = pages(rng.usize(..BUFFERS) * rng.usize(..2), 1);
+            own.push(take(&cache, range).canonical());
+            if step % 5000 == 0 {
+                cache.invalidate(pages(rng.usize(..BUFFERS), 100));
+                cache.reclaim().unwrap();
+            }
+            if own.len() > 300 {
+                let mut handle = own.swap_remove(rng.usize(..300));
+                if rng.usize(..500) == 0 {
+                    let mut passed_on = passed_on.lock().unwrap();
+                    passed_on.insert(0, handle);
+                    handle = if passed_on.len() > 5 { passed_on.pop().unwrap() } else { continue };
+                }
+                assert!(probe.is_live(*handle.key()));
+            }
+        }
+        own
+    };
+    let mut left: Vec<_> = thread::scope(|scope| {
+        let threads = [1, 2, 3].map(|seed| scope.spawn(move || work(seed)));
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    left.append(&mut passed_on.lock().unwrap());
+    cache.flush().unwrap();
+    let keys: std::collections::BTreeSet<u64> = left.iter().map(|handle| *handle.key()).collect();
+    assert!(probe.get().live.keys().eq(&keys));
+    drop(left);
+    cache.reclaim().unwrap();
+    assert_eq!(probe.live(), 0);
+}
+
+#[test]
 fn holds_work_when_membarrier_is_denied_from_the_start_or_only_later() {
     testkit::isolated(|| {
         for is_late in [false, true] {
@@ -66,9 +107,17 @@ fn holds_work_when_membarrier_is_denied_from_the_start_or_only_later() {
                 let (cache, probe) = open("background=off");
                 let is_quick = || {
                     cache
-                        .quick_hit(page(0), 1, Access::LOCAL_WRITE)
+                        .quick_hit(page(0), 1, Access::LOCAL_WRITE, &AcquireOptions::new())
                         .map_err(|attempt| {
-                            cache.go_on(page(0), 1, Access::LOCAL_WRITE, attempt).unwrap()
+                            cache
+                                .go_on(
+                                    page(0),
+                                    1,
+                                    Access::LOCAL_WRITE,
+                                    &AcquireOptions::new(),
+                                    attempt,
+                                )
+                                .unwrap()
                         })
                         .is_ok()
                 };

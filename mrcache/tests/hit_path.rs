@@ -4,9 +4,9 @@
 mod recorder;
 mod stepping;
 
-use mrcache::{AddrRange, Cache};
+use mrcache::{Access, AcquireOptions, AddrRange, Cache};
 use mrcache_process::for_each_mapping;
-use recorder::{Recorder, key, open};
+use recorder::{Recorder, open};
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -22,7 +22,20 @@ fn buffers(memory: &Pages) -> [AddrRange; 3] {
 
 fn hit_all(cache: &Cache<Recorder>, buffers: [AddrRange; 3]) {
     let held = buffers.map(|buffer| recorder::take(cache, buffer));
-    assert!(held.iter().all(|handle| *handle.key() <= 3));
+    let with = |access, options| {
+        cache.acquire_with(buffers[2].start(), 1, access, options).unwrap().canonical()
+    };
+    let others = [
+        with(Access::LOCAL_WRITE, AcquireOptions::new().argument(1)),
+        with(Access::LOCAL_WRITE, AcquireOptions::new().tag(1)),
+        with(Access::REMOTE_READ, AcquireOptions::new()),
+    ];
+    assert!(held.iter().chain(&others).all(|handle| *handle.key() <= 5));
+}
+
+/// The thread then has all that it needs for many hits.
+fn warm_up(cache: &Cache<Recorder>, buffers: [AddrRange; 3]) {
+    (0..100).for_each(|_| hit_all(cache, buffers));
 }
 
 #[test]
@@ -47,7 +60,7 @@ fn a_hit_runs_no_locked_instruction_no_system_call_and_no_allocator() {
                 step_through(inspect, body);
                 FORBIDDEN.swap(0, Relaxed)
             };
-            hit_all(&cache, buffers(&memory));
+            warm_up(&cache, buffers(&memory));
             assert!(forbidden_in(&|| _ = cache.counters()) > 0, "a lock is noticed");
             assert_eq!(forbidden_in(&|| hit_all(&cache, buffers(&memory))), 0);
         }
@@ -123,12 +136,12 @@ fn two_threads_that_hit_the_same_entries_write_to_no_common_line() {
         testkit::in_fork(|| {
             let memory = Pages::new(8);
             let (cache, _) = open("background=off");
-            hit_all(&cache, buffers(&memory));
+            warm_up(&cache, buffers(&memory));
             let clone = || drop(recorder::take(&cache, buffers(&memory)[0]).clone());
             let (turn, all_here, stacks) =
                 (Mutex::new(()), Barrier::new(2), Mutex::new(Vec::new()));
             let observe = || {
-                key(&cache, buffers(&memory)[0]);
+                warm_up(&cache, buffers(&memory));
                 // SAFETY: no preconditions. The thread's control block is on its stack.
                 stacks.lock().unwrap().push(unsafe { libc::pthread_self() } as usize);
                 all_here.wait();

@@ -2,7 +2,7 @@
 
 mod recorder;
 
-use mrcache::{Access, AddrRange, Cache, Capabilities, ErrorKind, RegistrarError};
+use mrcache::{Access, AcquireOptions, AddrRange, Cache, Capabilities, ErrorKind, RegistrarError};
 use recorder::{Recorder, key, open, open_declaring, page, pages, take};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
@@ -234,9 +234,18 @@ fn steady_eviction_makes_at_most_one_barrier_for_sixteen_evictions() {
             );
             total += barriers;
             testkit::eventually("a hit on the last buffer is quick again", || {
-                let attempt = cache.quick_hit(page(2000), 1, Access::LOCAL_WRITE);
+                let attempt =
+                    cache.quick_hit(page(2000), 1, Access::LOCAL_WRITE, &AcquireOptions::new());
                 attempt
-                    .map_err(|it| drop(cache.go_on(page(2000), 1, Access::LOCAL_WRITE, it)))
+                    .map_err(|it| {
+                        drop(cache.go_on(
+                            page(2000),
+                            1,
+                            Access::LOCAL_WRITE,
+                            &AcquireOptions::new(),
+                            it,
+                        ))
+                    })
                     .is_ok()
             });
         }

@@ -104,6 +104,9 @@ pub(crate) unsafe fn read_struct<T: Growable>(pointer: *const T, name: &str) -> 
     // SAFETY: both have `known` bytes, and zeroes are valid for the rest.
     unsafe {
         let known = known_size(pointer, name)?;
+        if known == size_of::<T>() {
+            return Ok(pointer.read()); // The usual case needs no call to `memcpy`.
+        }
         ptr::copy_nonoverlapping(pointer.cast::<u8>(), copy.as_mut_ptr().cast(), known);
         Ok(copy.assume_init())
     }

@@ -1,16 +1,16 @@
-//! Acquiring, reading and releasing handles. `mrcache_acquire`, `mrcache_key` and
-//! `mrcache_release` are the hit path: what fails in them does so in a cold function.
+//! Acquiring, reading and releasing handles.
 
 use super::counters::reason_number;
+use super::hit;
 use super::lifecycle::mrcache_t;
-use crate::boundary::args::{self, Growable, borrow, null, output, write_struct, write_text};
+use crate::boundary::args::{Growable, null, output, write_struct, write_text};
 use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::boundary::error::{Failure, guard, guard_void};
-use crate::location::{kind_and_device, stated_kind};
+use crate::location::kind_and_device;
 use crate::registrar::any::{AnyKey, AnyRegistrar};
-use mrcache::{Access, AcquireOptions, Attempt};
+use mrcache::AcquireOptions;
 use std::ffi::{c_char, c_int, c_void};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 
 /// Never dereferenced: the pointer is the word of `Handle::into_raw`.
@@ -73,7 +73,7 @@ pub(crate) fn lend(handle: Handle) -> *mut mrcache_handle_t {
 /// # Safety
 /// `handle` is null or has not been released.
 #[inline]
-unsafe fn view(handle: *const mrcache_handle_t) -> Option<ManuallyDrop<Handle>> {
+pub(super) unsafe fn view(handle: *const mrcache_handle_t) -> Option<ManuallyDrop<Handle>> {
     // SAFETY: it came from `lend`, and this copy is not dropped.
     (!handle.is_null()).then(|| ManuallyDrop::new(unsafe { Handle::from_raw(handle as u64) }))
 }
@@ -107,42 +107,13 @@ pub unsafe extern "C" fn mrcache_acquire(
     access: u32,
     handle: *mut *mut mrcache_handle_t,
 ) -> c_int {
-    let mut attempt = Attempt::default();
     // SAFETY: the header's rules.
-    let pointers = unsafe { (cache.as_ref(), handle.cast::<MaybeUninit<_>>().as_mut()) };
-    if let (Some(cache), Some(handle)) = pointers
-        && let Some(access) = Access::from_bits(access)
-    {
-        match cache.quick_hit(addr as usize, len, access) {
-            Ok(hit) => {
-                handle.write(lend(hit));
-                return MRCACHE_OK;
-            }
-            Err(failed) => attempt = failed,
+    unsafe {
+        if hit::quickly(cache, addr, len, access, Some(AcquireOptions::new()), handle) {
+            return MRCACHE_OK;
         }
+        hit::acquire_slowly(cache, addr, len, access, std::ptr::null(), handle)
     }
-    // SAFETY: as above.
-    unsafe { acquire_slowly(cache, addr, len, access, handle, attempt) }
-}
-
-/// The rest of `mrcache_acquire`. It cannot unwind, so that function jumps here and needs no frame.
-#[cold]
-#[inline(never)]
-unsafe extern "C" fn acquire_slowly(
-    cache: *mut mrcache_t,
-    addr: *const c_void,
-    len: usize,
-    access: u32,
-    handle: *mut *mut mrcache_handle_t,
-    attempt: Attempt,
-) -> c_int {
-    guard(|| {
-        // SAFETY: the header's rules.
-        let (handle, cache) =
-            unsafe { (output(handle, "handle", null_mut())?, borrow(cache, "cache")?) };
-        *handle = lend(cache.go_on(addr as usize, len, args::access(access)?, attempt)?);
-        Ok(())
-    })
 }
 
 /// As `mrcache_acquire`, with MRCACHE_ACQUIRE_ bits in `flags`, and an MRCACHE_MEMORY_ `kind`.
@@ -150,6 +121,7 @@ unsafe extern "C" fn acquire_slowly(
 /// For a device kind, an error says what is missing.
 ///
 /// Ownership and threads: as `mrcache_acquire`.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_acquire_with(
     cache: *mut mrcache_t,
@@ -160,15 +132,13 @@ pub unsafe extern "C" fn mrcache_acquire_with(
     kind: u32,
     handle: *mut *mut mrcache_handle_t,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the header's rules.
-        let (handle, cache) =
-            unsafe { (output(handle, "handle", null_mut())?, borrow(cache, "cache")?) };
-        let options = acquire_options(flags)?;
-        let options = stated_kind(kind)?.map_or(options, |kind| options.kind(kind));
-        *handle = lend(cache.acquire_with(addr as usize, len, args::access(access)?, options)?);
-        Ok(())
-    })
+    // SAFETY: the header's rules.
+    unsafe {
+        if hit::quickly(cache, addr, len, access, hit::usual_options(flags, kind, 0), handle) {
+            return MRCACHE_OK;
+        }
+        hit::acquire_with_slowly(cache, addr, len, access, flags, kind, handle)
+    }
 }
 
 /// The key that the registrar made, or null for a null handle.
@@ -192,8 +162,9 @@ pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_
 pub unsafe extern "C" fn mrcache_release(handle: *mut mrcache_handle_t) {
     // SAFETY: the header's rules.
     if let Some(handle) = unsafe { view(handle) } {
+        let handle = ManuallyDrop::into_inner(handle);
         AnyKey::finish_using(|| handle.key());
-        guard_void(|| drop(ManuallyDrop::into_inner(handle)));
+        guard_void(|| drop(handle));
     }
 }
 

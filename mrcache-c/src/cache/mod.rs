@@ -8,3 +8,5 @@ pub mod handle;
 pub mod requests;
 
 pub mod counters;
+
+mod hit;

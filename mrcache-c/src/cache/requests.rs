@@ -1,10 +1,12 @@
 //! The calls with which a transport replaces a cache of its own: requests with options, lookups
 //! that register nothing, one handle for each registration, and eviction on demand.
 
-use super::handle::{acquire_options, borrow_handle, lend, mrcache_handle_t};
+use super::handle::{acquire_options, lend, mrcache_handle_t, view};
+use super::hit;
 use super::lifecycle::mrcache_t;
-use crate::boundary::args::{self, Growable, borrow, output, read_struct};
-use crate::boundary::error::{Failure, guard};
+use crate::boundary::args::{Growable, borrow, output, read_struct};
+use crate::boundary::codes::MRCACHE_OK;
+use crate::boundary::error::{Failure, guard, guard_void};
 use crate::location::stated_kind;
 use mrcache::AcquireOptions;
 use std::ffi::{c_int, c_void};
@@ -25,7 +27,7 @@ pub struct mrcache_acquire_options_t {
     /// An MRCACHE_MEMORY_ kind, as for `mrcache_acquire_with`.
     pub kind: u32,
     /// Keeps the request apart from those with another tag: they neither serve it nor merge with it.
-    /// It might stand for a set of NICs, or for flags. The registrar gets it. 0 has the quickest hits.
+    /// It might stand for a set of NICs, or for flags. The registrar gets it.
     pub tag: u64,
     /// The registrar gets it if the request misses. It plays no part in finding an entry.
     pub argument: *mut c_void,
@@ -48,7 +50,9 @@ unsafe impl Growable for mrcache_acquire_options_t {
 /// # Safety
 /// `options` is null or keeps the header's rules, and its descriptor outlasts the result.
 #[inline]
-unsafe fn read(options: *const mrcache_acquire_options_t) -> Result<AcquireOptions, Failure> {
+pub(super) unsafe fn read(
+    options: *const mrcache_acquire_options_t,
+) -> Result<AcquireOptions, Failure> {
     if options.is_null() {
         return Ok(AcquireOptions::new());
     }
@@ -64,10 +68,27 @@ unsafe fn read(options: *const mrcache_acquire_options_t) -> Result<AcquireOptio
     })
 }
 
+/// What a quick hit needs of the options, unless they are unusual or wrong.
+///
+/// # Safety
+/// `options` is null or keeps the header's rules.
+#[inline(always)]
+unsafe fn read_usual(options: *const mrcache_acquire_options_t) -> Option<AcquireOptions> {
+    if options.is_null() {
+        return Some(AcquireOptions::new());
+    }
+    // SAFETY: the caller's promise, and the rest is read only if the struct has it.
+    unsafe {
+        let is_whole = (*options).struct_size == size_of::<mrcache_acquire_options_t>();
+        is_whole.then(|| hit::usual_options((*options).flags, (*options).kind, (*options).tag))?
+    }
+}
+
 /// As `mrcache_acquire`, with any of the options. `options` may be null.
 ///
 /// Ownership: as `mrcache_acquire`. The options are not kept.
 /// Threads: as `mrcache_acquire`.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_acquire_with_options(
     cache: *mut mrcache_t,
@@ -77,14 +98,13 @@ pub unsafe extern "C" fn mrcache_acquire_with_options(
     options: *const mrcache_acquire_options_t,
     handle: *mut *mut mrcache_handle_t,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the header's rules.
-        let (handle, cache, options) = unsafe {
-            (output(handle, "handle", null_mut())?, borrow(cache, "cache")?, read(options)?)
-        };
-        *handle = lend(cache.acquire_with(addr as usize, len, args::access(access)?, options)?);
-        Ok(())
-    })
+    // SAFETY: the header's rules.
+    unsafe {
+        if hit::quickly(cache, addr, len, access, read_usual(options), handle) {
+            return MRCACHE_OK;
+        }
+        hit::acquire_slowly(cache, addr, len, access, options, handle)
+    }
 }
 
 /// As `mrcache_acquire_with_options` if that would be a hit. Otherwise it registers nothing, counts
@@ -92,6 +112,7 @@ pub unsafe extern "C" fn mrcache_acquire_with_options(
 ///
 /// Ownership: as `mrcache_acquire`. The options are not kept.
 /// Threads: any. It does not wait for a registration that another thread is making.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_find(
     cache: *mut mrcache_t,
@@ -101,33 +122,29 @@ pub unsafe extern "C" fn mrcache_find(
     options: *const mrcache_acquire_options_t,
     handle: *mut *mut mrcache_handle_t,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the header's rules.
-        let (handle, cache, options) = unsafe {
-            (output(handle, "handle", null_mut())?, borrow(cache, "cache")?, read(options)?)
-        };
-        let found = cache.find(addr as usize, len, args::access(access)?, options)?;
-        *handle = found.map_or(null_mut(), lend);
-        Ok(())
-    })
+    // SAFETY: the header's rules.
+    unsafe {
+        if hit::quickly(cache, addr, len, access, read_usual(options), handle) {
+            return MRCACHE_OK;
+        }
+        hit::find_slowly(cache, addr, len, access, options, handle)
+    }
 }
 
 /// Exchanges a handle for the one pointer that all the handles of its registration are exchanged
 /// for. A caller may keep that one pointer, and release it once for each handle that it stands for.
-/// Such handles share a count, so they cost two atomic instructions more. Null gives null.
+/// It is quickest straight after the hit, and where the same thread releases the handle. Otherwise
+/// such handles share a count, at two atomic instructions more. Null gives null.
 ///
 /// Ownership: takes the handle, and gives one.
 /// Threads: any.
+/// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_canonical(handle: *mut mrcache_handle_t) -> *mut mrcache_handle_t {
     let mut canonical = null_mut();
-    if !handle.is_null() {
-        guard(|| {
-            // SAFETY: the header's rules.
-            canonical =
-                lend(ManuallyDrop::into_inner(unsafe { borrow_handle(handle) }?).canonical());
-            Ok(())
-        });
+    // SAFETY: the header's rules.
+    if let Some(handle) = unsafe { view(handle) } {
+        guard_void(|| canonical = lend(ManuallyDrop::into_inner(handle).canonical()));
     }
     canonical
 }

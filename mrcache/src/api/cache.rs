@@ -12,6 +12,7 @@ use monitor_core::{AddrRange, page_size};
 use mrcache_process::{Published, heap, let_reader_finish, with_stack_room};
 use stable_deref_trait::StableDeref;
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 /// What a quick hit that failed still holds. It must be passed on.
@@ -20,6 +21,17 @@ use std::sync::Arc;
 #[must_use]
 #[repr(transparent)]
 pub struct Attempt(Option<Hold>);
+
+impl Attempt {
+    #[inline]
+    fn end(self) {
+        if let Some(hold) = self.0 {
+            release(hold);
+        }
+    }
+}
+
+const PLAIN: AcquireOptions = AcquireOptions::new();
 
 /// Keeps the registrations of one [`Registrar`], and retires them when their pages change.
 ///
@@ -37,6 +49,8 @@ pub struct Cache<R: Registrar> {
     instance: Published<Instance>,
     registrar: Arc<R>,
     config: Config,
+    /// Invariant, as its handles are.
+    handles: PhantomData<Handle<R>>,
 }
 
 impl<R: Registrar> Cache<R> {
@@ -53,6 +67,7 @@ impl<R: Registrar> Cache<R> {
             instance: Published::new(instance),
             registrar,
             config,
+            handles: PhantomData,
         })
     }
 
@@ -87,18 +102,60 @@ impl<R: Registrar> Cache<R> {
         len: usize,
         access: Access,
     ) -> Result<Handle<R>, Error> {
-        self.quick_hit(addr, len, access).or_else(|attempt| self.go_on(addr, len, access, attempt))
+        self.quick_hit(addr, len, access, &PLAIN)
+            .or_else(|attempt| self.go_on(addr, len, access, &PLAIN, attempt))
     }
 
-    /// The first half of `acquire_addr`, which calls nothing. For the C library; not stable.
+    /// As [`acquire_addr`](Self::acquire_addr), with options.
+    #[inline(always)]
+    pub fn acquire_with(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Handle<R>, Error> {
+        // The copy keeps the options in registers until the hit has failed.
+        self.quick_hit(addr, len, access, &options)
+            .or_else(|attempt| self.go_on(addr, len, access, &{ options }, attempt))
+    }
+
+    /// As [`acquire_with`](Self::acquire_with) if that would be a hit. Otherwise it returns `None`,
+    /// registers nothing, waits for no other thread's registration, and counts no miss.
+    #[inline(always)]
+    pub fn find(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: AcquireOptions,
+    ) -> Result<Option<Handle<R>>, Error> {
+        self.quick_hit(addr, len, access, &options)
+            .map(Some)
+            .or_else(|attempt| self.go_on_finding(addr, len, access, &{ options }, attempt))
+    }
+
+    /// The first half of each request, which calls nothing. For the C library; not stable.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn quick_hit(&self, addr: usize, len: usize, access: Access) -> Result<Handle<R>, Attempt> {
-        let untagged = AddrRange::saturating(addr, 0).start();
-        self.index.get().hit_quickly(untagged, len, access).map(Handle::new).map_err(Attempt)
+    pub fn quick_hit(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: &AcquireOptions,
+    ) -> Result<Handle<R>, Attempt> {
+        let (index, start) = (self.index.get(), AddrRange::saturating(addr, 0).start());
+        // Each arm is compiled for its own case.
+        let hit = match options.tag_alone() {
+            Some(0) => index.hit_quickly(start, len, 0, access),
+            Some(tag) => index.hit_quickly(start, len, tag, access),
+            None => Err(None),
+        };
+        hit.map(Handle::new).map_err(Attempt)
     }
 
-    /// The second half.
+    /// The second half of `acquire_with`.
     #[doc(hidden)]
     #[cold]
     #[inline(never)]
@@ -107,68 +164,31 @@ impl<R: Registrar> Cache<R> {
         addr: usize,
         len: usize,
         access: Access,
+        options: &AcquireOptions,
         attempt: Attempt,
     ) -> Result<Handle<R>, Error> {
-        if let Some(hold) = attempt.0 {
-            release(hold);
-        }
-        self.acquire_slowly(addr, len, access, &const { AcquireOptions::new() })
-    }
-
-    /// As [`acquire_addr`](Self::acquire_addr), with options.
-    #[inline]
-    pub fn acquire_with(
-        &self,
-        addr: usize,
-        len: usize,
-        access: Access,
-        options: AcquireOptions,
-    ) -> Result<Handle<R>, Error> {
-        self.plain_hit(addr, len, access, &options)
-            .map_or_else(|| self.acquire_slowly(addr, len, access, &options), Ok)
-    }
-
-    /// As [`acquire_with`](Self::acquire_with) if that would be a hit. Otherwise it returns `None`,
-    /// registers nothing, waits for no other thread's registration, and counts no miss.
-    #[inline]
-    pub fn find(
-        &self,
-        addr: usize,
-        len: usize,
-        access: Access,
-        options: AcquireOptions,
-    ) -> Result<Option<Handle<R>>, Error> {
-        if let Some(handle) = self.plain_hit(addr, len, access, &options) {
-            return Ok(Some(handle));
-        }
-        let mut request = Request::new(checked(addr, len)?, access);
-        options.add_to(&mut request)?;
-        Ok(self.ours()?.find(&request, &options).ok().map(Handle::new))
-    }
-
-    #[inline]
-    fn plain_hit(
-        &self,
-        addr: usize,
-        len: usize,
-        access: Access,
-        options: &AcquireOptions,
-    ) -> Option<Handle<R>> {
-        let hit = options.is_plain().then(|| self.quick_hit(addr, len, access))?;
-        hit.map_err(|attempt| attempt.0.map(release)).ok()
-    }
-
-    #[inline(never)]
-    fn acquire_slowly(
-        &self,
-        addr: usize,
-        len: usize,
-        access: Access,
-        options: &AcquireOptions,
-    ) -> Result<Handle<R>, Error> {
+        attempt.end();
         let mut request = Request::new(checked(addr, len)?, access);
         options.add_to(&mut request)?;
         self.ours()?.acquire(&mut request, options).map(Handle::new)
+    }
+
+    /// The second half of `find`.
+    #[doc(hidden)]
+    #[cold]
+    #[inline(never)]
+    pub fn go_on_finding(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+        options: &AcquireOptions,
+        attempt: Attempt,
+    ) -> Result<Option<Handle<R>>, Error> {
+        attempt.end();
+        let mut request = Request::new(checked(addr, len)?, access);
+        options.add_to(&mut request)?;
+        Ok(self.ours()?.find(&request, options).ok().map(Handle::new))
     }
 
     /// Retires this cache's entries that overlap `range`, for a change that no monitor can see.

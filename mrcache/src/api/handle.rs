@@ -1,7 +1,7 @@
 //! What the cache lends.
 #![expect(unsafe_code, reason = "a handle knows its key's type, and can be carried as a word")]
 
-use crate::engine::{is_inherited, release, revoke};
+use crate::engine::{canonical, is_inherited, release, revoke};
 use crate::index::Hold;
 use crate::registrar::Registrar;
 use crate::terms::{Access, Error, Uncached};
@@ -21,7 +21,8 @@ use std::mem::ManuallyDrop;
 #[must_use = "the registration may end as soon as the handle is dropped"]
 pub struct Handle<R: Registrar> {
     hold: ManuallyDrop<Hold>,
-    registrar: PhantomData<R>,
+    /// Invariant, because a subtype of `R` may have another type of key.
+    registrar: PhantomData<fn(R) -> R>,
 }
 
 impl<R: Registrar> Handle<R> {
@@ -77,9 +78,11 @@ impl<R: Registrar> Handle<R> {
 
     /// The same hold, in the form whose [word](Self::into_raw) is the same for every handle of the
     /// registration. A caller may then keep that one word, and turn it back once for each handle
-    /// that it stands for. Such handles share a count, so they cost two atomic instructions more.
+    /// that it stands for. It is quickest straight after the hit, and where the same thread
+    /// releases the handle. Otherwise such handles share a count, at two atomic instructions more.
+    #[inline]
     pub fn canonical(self) -> Self {
-        if self.hold.is_counted() { self } else { self.clone() }
+        Self::new(canonical(self.into_hold()))
     }
 
     #[inline]

@@ -12,6 +12,10 @@ pub(crate) const GRANULE_BITS: u32 = 12;
 pub(crate) const LEAF_BITS: u32 = 4;
 pub(crate) const BRANCH_BITS: u32 = 9;
 pub(crate) const ROOT_BITS: u32 = 14;
+/// An entry with a tag joins no chain that has this many items.
+pub(crate) const LONG_CHAIN: usize = 4;
+/// How many places the hints of a tag can start at. It is a prime.
+pub(crate) const TAG_OFFSETS: usize = 509;
 
 /// A cache has seats for about two thousand threads.
 pub(crate) const SEAT_BITS: u32 = 11;
@@ -19,7 +23,15 @@ pub(crate) const SEAT_BITS: u32 = 11;
 pub(crate) const PROBES: usize = 8;
 /// The slots in a thread's first ring, which fill 128 bytes.
 pub(crate) const FIRST_RING: usize = 16;
+/// For how many entries at once a thread can count its own canonical holds.
+pub(crate) const OWN_COUNTS: usize = 1024;
 /// A seat is put to sleep once this many scans in a row have found that it had no hit.
 pub(crate) const IDLE_SCANS: u32 = 4;
 /// For how many hits an entry is sampled. At most 15.
 pub(crate) const SAMPLES: u64 = 15;
+
+/// A plain store that may race with a swap. The model checker needs its own form of that.
+#[inline(always)]
+pub(crate) fn store_beside_swap(word: &AtomicUsize, value: usize) {
+    word.store(value, std::sync::atomic::Ordering::Release);
+}

@@ -37,7 +37,8 @@ impl Instance {
             false => entry.record().serves(access, &identity),
         };
         let seat = self.seat();
-        let hold = self.index().hold(seat, request.range(), suits, release).ok_or(None)?;
+        let class = (request.tag(), access);
+        let hold = self.index().hold(seat, request.range(), class, suits, release).ok_or(None)?;
         self.accept(hold, seat, request, options)
     }
 

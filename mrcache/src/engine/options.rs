@@ -37,7 +37,7 @@ impl AcquireOptions {
 
     /// Keeps the request apart from those with another tag: they neither serve it nor merge with
     /// it. The tag might stand for a set of NICs, or for flags. The registrar gets it through
-    /// [`Request::tag`](crate::Request::tag). The default is 0, which has the quickest hits.
+    /// [`Request::tag`](crate::Request::tag). The default is 0.
     pub const fn tag(self, tag: u64) -> Self {
         Self { tag, ..self }
     }
@@ -65,13 +65,11 @@ impl AcquireOptions {
         Self { dmabuf: Some((fd, offset)), ..self }
     }
 
-    /// Whether any entry that serves a request without options would do.
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        !self.uncached
-            && self.tag == 0
-            && self.dmabuf.is_none()
-            && self.kind.is_none_or(MemoryKind::is_host)
+    /// The tag, if no other option has a say in which entries serve the request.
+    #[inline(always)]
+    pub(crate) fn tag_alone(&self) -> Option<u64> {
+        let is_host = self.kind.is_none_or(MemoryKind::is_host);
+        (!self.uncached && self.dmabuf.is_none() && is_host).then_some(self.tag)
     }
 
     /// Adds to `request` those of the options that the registrar gets to see.

@@ -2,7 +2,7 @@
 
 use super::process::store_of;
 use super::store::Store;
-use crate::index::{AfterRelease, Entry, Hold};
+use crate::index::{AfterRelease, Canonical, Entry, Hold};
 use crate::terms::{Error, ErrorKind};
 
 /// A release that must deregister does so at once, unless it is inside this many tasks. That
@@ -12,17 +12,48 @@ const DEEPEST: usize = 4;
 /// Lets go of a hold, and does what that leaves to do.
 #[inline]
 pub(crate) fn release(hold: Hold) {
-    #[cold]
     #[inline(never)]
-    fn finish(rest: Hold) {
-        if let Some((entry, next)) = rest.release()
-            && let Some(store) = store_of(entry)
-        {
-            _ = follow_up(store, entry, next, DEEPEST);
+    fn release_rest(rest: Hold) {
+        if let Some((entry, next)) = rest.release() {
+            finish(entry, next);
         }
     }
+    #[cold]
+    #[inline(never)]
+    fn finish(entry: &'static Entry, next: AfterRelease) {
+        store_of(entry).and_then(|store| follow_up(store, entry, next, DEEPEST));
+    }
     if let Some(rest) = hold.release_quickly() {
-        finish(rest);
+        release_rest(rest);
+    }
+}
+
+/// Exchanges a hold for one whose word is the same for all the holds of its entry.
+#[inline]
+pub(crate) fn canonical(hold: Hold) -> Hold {
+    #[cold]
+    #[inline(never)]
+    fn finish(attempt: Canonical) -> Hold {
+        let (canonical, old) = match attempt {
+            Canonical::Done(canonical) => return canonical,
+            Canonical::Unsure(old) => {
+                let entry = old.entry();
+                store_of(entry).inspect(|store| store.lock().scanner.confirm_canonical(entry));
+                (Hold::counted(entry), old)
+            }
+            Canonical::Refused { hold, may_start } => {
+                if may_start && let Some(store) = store_of(hold.entry()) {
+                    store.lock().scanner.start_own_counts();
+                }
+                (hold.duplicate(), hold)
+            }
+        };
+        release(old);
+        canonical
+    }
+    match Canonical::of(hold) {
+        Canonical::Done(canonical) => canonical,
+        attempt => finish(attempt),
     }
 }
 
@@ -56,6 +87,10 @@ fn follow_up(
     deepest: usize,
 ) -> Option<Result<(), Error>> {
     let (mut state, len) = (store.lock(), entry.range().len());
+    let Some(next) = state.scanner.finish_release(entry, next) else {
+        state.finish();
+        return None;
+    };
     let is_retiring = next == AfterRelease::Enqueue || state.is_replaced(entry);
     let must_deregister = match next {
         AfterRelease::Deregister => state.end_uncached(entry),
@@ -64,6 +99,7 @@ fn follow_up(
             state.requeue(entry);
             false
         }
+        AfterRelease::Gather | AfterRelease::Confirm => false,
     };
     let deregisters_now = must_deregister && state.backlog.depth() < deepest;
     if deregisters_now {

@@ -4,6 +4,7 @@
 //! An entry's memory is reused, and readers find it without a lock. So what it says may be trusted
 //! only by a reader that holds the entry and has then seen it live.
 
+use super::seats::Seats;
 use super::state::{Life, Sampling, State};
 use crate::base::key::KeyCell;
 use crate::base::link::Link;
@@ -38,7 +39,7 @@ pub(crate) struct Entry {
     plain: AtomicU32,
     link: Link<Entry>,
     /// The rest lies elsewhere, so that entries lie close together.
-    record: Link<Record<Entry>>,
+    record: Link<Record<Entry, Seats>>,
 }
 
 // `mrcache.h` compiles these two places into C programs.
@@ -85,15 +86,25 @@ impl Entry {
         AccessSet::from_bits(self.plain.load(Relaxed)).has(access)
     }
 
-    /// Whether a hit through a slot may use it for such a request with no more ado. That also
-    /// shows that the request has some bytes, and that they do not wrap around.
+    /// Whether a hit through a slot may use it for a request that has no dma-buf, with no more ado.
+    /// That also shows that the request has some bytes, and that they do not wrap around.
     #[inline(always)]
-    pub(super) fn serves_at_once(&self, start: usize, len: usize, access: Access) -> bool {
+    pub(super) fn serves_at_once(
+        &self,
+        start: usize,
+        len: usize,
+        tag: u64,
+        access: Access,
+    ) -> bool {
         // An earlier start makes the offset wrap, to more than any entry's length.
         let room =
             || self.len.load(Relaxed).checked_sub(start.wrapping_sub(self.start.load(Relaxed)));
         self.state().allows_quick_hit()
-            && self.serves_plain(access)
+            && if tag == 0 {
+                self.serves_plain(access)
+            } else {
+                self.record().serves(access, &[tag, 0, 0, 0])
+            }
             && room().is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
@@ -115,7 +126,7 @@ impl Entry {
 
     /// All that a quick hit does not read. It is the same in every life.
     #[inline]
-    pub(crate) fn record(&self) -> &'static Record<Self> {
+    pub(crate) fn record(&self) -> &'static Record<Self, Seats> {
         #[expect(unsafe_code)]
         // SAFETY: an entry gets its record as it leaves its pool for the first time.
         unsafe {
@@ -127,7 +138,7 @@ impl Entry {
     #[inline]
     pub(crate) fn ensure_record<E>(
         &self,
-        make: impl FnOnce() -> Result<&'static Record<Self>, E>,
+        make: impl FnOnce() -> Result<&'static Record<Self, Seats>, E>,
     ) -> Result<(), E> {
         if self.record.load(Relaxed).is_none() {
             self.record.store(Some(make()?), Relaxed);

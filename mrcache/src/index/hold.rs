@@ -8,6 +8,7 @@
 //! entry parked and queues it again.
 #![expect(unsafe_code, reason = "a hold is a tagged pointer")]
 
+use super::counts;
 use super::entry::Entry;
 use super::state::AfterRelease;
 use crate::base::barrier;
@@ -19,6 +20,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Zero, or the address of a held entry. Only one thread fills a slot, but any may clear it.
+/// The slots of [`Counts`](super::counts::Counts) have a number in the low bits.
 #[derive(Default)]
 #[repr(transparent)]
 pub(super) struct Slot(AtomicUsize);
@@ -27,7 +29,9 @@ pub(super) struct Slot(AtomicUsize);
 unsafe impl Blank for Slot {}
 
 /// Stands in a slot that must never be filled.
-const STOP: usize = 1;
+pub(super) const STOP: usize = 1;
+/// The bits that the address of an entry leaves free.
+pub(super) const LOW_BITS: usize = align_of::<Entry>() - 1;
 
 impl Slot {
     /// Makes a new slot look taken for good.
@@ -35,7 +39,8 @@ impl Slot {
         self.0.store(STOP, Relaxed);
     }
 
-    /// Its word, for one who only compares that with an entry's address.
+    /// Its word, in which the caller puts no address but an entry's.
+    #[inline(always)]
     pub(super) fn word(&self) -> &AtomicUsize {
         &self.0
     }
@@ -43,8 +48,14 @@ impl Slot {
     /// The entry in the slot. That is only a hint, unless it follows a heavy barrier.
     #[inline]
     pub(super) fn entry(&self) -> Option<&'static Entry> {
-        // SAFETY: without that bit the word is null or an entry's address, and entries live for ever.
-        unsafe { ((self.0.load(Acquire) & !STOP) as *const Entry).as_ref() }
+        Self::split(self.0.load(Acquire)).0
+    }
+
+    /// The entry and the number in a word that was read from a slot.
+    #[inline]
+    pub(super) fn split(word: usize) -> (Option<&'static Entry>, usize) {
+        // SAFETY: without those bits the word is null or an entry's address, and entries live for ever.
+        (unsafe { ((word & !LOW_BITS) as *const Entry).as_ref() }, word & LOW_BITS)
     }
 
     /// Publishes `entry` if the slot is free. The caller must then check the entry.
@@ -66,7 +77,7 @@ impl Slot {
 #[must_use]
 pub(crate) struct Hold(NonZeroUsize);
 
-/// The entry is held by its count.
+/// The entry is held by a count: its own, or one that a thread keeps.
 const COUNTED: usize = 1;
 /// Its slot has just been cleared, and the rest of the release is still to do.
 const CLEARED: usize = 2;
@@ -104,7 +115,7 @@ impl Hold {
     }
 
     #[inline]
-    fn slot(&self) -> Option<&'static Slot> {
+    pub(super) fn slot(&self) -> Option<&'static Slot> {
         // SAFETY: without a tag, the word is the address of a slot, which lives for ever.
         (self.0.get() & TAGS == 0).then(|| unsafe { &*(self.0.get() as *const Slot) })
     }
@@ -143,7 +154,7 @@ impl Hold {
         let rest = self.release_quickly()?;
         let entry = rest.entry();
         if rest.is_counted() {
-            return Some((entry, entry.life().release_count()?));
+            return Some((entry, counts::release(entry)?));
         }
         // Where `membarrier` is denied, the light barrier above was not enough.
         step!("releaser's fence", barrier::careful());

@@ -11,6 +11,7 @@
 //! count moved. Either the merge finds its neighbour retired, or a walk finds the pending entry.
 //! No new merge begins while a walk repeats, so it soon ends.
 
+mod counts;
 mod entry;
 mod hold;
 mod scan;
@@ -19,6 +20,7 @@ mod seats;
 mod state;
 mod table;
 
+pub(crate) use counts::Canonical;
 pub(crate) use entry::{Coverage, Entry};
 pub(crate) use hold::Hold;
 pub(crate) use scan::Scanner;
@@ -78,31 +80,33 @@ impl Index {
         &'static self,
         start: usize,
         len: usize,
+        tag: u64,
         access: Access,
     ) -> Result<Hold, Option<Hold>> {
         let Some(seat) = self.seats.first_choice() else {
             cold_path();
             return Err(None);
         };
-        let Some(entry) = self.table.hint(start) else {
+        let Some(entry) = self.table.hint(start, tag, access) else {
             cold_path();
             return Err(None);
         };
         seat.hold_if(entry, || {
             step!("quick look at the seat", seat.allows_quick_hit(), else true)
-                && step!("quick recheck", entry.serves_at_once(start, len, access), else true)
+                && step!("quick recheck", entry.serves_at_once(start, len, tag, access), else true)
         })
     }
 
     /// Holds a live entry that contains `range` and `suits` the request: through a slot if it can,
     /// and otherwise by count. `give_up` is given each hold that came too late.
     ///
-    /// `suits` is also asked about entries that are not held, and may then be wrong.
+    /// `suits` insists on the tag and the rights. It is also asked about entries that are not held, and may then be wrong.
     #[inline]
     pub(crate) fn hold(
         &self,
         seat: Option<OwnSeat>,
         range: AddrRange,
+        (tag, access): (u64, Access),
         suits: impl Fn(&'static Entry) -> bool,
         give_up: impl Fn(Hold),
     ) -> Option<Hold> {
@@ -111,7 +115,7 @@ impl Index {
         };
         // A second try finds the entry that a merge has just put in the place of the first.
         for _ in 0..2 {
-            let entry = self.table.find(range.start(), serves)?;
+            let entry = self.table.find(range.start(), tag, access, serves)?;
             if let Some(seat) =
                 seat.filter(|seat| seat.seat().is_awake() && !entry.state().is_sampled())
                 && let Some(hold) = seat.hold(entry)

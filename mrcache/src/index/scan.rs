@@ -13,9 +13,10 @@
 //! seat had it. Only to claim such an entry must a scan be *deep*, and read every seat.
 
 use super::entry::Entry;
-use super::hold::Slot;
+use super::hold::{LOW_BITS, Slot};
 use super::seat::{OwnSeat, Ring, Seat};
 use super::seats::{SEATS, Seats};
+use super::state::AfterRelease;
 use crate::base::barrier;
 use crate::base::pool::Arena;
 use crate::base::sync::{IDLE_SCANS, step};
@@ -35,7 +36,7 @@ fn note_slot(entry: &Entry, slot: &'static Slot) {
 #[inline]
 fn is_still_in_its_slot(entry: &Entry) -> bool {
     let slot = entry.record().seen.slot.get();
-    slot.is_some_and(|slot| slot.load(Acquire) == ptr::from_ref(entry).addr())
+    slot.is_some_and(|slot| slot.load(Acquire) & !LOW_BITS == ptr::from_ref(entry).addr())
 }
 
 /// A set of seats, by their numbers.
@@ -116,6 +117,55 @@ impl Scanner {
         if let Some(ring) = seat.outgrown_ring() {
             seat.move_to(Ring::new(&mut self.rings, Some(ring)).unwrap_or(ring));
         }
+    }
+
+    /// Lets the calling thread count its own canonical holds.
+    pub(crate) fn start_own_counts(&mut self) {
+        self.seats.own().inspect(|seat| seat.seat().counts().start(&mut self.rings));
+    }
+
+    /// Follows a [`Canonical::Unsure`](super::Canonical::Unsure). Afterwards the hold is counted.
+    pub(crate) fn confirm_canonical(&mut self, entry: &Entry) {
+        if self.came_too_late(entry) {
+            entry.life().hold_again();
+        }
+    }
+
+    /// Finishes a release that needs other threads' counts, and says what that leaves to do.
+    pub(crate) fn finish_release(
+        &mut self,
+        entry: &Entry,
+        next: AfterRelease,
+    ) -> Option<AfterRelease> {
+        match next {
+            AfterRelease::Confirm if !self.came_too_late(entry) => entry.life().queue_again(),
+            AfterRelease::Confirm | AfterRelease::Gather => {
+                let next = entry.life().release_count();
+                if next != Some(AfterRelease::Gather) {
+                    return next;
+                }
+                self.gather_counts();
+                // There is a count now, unless the program has released a handle twice.
+                entry.life().release_count().filter(|next| *next != AfterRelease::Gather)
+            }
+            _ => Some(next),
+        }
+    }
+
+    fn came_too_late(&self, entry: &Entry) -> bool {
+        self.seats.own().is_some_and(|seat| seat.seat().counts().came_too_late(entry))
+    }
+
+    /// Moves the counts of every thread to their entries.
+    fn gather_counts(&mut self) {
+        let mut stopped = Numbers::NONE;
+        for number in self.used.members() {
+            let seat = self.seats.at(number);
+            stopped.set(number, seat.counts().stop(seat.hits()));
+        }
+        step!("gatherer's barrier", barrier::heavy(true));
+        self.barriers += 1;
+        stopped.members().for_each(|number| self.seats.at(number).counts().gather());
     }
 
     fn wake(&mut self, number: usize) {

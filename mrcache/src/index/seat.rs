@@ -6,6 +6,7 @@
 //! test for the end. A ring that proves too small is replaced, and stays for the handles in it.
 #![expect(unsafe_code, reason = "the cursor steps through a ring without a bounds check")]
 
+use super::counts::Counts;
 use super::entry::Entry;
 use super::hold::{Hold, Slot};
 use crate::base::link::Link;
@@ -61,6 +62,7 @@ pub(crate) struct Seat {
     token: AtomicU64,
     hits: AtomicU64,
     ring: Link<Ring>,
+    counts: Counts,
     /// How many hits of this lap have found their slot taken.
     collisions: AtomicUsize,
     /// What the latest scan read in `hits`, and how many in a row have read that.
@@ -93,9 +95,15 @@ impl Seat {
         (self.owner() == 0).then(|| self.ring.take(Relaxed))?
     }
 
-    /// The slots of all of its rings.
+    /// The slots of all of its rings, and then those of its counts, to which holds move from there.
     pub(super) fn slots(&self) -> impl Iterator<Item = &'static [Slot]> + use<> {
-        iter::successors(self.ring.load(Relaxed), |ring| ring.older).map(|ring| ring.slots)
+        let rings = iter::successors(self.ring.load(Relaxed), |ring| ring.older);
+        rings.map(|ring| ring.slots).chain(self.counts.slots())
+    }
+
+    #[inline(always)]
+    pub(super) fn counts(&self) -> &Counts {
+        &self.counts
     }
 
     /// How many hits its owners have ever counted.
@@ -153,6 +161,12 @@ impl OwnSeat {
     #[inline(always)]
     fn point_at(self, slot: *const Slot) {
         self.0.cursor.store(slot.cast_mut(), Relaxed);
+    }
+
+    /// Whether `slot` is the one that the thread's latest hit has taken.
+    #[inline(always)]
+    pub(super) fn has_just_filled(self, slot: &Slot) -> bool {
+        ptr::eq(ptr::from_ref(slot).wrapping_add(1), self.cursor())
     }
 
     /// Publishes `entry` in the slot under the cursor, and counts a hit if it then `is_good`.

@@ -67,6 +67,11 @@ pub(crate) enum AfterRelease {
     Report,
     /// That was the last handle of an uncached registration: deregister it.
     Deregister,
+    /// The hold is in another thread's counts, so it has not been released. The scanner does that.
+    Gather,
+    /// The thread's own counts were gathered while it took the hold from them. The scanner knows
+    /// whether that came in time.
+    Confirm,
 }
 
 /// A reading of an entry's state.
@@ -230,12 +235,15 @@ impl Life {
     pub(super) fn release_count(&self) -> Option<AfterRelease> {
         let is_last = |state: State| state.0 & HOLDERS == ONE_HOLDER;
         let before = self.update(|state| match state.phase() {
-            _ if state.0 & HOLDERS == HOLDERS => None,
+            _ if !state.has_holders() => None,
+            _ if state.0 & HOLDERS == HOLDERS => Some(state.0),
             _ if !is_last(state) => Some(state.0 - ONE_HOLDER),
             PARKED => Some(state.with_phase(QUEUED) - ONE_HOLDER),
             _ => Some((state.0 & !REPORTS) - ONE_HOLDER),
         });
-        match before.filter(|before| is_last(*before))? {
+        let Some(before) = before else { return Some(AfterRelease::Gather) };
+        match before {
+            before if !is_last(before) => None,
             before if before.phase() == PARKED => Some(AfterRelease::Enqueue),
             before if before.phase() == UNCACHED => Some(AfterRelease::Deregister),
             before => (before.is_live() && before.0 & REPORTS != 0).then_some(AfterRelease::Report),

@@ -80,7 +80,8 @@ impl CacheState {
         sampling: Sampling,
     ) -> io::Result<&'static Entry> {
         let entry = self.free_entries.take()?;
-        let has_record = entry.ensure_record(|| self.records.place(Record::new(self.id)));
+        let has_record =
+            entry.ensure_record(|| self.records.place(Record::new(self.id, self.index.seats())));
         has_record.inspect_err(|_| self.free_entries.give(entry))?;
 
         let (record, range, served) =

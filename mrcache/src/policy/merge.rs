@@ -175,7 +175,7 @@ impl CacheState {
             (plan.rounded, plan.request.access(), plan.request.identity());
         let (served, rights_nest) = (self.served_by(access), self.rights_nest);
         let (mut found, mut count) = (Overlaps { credit: plan.earned(), ..Default::default() }, 0);
-        self.walk(own, |_, entry| {
+        self.walk(own, plan.request.tag(), |_, entry| {
             let (record, range) = (entry.record(), entry.range());
             if !entry.state().can_retire() || !record.has_identity(&identity) {
                 return;
@@ -279,7 +279,7 @@ impl CacheState {
     ) -> (AddrRange, usize) {
         let (mut asked, mut credit) = (plan.request.range(), plan.earned());
         let (served, identity) = (self.served_by(plan.extent.access), plan.request.identity());
-        self.walk(plan.extent.range, |state, old| {
+        self.walk(plan.extent.range, plan.request.tag(), |state, old| {
             if old.state().is_live()
                 && new.is_none_or(|new| !ptr::eq(new, old))
                 && plan.extent.range.contains(old.range())
@@ -305,10 +305,16 @@ impl CacheState {
         }
     }
 
-    /// Visits once each entry in the table that overlaps `range`. `visit` leaves the table alone.
-    fn walk(&mut self, range: AddrRange, mut visit: impl FnMut(&mut Self, &'static Entry)) {
+    /// Visits once each entry with this tag that overlaps `range`, and perhaps others there.
+    /// `visit` leaves the table alone.
+    fn walk(
+        &mut self,
+        range: AddrRange,
+        tag: u64,
+        mut visit: impl FnMut(&mut Self, &'static Entry),
+    ) {
         self.walks += 1;
-        self.index.table().walk(range, |entry| {
+        self.index.table().walk_tag(range, tag, |entry| {
             if entry.record().credit.walk.replace(self.walks) != self.walks
                 && entry.range().overlaps(range)
             {

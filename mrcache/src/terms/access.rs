@@ -85,6 +85,15 @@ impl AccessSet {
         self.0 >> access.0 & 1 != 0
     }
 
+    #[inline]
+    pub(crate) fn members(mut self) -> impl Iterator<Item = Access> {
+        std::iter::from_fn(move || {
+            let lowest = (self.0 != 0).then(|| Access(self.0.trailing_zeros() as u8));
+            self.0 &= self.0.wrapping_sub(1);
+            lowest
+        })
+    }
+
     #[inline(always)]
     pub(crate) fn from_bits(bits: u32) -> Self {
         Self(bits)

@@ -4,6 +4,7 @@ use crate::AddrRange;
 use crate::base::barrier;
 use crate::index::{Coverage, Entry, Hold, Index, Sampling, Writer};
 use crate::readers::Readers;
+use crate::record::Record;
 use crate::terms::{Access, AccessSet};
 
 pub(crate) const ACCESS: Access = Access::LOCAL_READ;
@@ -16,18 +17,6 @@ pub(crate) fn pages(first: usize, count: usize) -> AddrRange {
     AddrRange::saturating(first << 12, count << 12)
 }
 
-pub(crate) fn pending(range: AddrRange) -> &'static Entry {
-    let (entry, plain): (&Entry, _) = (leak(), AccessSet::served_by(ACCESS, false));
-    entry.ensure_record(|| Ok::<_, ()>(leak())).unwrap();
-    entry.begin(Coverage {
-        range,
-        plain,
-        sampling: Sampling::Off,
-        needs_check: !barrier::is_asymmetric(),
-    });
-    entry
-}
-
 #[derive(Default)]
 pub(crate) struct Cache {
     pub(crate) index: Index,
@@ -35,9 +24,31 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
+    pub(crate) fn pending(&'static self, range: AddrRange) -> &'static Entry {
+        self.pending_with(range, 0)
+    }
+
+    pub(crate) fn pending_with(&'static self, range: AddrRange, tag: u64) -> &'static Entry {
+        let (entry, plain): (&Entry, _) = (leak(), AccessSet::served_by(ACCESS, false));
+        let record = Box::leak(Box::new(Record::new(self.index.seats(), tag)));
+        entry.ensure_record(|| Ok::<_, ()>(record)).unwrap();
+        let needs_check = !barrier::is_asymmetric();
+        entry.begin(Coverage { range, plain, sampling: Sampling::Off, needs_check });
+        entry
+    }
+
     /// A live entry that nobody holds.
-    pub(crate) fn add(&self, writer: &mut Writer, range: AddrRange) -> &'static Entry {
-        let entry = pending(range);
+    pub(crate) fn add(&'static self, writer: &mut Writer, range: AddrRange) -> &'static Entry {
+        self.add_with(writer, range, 0)
+    }
+
+    pub(crate) fn add_with(
+        &'static self,
+        writer: &mut Writer,
+        range: AddrRange,
+        tag: u64,
+    ) -> &'static Entry {
+        let entry = self.pending_with(range, tag);
         assert!(self.index.publish(writer, entry, [None; 2]).unwrap() && entry.life().go_live());
         assert!(Hold::counted(entry).release().is_none());
         entry

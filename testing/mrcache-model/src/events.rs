@@ -1,6 +1,6 @@
 //! Events against tables that change, misses and merges.
 
-use crate::cache::{Cache, leak, pages, pending};
+use crate::cache::{Cache, leak, pages};
 use crate::index::Writer;
 use crate::sync::AtomicU64;
 use crate::{AddrRange, check};
@@ -16,7 +16,7 @@ fn an_event_reaches_an_entry_whose_neighbours_come_and_go() {
         let event = spawn(|| cache.event(pages(0, 1)));
         writer.remove(cache.index.table(), neighbour);
         writer.recycle(&cache.readers);
-        writer.insert(cache.index.table(), pending(pages(2, 2))).unwrap();
+        writer.insert(cache.index.table(), cache.pending(pages(2, 2))).unwrap();
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
@@ -32,7 +32,7 @@ fn an_event_reaches_an_entry_while_leaves_and_their_ways_are_reused() {
         let event = spawn(|| cache.event(pages(1, 2)));
         [alone, other, neighbour].iter().for_each(|old| writer.remove(cache.index.table(), old));
         for page in [3, 4, 5] {
-            writer.insert(cache.index.table(), pending(pages(page, 1))).unwrap();
+            writer.insert(cache.index.table(), cache.pending(pages(page, 1))).unwrap();
         }
         event.join().unwrap();
         assert!(target.state().is_retired());
@@ -46,7 +46,7 @@ fn an_event_reaches_an_entry_that_moves_into_a_leaf() {
         let (cache, mut writer) = (leak::<Cache>(), Writer::default());
         let target = cache.add(&mut writer, pages(0, 1));
         let event = spawn(|| cache.event(pages(0, 1)));
-        writer.insert(cache.index.table(), pending(pages(1, 1))).unwrap();
+        writer.insert(cache.index.table(), cache.pending(pages(1, 1))).unwrap();
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
@@ -54,10 +54,39 @@ fn an_event_reaches_an_entry_that_moves_into_a_leaf() {
 }
 
 #[test]
+fn an_event_reaches_an_entry_that_moves_into_a_branch() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let target = cache.add(&mut writer, pages(0, 4));
+        let event = spawn(|| cache.event(pages(0, 1)));
+        writer.insert(cache.index.table(), cache.pending(pages(1, 1))).unwrap();
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &["branch's first entry"]);
+}
+
+#[test]
+fn an_event_reaches_a_tag_in_a_fan_while_other_tags_come_and_go() {
+    let model = || {
+        let (cache, mut writer) = (leak::<Cache>(), Writer::default());
+        let [first, second, target, other] =
+            [1, 2, 3, 4].map(|tag| cache.add_with(&mut writer, pages(0, 2), tag));
+        [first, second].iter().for_each(|old| writer.remove(cache.index.table(), old));
+        let event = spawn(|| cache.event(pages(0, 1)));
+        writer.remove(cache.index.table(), other);
+        writer.insert(cache.index.table(), cache.pending_with(pages(0, 2), 5)).unwrap();
+        event.join().unwrap();
+        assert!(target.state().is_retired());
+    };
+    check(model, &["fan's emptiness"]);
+}
+
+#[test]
 fn a_miss_never_keeps_the_pages_from_before_an_event() {
     let model = || {
         let (cache, frame) = (leak::<Cache>(), leak::<AtomicU64>());
-        let entry = pending(pages(0, 1));
+        let entry = cache.pending(pages(0, 1));
         let event = spawn(|| {
             frame.store(1, Relaxed);
             cache.event(pages(0, 1));
@@ -75,7 +104,7 @@ fn a_miss_never_keeps_the_pages_from_before_an_event() {
 fn a_merge_never_keeps_pages_that_an_event_has_announced() {
     let model = || {
         let (cache, mut writer) = (leak::<Cache>(), Writer::default());
-        let (old, merged) = (cache.add(&mut writer, pages(0, 2)), pending(pages(0, 4)));
+        let (old, merged) = (cache.add(&mut writer, pages(0, 2)), cache.pending(pages(0, 4)));
         let event = spawn(|| cache.event(pages(0, 1)));
         if cache.index.publish(&mut writer, merged, [Some(old), None]).unwrap()
             && merged.life().go_live()

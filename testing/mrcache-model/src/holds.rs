@@ -2,7 +2,7 @@
 
 use crate::base::barrier::HAS_MEMBARRIER;
 use crate::base::thread::NAME;
-use crate::cache::{ACCESS, Cache, leak, pages, pending};
+use crate::cache::{ACCESS, Cache, leak, pages};
 use crate::check;
 use crate::index::{AfterRelease, Entry, Hold, Scanner, Writer};
 use crate::sync::GENERATION;
@@ -71,7 +71,7 @@ impl Scene {
 
     /// Makes a scan for the sake of some other entry.
     fn scan(&mut self) {
-        let other = pending(pages(4, 1));
+        let other = self.cache.pending(pages(4, 1));
         assert!(other.life().go_live() && Hold::counted(other).release().is_none());
         assert!(self.scanner.claim_live(other));
     }
@@ -90,13 +90,19 @@ impl Scene {
 impl User {
     fn quick_hit(&self) -> Option<Hold> {
         let give_up = |late: Option<Hold>| late.map(|hold| self.release(hold));
-        self.cache.index.hit_quickly(0, 1, ACCESS).map_err(give_up).ok()
+        self.cache.index.hit_quickly(0, 1, 0, ACCESS).map_err(give_up).ok()
     }
 
     /// A hit through the thread's seat if it has one, and otherwise by count.
     fn hit(&self) -> Option<Hold> {
         let index = &self.cache.index;
-        index.hold(index.seats().own(), pages(0, 1), |_| true, |late| self.release(late))
+        index.hold(
+            index.seats().own(),
+            pages(0, 1),
+            (0, ACCESS),
+            |_| true,
+            |late| self.release(late),
+        )
     }
 
     fn release(&self, hold: Hold) {

@@ -30,6 +30,7 @@ shipped! {
 }
 
 mod cache;
+mod counts;
 mod events;
 mod holds;
 mod subscribers;

@@ -21,6 +21,9 @@ pub(crate) mod sync {
     pub(crate) const LEAF_BITS: u32 = 1;
     pub(crate) const BRANCH_BITS: u32 = 1;
     pub(crate) const ROOT_BITS: u32 = 1;
+    pub(crate) const LONG_CHAIN: usize = 2;
+    pub(crate) const TAG_OFFSETS: usize = 1;
+    pub(crate) const OWN_COUNTS: usize = 1;
     pub(crate) const READER_PLACES: usize = 1;
     pub(crate) const SEAT_BITS: u32 = 0;
     pub(crate) const PROBES: usize = 1;
@@ -31,6 +34,12 @@ pub(crate) mod sync {
 
     pub(crate) fn is_generation_at_rest(generation: u64) -> bool {
         generation == GENERATION
+    }
+
+    /// A swap reads the store just before it in the word's order, so one that it has not read comes
+    /// after it. loom leaves the two unordered, unless both are swaps.
+    pub(crate) fn store_beside_swap(word: &AtomicUsize, value: usize) {
+        word.swap(value, std::sync::atomic::Ordering::Release);
     }
 
     pub(crate) fn fence_after_rmw() {
@@ -107,6 +116,10 @@ pub(crate) mod pool {
             Ok(Box::leak(Box::new(value)))
         }
 
+        pub(crate) fn blank<T: Blank>(&mut self) -> io::Result<&'static T> {
+            self.place(T::default())
+        }
+
         pub(crate) fn row<T: Blank>(&mut self, len: usize) -> io::Result<&'static [T]> {
             Ok((0..len).map(|_| T::default()).collect::<Vec<T>>().leak())
         }
@@ -128,6 +141,7 @@ pub(crate) mod pool {
 
 pub(crate) mod record {
     use super::sync::AtomicUsize;
+    use crate::terms::{Access, AccessSet};
     use std::cell::Cell;
     use std::marker::PhantomData;
 
@@ -138,12 +152,31 @@ pub(crate) mod record {
         pub(crate) slot: Cell<Option<&'static AtomicUsize>>,
     }
 
-    #[derive(Default)]
-    pub(crate) struct Record<E> {
+    pub(crate) struct Record<E, S: 'static> {
+        pub(crate) seats: &'static S,
         pub(crate) seen: Seen,
+        tag: u64,
         entry: PhantomData<E>,
     }
 
+    impl<E, S> Record<E, S> {
+        pub(crate) fn new(seats: &'static S, tag: u64) -> Self {
+            Self { seats, seen: Seen::default(), tag, entry: PhantomData }
+        }
+
+        pub(crate) fn tag(&self) -> u64 {
+            self.tag
+        }
+
+        pub(crate) fn served(&self) -> AccessSet {
+            AccessSet::served_by(crate::cache::ACCESS, false)
+        }
+
+        pub(crate) fn serves(&self, access: Access, identity: &[u64; 4]) -> bool {
+            self.served().has(access) && identity[0] == self.tag
+        }
+    }
+
     // SAFETY: loom runs one thread at a time.
-    unsafe impl<E> Sync for Record<E> {}
+    unsafe impl<E, S> Sync for Record<E, S> {}
 }

@@ -4,12 +4,14 @@
 //! Each takes one *way*, however many pages it has there, so adding it, finding it and removing
 //! it are a few steps. When the ways run out, the other entries share a last one.
 
+use super::chain::{Route, follow};
 use super::span::Span;
 use super::word::{Bucket, Tag, Target, Word};
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Blank;
 use crate::base::sync::{AtomicU16, AtomicU32, LEAF_BITS};
+use crate::index::entry::Entry;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{array, iter};
 
@@ -17,7 +19,7 @@ use std::{array, iter};
 const COUNT: usize = 1 << LEAF_BITS;
 const SHARED: usize = COUNT;
 
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub(super) struct Leaf {
     ways: [Bucket; COUNT + 1],
     /// A bit for each way that is not empty.
@@ -39,7 +41,7 @@ impl Default for Leaf {
 }
 
 #[expect(unsafe_code)]
-// SAFETY: the tag has its name, and it is aligned to 32 bytes.
+// SAFETY: the tag has its name, and it is aligned to 64 bytes.
 unsafe impl Target for Leaf {
     const TAG: Tag = Tag::Leaf;
 }
@@ -89,6 +91,19 @@ impl Leaf {
         if self.ways[way].get() == Word::EMPTY {
             self.used.store(self.used.load(Relaxed) & !(1 << way), Release);
         }
+    }
+}
+
+/// Visits the entries of a branch's bucket that could lie in `part`, along `route`.
+#[inline(always)]
+pub(super) fn follow_with_leaf(
+    chain: Word,
+    part: Span,
+    route: Route,
+    visit: &mut impl FnMut(&'static Entry),
+) {
+    if let Some(leaf) = follow(chain, route, visit).to::<Leaf>() {
+        leaf.ways_in(part).for_each(|(_, way)| _ = follow(way.get(), route, visit));
     }
 }
 

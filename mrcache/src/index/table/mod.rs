@@ -4,15 +4,17 @@
 //! An entry is put in every bucket that its range fills, at the highest level that fits, so a huge
 //! entry takes few buckets. At its ends it takes a branch's bucket too, if that is empty, and
 //! otherwise shares it through a leaf. Addresses wrap around the root. None of that does harm,
-//! because every reader compares ranges. A bucket holds a chain: joints that each carry an entry,
-//! and then a last word that is an entry, a branch or a leaf.
+//! because every reader compares ranges. A bucket of the root holds one entry or a branch, and any
+//! other a chain.
 //!
 //! One writer at a time changes the table, each time by a single store. A joint that it takes out
 //! still leads to the rest of its chain, and is reused only after the walks of that moment have
-//! ended. A branch or a leaf goes only when it is empty, so a walk that is still in it has nothing
+//! ended. A branch, a leaf or a fan goes only when it is empty, so a walk that is still in it has nothing
 //! to miss, and it is reused at once. A lookup is not waited for. Any reader may stray into reused
 //! memory, which keeps its type, and then finds nothing, or an entry that it goes on to check.
 
+mod chain;
+mod fan;
 mod hints;
 mod leaf;
 mod node;
@@ -24,13 +26,15 @@ pub(crate) use writer::Writer;
 
 use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use crate::index::entry::Entry;
-use hints::Fan;
-use leaf::Leaf;
+use crate::terms::Access;
+use chain::{Route, follow};
+use fan::Fan;
+use leaf::follow_with_leaf;
 use monitor_core::AddrRange;
 use node::{Branch, Root};
 use span::Span;
 use std::hint::cold_path;
-use word::{Joint, Word};
+use word::Word;
 
 /// All zeroes is the empty table.
 #[derive(Default)]
@@ -41,33 +45,32 @@ pub(crate) struct Table {
 impl Table {
     /// The entry that is likeliest to serve a request that starts at `addr`.
     #[inline(always)]
-    pub(super) fn hint(&self, addr: usize) -> Option<&'static Entry> {
+    pub(super) fn hint(&self, addr: usize, tag: u64, access: Access) -> Option<&'static Entry> {
         // The usual case runs straight through, with no jump taken.
         let mut word = self.root.at(addr >> GRANULE_BITS);
         match word.to::<Branch>() {
-            Some(branch) => word = branch.hints().at(addr),
+            Some(branch) => word = branch.classes().at(addr, tag, access),
             None => cold_path(),
         }
         if let Some(entry) = word.to() {
             return Some(entry);
         }
         cold_path();
-        match word.to::<Fan>() {
-            Some(fan) => fan.at(addr).to(),
-            None => word.to::<Joint>()?.entry().get().to(),
-        }
+        word.to::<Fan>()?.way(addr >> GRANULE_BITS).get().to()
     }
 
-    /// An entry at `addr` that `accept` likes.
+    /// An entry at `addr` that `accept` likes. It likes only those that serve the tag and the rights.
     #[inline]
     pub(super) fn find(
         &self,
         addr: usize,
+        tag: u64,
+        access: Access,
         accept: impl Fn(&'static Entry) -> bool,
     ) -> Option<&'static Entry> {
-        let (granule, mut found) = (addr >> GRANULE_BITS, self.hint(addr).filter(|it| accept(it)));
+        let mut found = self.hint(addr, tag, access).filter(|it| accept(it));
         if found.is_none() {
-            self.walk_span(Span { first: granule, last: granule }, |entry| {
+            self.walk_tag(AddrRange::saturating(addr, 1), tag, |entry| {
                 found = found.or_else(|| accept(entry).then_some(entry));
             });
         }
@@ -78,20 +81,27 @@ impl Table {
     /// throughout, and perhaps others. The caller is the writer, or one of its `Readers`.
     #[inline]
     pub(crate) fn walk(&self, range: AddrRange, visit: impl FnMut(&'static Entry)) {
-        if !range.is_empty() {
-            self.walk_span(Span::of(range), visit);
-        }
+        self.walk_along(range, Route::ALL, visit);
+    }
+
+    /// As [`walk`](Self::walk), but it passes over most of the entries that have another tag.
+    #[inline]
+    pub(crate) fn walk_tag(&self, range: AddrRange, tag: u64, visit: impl FnMut(&'static Entry)) {
+        self.walk_along(range, Route::to(tag), visit);
     }
 
     #[inline(always)]
-    fn walk_span(&self, span: Span, mut visit: impl FnMut(&'static Entry)) {
-        for (bucket, part) in self.root.parts(span) {
-            let Some(branch) = bucket.get().follow(&mut visit).to::<Branch>() else { continue };
-            for (bucket, part) in branch.node().parts(part) {
-                let Some(leaf) = bucket.get().follow(&mut visit).to::<Leaf>() else { continue };
-                for (_, way) in leaf.ways_in(part) {
-                    way.get().follow(&mut visit);
-                }
+    fn walk_along(&self, range: AddrRange, route: Route, mut visit: impl FnMut(&'static Entry)) {
+        if range.is_empty() {
+            return;
+        }
+        for (bucket, span) in self.root.parts(Span::of(range)) {
+            let word = bucket.get();
+            let branch = word.to::<Branch>();
+            follow(branch.map_or(word, |branch| branch.fillers().get()), route, &mut visit);
+            let Some(branch) = branch else { continue };
+            for (bucket, part) in branch.node().parts(span) {
+                follow_with_leaf(bucket.get(), part, route, &mut visit);
             }
         }
     }
@@ -110,6 +120,7 @@ impl Table {
         (first ^ last) >> (BRANCH_BITS + LEAF_BITS) == 0
             && word.to::<Branch>().map_or(word == Word::EMPTY, |branch| {
                 (last >> LEAF_BITS) - (first >> LEAF_BITS) < 2
+                    && branch.fillers().get() == Word::EMPTY
                     && is_idle(branch.node().at(first))
                     && is_idle(branch.node().at(last))
             })

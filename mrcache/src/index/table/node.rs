@@ -1,7 +1,7 @@
 //! The root of the table and its branches. Used on the event path: nothing here allocates, locks,
 //! waits or panics.
 
-use super::hints::Hints;
+use super::hints::Classes;
 use super::span::Span;
 use super::word::{Bucket, Tag, Target, Word};
 use crate::base::link::Link;
@@ -18,15 +18,19 @@ type Inner = Node<{ 1 << BRANCH_BITS }, LEAF_BITS>;
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(super) struct Branch {
-    hints: Hints,
+    classes: Classes,
     node: Inner,
+    /// The chain of the entries that fill the whole branch.
+    fillers: Bucket,
+    /// How many buckets of the node are not empty. Only the writer uses it.
+    used: AtomicUsize,
     spare: Link<Self>,
 }
 
 impl Branch {
     #[inline(always)]
-    pub(super) fn hints(&self) -> &Hints {
-        &self.hints
+    pub(super) fn classes(&self) -> &Classes {
+        &self.classes
     }
 
     #[inline(always)]
@@ -34,14 +38,20 @@ impl Branch {
         &self.node
     }
 
-    /// Gives an empty bucket its first entry, or empties a bucket that has just one. A long entry does
-    /// that to hundreds of buckets, so it is kept to three stores.
     #[inline(always)]
-    pub(super) fn set_alone(&self, bucket: &Bucket, granule: usize, word: Word) {
-        bucket.set(word);
-        self.hints.replace_whole(granule, word);
-        let change = if word == Word::EMPTY { -1 } else { 1 };
-        self.node.used.store(self.node.used.load(Relaxed).wrapping_add_signed(change), Relaxed);
+    pub(super) fn fillers(&self) -> &Bucket {
+        &self.fillers
+    }
+
+    /// Follows the filling or the emptying of a bucket of the node.
+    #[inline(always)]
+    pub(super) fn count_buckets(&self, change: isize) {
+        self.used.store(self.used.load(Relaxed).wrapping_add_signed(change), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.used.load(Relaxed) == 0 && self.fillers.get() == Word::EMPTY
     }
 }
 
@@ -65,13 +75,11 @@ impl Linked for Branch {
 #[repr(C)]
 pub(super) struct Node<const N: usize, const SHIFT: u32> {
     buckets: [Bucket; N],
-    /// How many buckets are not empty. Only the writer uses it.
-    used: AtomicUsize,
 }
 
 impl<const N: usize, const SHIFT: u32> Default for Node<N, SHIFT> {
     fn default() -> Self {
-        Self { buckets: std::array::from_fn(|_| Bucket::default()), used: 0.into() }
+        Self { buckets: std::array::from_fn(|_| Bucket::default()) }
     }
 }
 
@@ -103,18 +111,5 @@ impl<const N: usize, const SHIFT: u32> Node<N, SHIFT> {
     #[inline]
     pub(super) fn is_filled_by(&self, part: Span) -> bool {
         part.last - part.first == (1 << SHIFT) - 1
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.used.load(Relaxed) == 0
-    }
-
-    /// Makes a change to one of its buckets.
-    #[inline]
-    pub(super) fn change<T>(&self, bucket: &Bucket, change: impl FnOnce() -> T) -> T {
-        let is_used = || usize::from(bucket.get() != Word::EMPTY);
-        let (others, result) = (self.used.load(Relaxed) - is_used(), change());
-        self.used.store(others + is_used(), Relaxed);
-        result
     }
 }

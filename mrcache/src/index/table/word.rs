@@ -1,12 +1,10 @@
-//! The words that point from one part of the table to the next, and the chains that they form.
+//! The words that point from one part of the table to the next.
 //! Used on the event path: nothing here allocates, locks, waits or panics.
 #![expect(unsafe_code, reason = "a word is a tagged pointer")]
 
-use crate::base::link::Link;
-use crate::base::list::Linked;
-use crate::base::pool::Blank;
-use crate::base::sync::AtomicUsize;
+use crate::base::sync::{AtomicUsize, GRANULE_BITS, LEAF_BITS};
 use crate::index::entry::Entry;
+use std::hint::select_unpredictable;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -17,12 +15,13 @@ pub(super) enum Tag {
     Entry = 4,
     Joint = 8,
     Fan = 16,
+    Hints = 32,
 }
 
 /// Something that a word can point to.
 ///
 /// # Safety
-/// No other type has the same tag, and the type is aligned to 32 bytes or more.
+/// No other type has the same tag, and the type is aligned to 64 bytes or more.
 pub(super) unsafe trait Target: Sync + 'static {
     const TAG: Tag;
 }
@@ -54,18 +53,6 @@ impl Word {
             &*((self.0 - tag) as *const T)
         })
     }
-
-    /// Calls `visit` on each entry of the chain that starts here, and returns its last word.
-    #[inline(always)]
-    pub(super) fn follow(self, mut visit: impl FnMut(&'static Entry)) -> Word {
-        let mut word = self;
-        while let Some(joint) = word.to::<Joint>() {
-            joint.entry.get().to().map(&mut visit);
-            word = joint.rest.get();
-        }
-        word.to().map(visit);
-        word
-    }
 }
 
 /// A place for a word.
@@ -82,47 +69,49 @@ impl Bucket {
     pub(super) fn set(&self, word: Word) {
         self.0.store(word.0, Release);
     }
-
-    /// The place of the last word of the chain that starts here. Only for the writer.
-    #[inline]
-    pub(super) fn end(&self) -> &Self {
-        let mut bucket = self;
-        while let Some(joint) = bucket.get().to::<Joint>() {
-            bucket = &joint.rest;
-        }
-        bucket
-    }
 }
 
-/// A part of a chain: one entry, and the way to the rest.
+/// Two hints for the bytes of a branch's bucket: one below a split, and one from there on.
 #[derive(Default)]
-#[repr(align(32))]
-pub(super) struct Joint {
-    entry: Bucket,
-    rest: Bucket,
-    spare: Link<Joint>,
+#[repr(C)]
+pub(super) struct Pair {
+    /// Zero, or a word. The bits above that have the offset of the last byte below the split.
+    below: AtomicUsize,
+    above: Bucket,
 }
 
-impl Joint {
-    pub(super) fn entry(&self) -> &Bucket {
-        &self.entry
+/// The bits that an offset in such a bucket leaves for a word. Linux maps nothing higher unasked.
+const WORD_BITS: u32 = usize::BITS - GRANULE_BITS - LEAF_BITS;
+const WORD_MASK: usize = (1 << WORD_BITS) - 1;
+
+impl Pair {
+    #[inline(always)]
+    pub(super) fn at(&self, addr: usize) -> Word {
+        let (below, above) = (self.below.load(Acquire), self.above.get());
+        select_unpredictable(addr << WORD_BITS < below, Word(below & WORD_MASK), above)
     }
 
-    pub(super) fn rest(&self) -> &Bucket {
-        &self.rest
+    /// The first is empty if there is no split, and the second only if both are.
+    #[inline(always)]
+    pub(super) fn words(&self) -> [Word; 2] {
+        [Word(self.below.load(Acquire) & WORD_MASK), self.above.get()]
     }
-}
 
-// SAFETY: the tag has its name, and it is aligned to 32 bytes.
-unsafe impl Target for Joint {
-    const TAG: Tag = Tag::Joint;
-}
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.above.get() == Word::EMPTY
+    }
 
-// SAFETY: it has only atomics.
-unsafe impl Blank for Joint {}
+    #[inline]
+    pub(super) fn set(&self, below: Word, split: usize, above: Word) {
+        let last = split.checked_sub(1).filter(|_| below.0 <= WORD_MASK);
+        self.below.store(last.map_or(0, |last| last << WORD_BITS | below.0), Release);
+        self.above.set(above);
+    }
 
-impl Linked for Joint {
-    fn link(&self) -> &Link<Self> {
-        &self.spare
+    /// For a pair that has no split.
+    #[inline(always)]
+    pub(super) fn replace_lone(&self, word: Word) {
+        self.above.set(word);
     }
 }
