@@ -18,9 +18,21 @@ import numpy as np
 
 SIZE = 256 * 1024
 M_MMAP_THRESHOLD = -3
-COUNTERS = """hits misses merges evictions invalidations failed_deregistrations registrations
-    pinned_bytes uncached_requested uncached_no_monitor uncached_unwatchable uncached_over_limit
-    uncached_raced""".split()
+COUNTERS = [
+    "hits",
+    "misses",
+    "merges",
+    "evictions",
+    "invalidations",
+    "failed_deregistrations",
+    "registrations",
+    "pinned_bytes",
+    "uncached_requested",
+    "uncached_no_monitor",
+    "uncached_unwatchable",
+    "uncached_over_limit",
+    "uncached_raced",
+]
 
 
 class Counters(ctypes.Structure):

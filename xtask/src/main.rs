@@ -12,6 +12,7 @@ mod platforms;
 mod shell;
 mod soak;
 mod test;
+mod wheel;
 
 use anyhow::Result;
 use std::process::ExitCode;
@@ -28,6 +29,7 @@ const TASKS: &[Task] = &[
         install::USAGE,
         install::run,
     ),
+    ("wheel", "build the Python wheel, and test it if asked", wheel::USAGE, wheel::run),
     (
         "matrix",
         "run every scenario under every monitor set, allocator and registrar",

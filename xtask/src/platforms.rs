@@ -4,6 +4,8 @@
 mod build;
 mod table;
 
+pub use build::glibc_flags;
+
 use crate::missing::{self, Missing};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;

@@ -23,6 +23,18 @@ pub fn glibc_libraries(version: &str) -> Result<PathBuf> {
     }
 }
 
+/// The flags with which `cc` compiles and links for an older glibc.
+pub fn glibc_flags(version: &str) -> Result<[String; 4]> {
+    let (sysroot, libgcc) = (glibc_sysroot(version)?, tool("libgcc/lib")?);
+    let (sysroot, libgcc) = (sysroot.display(), libgcc.display());
+    Ok([
+        format!("--sysroot={sysroot}"),
+        format!("-B{sysroot}/usr/lib64"),
+        format!("-L{sysroot}/usr/lib64"),
+        format!("-L{libgcc}"),
+    ])
+}
+
 fn glibc_sysroot(version: &str) -> Result<PathBuf> {
     tool(&format!("glibc-{version}/x86_64-conda-linux-gnu/sysroot"))
 }
@@ -83,17 +95,12 @@ impl Build {
     fn flags(self) -> Result<Vec<String>> {
         Ok(match self {
             Self::OldestGlibc => {
-                let (sysroot, libgcc) = (glibc_sysroot("2.17")?, tool("libgcc/lib")?);
-                let (sysroot, libgcc) = (sysroot.display(), libgcc.display());
                 let link = [
-                    format!("--sysroot={sysroot}"),
-                    format!("-B{sysroot}/usr/lib64"),
-                    format!("-L{sysroot}/usr/lib64"),
-                    format!("-L{libgcc}"),
-                    format!("-Wl,--disable-new-dtags,-rpath,.:{libgcc}"),
+                    format!("-Wl,--disable-new-dtags,-rpath,.:{}", tool("libgcc/lib")?.display()),
                     "-Wl,--dynamic-linker=./ld-linux-x86-64.so.2".into(),
                 ];
-                link.iter().map(|arg| format!("-Clink-arg={arg}")).collect()
+                let link = glibc_flags("2.17")?.into_iter().chain(link);
+                link.map(|arg| format!("-Clink-arg={arg}")).collect()
             }
             Self::StaticGlibc => vec!["-Ctarget-feature=+crt-static".into()],
             Self::Musl => Vec::new(),

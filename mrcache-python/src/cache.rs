@@ -1,0 +1,274 @@
+//! The cache as Python sees it.
+
+use crate::handle::{Handle, Registration};
+use crate::interpreter::{GilCell, in_destructor, is_exiting};
+use crate::memory::{Memory, Owner};
+use crate::registrar::{Backend, Callables};
+use crate::{call, settings, types};
+use mrcache::{Access, AcquireOptions, AddrRange, Capabilities, Error};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::{PyTraverseError, PyVisit};
+use std::sync::{Arc, OnceLock};
+use std::{mem, ptr};
+use verbs_reg::{Domain, Verbs};
+
+pub(crate) type Engine = mrcache::Cache<Backend>;
+
+/// Keeps registrations, and retires them when their memory is freed or replaced.
+///
+/// `register(request)` registers `request.nbytes` bytes at `request.address` and returns a key,
+/// which may be any object. `deregister(key)` undoes that. Both run only inside calls to the cache
+/// or to its handles, on the caller's thread. An exception of theirs is raised as it is.
+///
+/// `alignment` and `largest_registration` declare what the device needs, in bytes. Other keywords
+/// are settings, such as `max_bytes="4G"`, and override the `MRCACHE_` variables.
+#[pyclass(frozen, weakref, module = "mrcache")]
+pub(crate) struct Cache {
+    engine: GilCell<Arc<Engine>>,
+    callables: Option<Arc<Callables>>,
+    /// What keeps a verbs domain allocated.
+    owner: Option<Py<PyAny>>,
+}
+
+/// One call's share of an engine. If the cache is closed meanwhile, the last of them ends it.
+struct Share<'py>(Python<'py>, Option<Arc<Engine>>);
+
+impl Share<'_> {
+    #[inline]
+    fn engine(&self) -> &Arc<Engine> {
+        self.1.as_ref().expect("it is taken only by `drop`")
+    }
+}
+
+impl Drop for Share<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(engine) = self.1.take().and_then(Arc::into_inner) {
+            in_destructor(|_| call::releasing(self.0, || self.0.detach(|| drop(engine))));
+        }
+    }
+}
+
+impl Cache {
+    #[inline]
+    fn share<'py>(&self, py: Python<'py>) -> PyResult<Share<'py>> {
+        let engine = self.engine.with(py, Arc::clone);
+        let engine =
+            engine.ok_or_else(|| types::error(py, "Closed", "the cache is closed", None))?;
+        Ok(Share(py, Some(engine)))
+    }
+
+    fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Engine) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        let share = self.share(py)?;
+        let engine = share.engine();
+        call::slowly(py, || work(engine), |value| value)
+    }
+
+    /// Whether the release of a registration may be slow, with no callable to let go of the GIL.
+    #[inline]
+    pub(crate) fn may_deregister_natively(&self, py: Python<'_>, it: &Registration) -> bool {
+        self.callables.is_none()
+            && (it.uncached().is_some()
+                || it.is_retired()
+                || self.engine.with(py, |_| ()).is_none())
+    }
+
+    #[inline]
+    fn hold(
+        slf: &Bound<'_, Self>,
+        memory: Memory,
+        access: Access,
+        uncached: bool,
+    ) -> PyResult<Handle> {
+        let (py, cache) = (slf.py(), slf.get());
+        let share = cache.share(py)?;
+        let (engine, Memory { address, nbytes, .. }) = (share.engine(), &memory);
+        let (address, nbytes) = (*address, *nbytes);
+        let options =
+            if uncached { AcquireOptions::new().uncached() } else { AcquireOptions::new() };
+        let options = memory.device.map_or(options, |kind| options.kind(kind));
+        // An error will come again below.
+        let memory =
+            match call::quickly(py, || match engine.find(address, nbytes, access, options) {
+                Ok(Some(hit)) => Ok(Handle::new(hit, memory, slf)),
+                _ => Err(memory),
+            })? {
+                Ok(handle) => return Ok(handle),
+                Err(memory) => memory,
+            };
+        let miss = || engine.acquire_with(address, nbytes, access, options);
+        call::slowly(py, miss, |registration| Handle::new(registration, memory, slf))
+    }
+}
+
+#[pymethods]
+impl Cache {
+    #[new]
+    #[pyo3(signature = (register, deregister, *, alignment=0, largest_registration=0, **settings))]
+    fn new(
+        register: Bound<'_, PyAny>,
+        deregister: Bound<'_, PyAny>,
+        alignment: usize,
+        largest_registration: usize,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
+        let py = register.py();
+        for (name, object) in [("register", &register), ("deregister", &deregister)] {
+            if !object.is_callable() {
+                let text = format!("`{name}` must be callable, not {}", object.get_type().name()?);
+                return Err(PyTypeError::new_err(text));
+            }
+        }
+        let config = settings::for_callables(py, settings::read(py, settings)?)?;
+        let callables = Arc::new(Callables {
+            register: register.unbind(),
+            deregister: deregister.unbind(),
+            capabilities: Capabilities::new()
+                .alignment(alignment)
+                .largest_registration(largest_registration),
+            cache: OnceLock::new(),
+        });
+        let backend = Backend::Callables(callables.clone());
+        let engine = call::slowly(py, || Engine::new(backend, config), Arc::new)?;
+        callables.cache.get_or_init(|| Arc::downgrade(&engine));
+        Ok(Self { engine: GilCell::new(engine), callables: Some(callables), owner: None })
+    }
+
+    /// A cache that registers with libibverbs itself, without the GIL. Its keys are `Region`s.
+    ///
+    /// `pd` is the address of a `struct ibv_pd`. It must stay allocated until the cache is closed
+    /// and its last handle released. `owner` is any object that is to be kept alive for that long.
+    #[staticmethod]
+    #[pyo3(signature = (pd, *, owner=None, **settings))]
+    fn verbs(
+        py: Python<'_>,
+        pd: usize,
+        owner: Option<Py<PyAny>>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
+        let config = settings::read(py, settings)?;
+        // SAFETY: the caller's promise, as with any address that `ctypes` is given.
+        let domain =
+            py.detach(|| unsafe { Domain::from_raw(ptr::with_exposed_provenance_mut(pd)) });
+        let domain = domain.map_err(|cause| types::error(py, "RegistrarFailed", cause, None))?;
+        let backend = Backend::Verbs(Verbs::new(domain));
+        let engine = call::slowly(py, || Engine::new(backend, config), Arc::new)?;
+        Ok(Self { engine: GilCell::new(engine), callables: None, owner })
+    }
+
+    /// A handle on a registration that covers `buffer`, which it keeps alive.
+    ///
+    /// That is any contiguous object with the buffer protocol or DLPack, on the host or on a GPU.
+    /// With `uncached`, exactly its bytes are registered, and only until the handle is released.
+    #[pyo3(signature = (buffer, access=0, *, uncached=false))]
+    fn acquire(
+        slf: &Bound<'_, Self>,
+        buffer: &Bound<'_, PyAny>,
+        access: u32,
+        uncached: bool,
+    ) -> PyResult<Handle> {
+        let access = types::access_from(access)?;
+        Self::hold(slf, Memory::of(buffer, access)?, access, uncached)
+    }
+
+    /// As `acquire`, for host or device memory that the caller keeps alive.
+    #[pyo3(signature = (address, nbytes, access=0, *, uncached=false))]
+    fn acquire_address(
+        slf: &Bound<'_, Self>,
+        address: usize,
+        nbytes: usize,
+        access: u32,
+        uncached: bool,
+    ) -> PyResult<Handle> {
+        let memory = Memory { address, nbytes, device: None, owner: Owner::Nobody };
+        Self::hold(slf, memory, types::access_from(access)?, uncached)
+    }
+
+    /// Retires the entries that overlap these bytes, for a change that no monitor can see.
+    fn invalidate(&self, py: Python<'_>, address: usize, nbytes: usize) -> PyResult<()> {
+        self.share(py)?.engine().invalidate(AddrRange::saturating(address, nbytes));
+        Ok(())
+    }
+
+    /// Deregisters the memory that has been freed, on the host or on a GPU, unless a handle holds it.
+    fn reclaim(&self, py: Python<'_>) -> PyResult<()> {
+        self.run(py, Engine::reclaim)
+    }
+
+    /// Retires every entry, and deregisters those that no handle holds.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.run(py, Engine::flush)
+    }
+
+    /// What the cache has done since it was opened, or since the fork that made this process.
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        types::counters(py, &self.run(py, |engine| Ok(engine.counters()))?)
+    }
+
+    /// Every setting as it stands, with each value in a form that a new cache takes.
+    fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let share = self.share(py)?;
+        share
+            .engine()
+            .config()
+            .settings()
+            .map(|it| (it.key(), it.value().to_string()))
+            .into_py_dict(py)
+    }
+
+    /// The names of the monitors that are in use now.
+    fn monitors(&self, py: Python<'_>) -> PyResult<Vec<&'static str>> {
+        self.run(py, |engine| Ok(engine.monitors().collect()))
+    }
+
+    /// Deregisters all that no handle holds, and the rest as the handles are released.
+    ///
+    /// Leaving the cache's `with` block does this too, and so does its collection. A second call
+    /// does nothing.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(engine) = self.engine.take(py) else { return Ok(()) };
+        if is_exiting() {
+            mem::forget(engine);
+            return Ok(());
+        }
+        let share = Share(py, Some(engine));
+        let engine = share.engine();
+        call::slowly(py, || engine.flush(), drop)
+    }
+
+    fn __enter__(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        slf.get().share(slf.py())?;
+        Ok(slf)
+    }
+
+    #[pyo3(signature = (_class, _exception, _traceback, /))]
+    fn __exit__(
+        &self,
+        py: Python<'_>,
+        _class: &Bound<'_, PyAny>,
+        _exception: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        self.close(py)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        if let Some(callables) = &self.callables {
+            visit.call(&callables.register)?;
+            visit.call(&callables.deregister)?;
+        }
+        visit.call(&self.owner)
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        in_destructor(|py| self.close(py));
+    }
+}

@@ -1,0 +1,122 @@
+//! Finding the bytes of a Python object, and keeping them where they are.
+
+use crate::daemon::{self, Kept};
+use crate::dlpack;
+use mrcache::{Access, MemoryKind};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+use std::ffi::c_char;
+use std::mem::ManuallyDrop;
+
+/// Some bytes, and what keeps them alive.
+pub(crate) struct Memory {
+    pub(crate) address: usize,
+    pub(crate) nbytes: usize,
+    /// The kind of device that the object says it is on.
+    pub(crate) device: Option<MemoryKind>,
+    pub(crate) owner: Owner,
+}
+
+pub(crate) enum Owner {
+    Nobody,
+    Object(Kept),
+    /// A tensor, and the capsule that it has exported.
+    Exported([Kept; 2]),
+    View(View),
+}
+
+impl Memory {
+    #[inline]
+    pub(crate) fn of(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        // SAFETY: the object is alive, and the GIL is held.
+        let is_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        let view = match is_buffer.then(|| View::of(object)) {
+            Some(Ok(view)) => return view.into_memory(access),
+            failed => failed.and_then(Result::err),
+        };
+        // CuPy's and JAX's arrays offer the buffer protocol too, and refuse it on a device.
+        if let Some(memory) = dlpack::peek(object)? {
+            return Ok(memory);
+        }
+        if object.hasattr(intern!(object.py(), "__dlpack__"))? {
+            return dlpack::export(object, access);
+        }
+        Err(view.unwrap_or(PyTypeError::new_err(format!(
+            "a buffer or a DLPack tensor is needed, not {}; `acquire_address` takes an address",
+            object.get_type().name()?
+        ))))
+    }
+}
+
+pub(crate) fn not_contiguous() -> PyErr {
+    PyValueError::new_err(
+        "the array is not contiguous; acquire the array that it is a view of, or make a copy with \
+         numpy.ascontiguousarray() or Tensor.contiguous()",
+    )
+}
+
+pub(crate) fn check_rights(is_read_only: bool, access: Access) -> PyResult<()> {
+    if is_read_only && access.writes() {
+        let text = format!("the buffer is read-only, so it cannot be acquired with {access:?}");
+        return Err(PyValueError::new_err(text));
+    }
+    Ok(())
+}
+
+impl Owner {
+    pub(crate) fn traverse(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match self {
+            Self::Nobody => Ok(()),
+            Self::Object(object) => visit.call(&**object),
+            Self::Exported(objects) => objects.iter().try_for_each(|object| visit.call(&**object)),
+            Self::View(view) => visit.call(view.exporter.as_deref()),
+        }
+    }
+}
+
+/// An export through the buffer protocol, which stops a `bytearray` from being resized and an
+/// `mmap` from being closed. PyO3's own asks for a format, which NumPy has none of for dates.
+pub(crate) struct View {
+    /// It may point into itself.
+    raw: Box<ffi::Py_buffer>,
+    /// The reference that `raw` owns.
+    exporter: Option<ManuallyDrop<Py<PyAny>>>,
+}
+
+// SAFETY: the export belongs to no thread, and is released with the GIL held.
+unsafe impl Send for View {}
+
+impl View {
+    #[inline]
+    fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, mut raw) = (object.py(), Box::new(ffi::Py_buffer::new()));
+        // SAFETY: the GIL is held. On success `raw.obj` is null or a reference that lasts until `drop`.
+        unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *raw, ffi::PyBUF_STRIDES) != 0 {
+                return Err(PyErr::fetch(py));
+            }
+            let exporter = Bound::from_owned_ptr_or_opt(py, raw.obj);
+            Ok(Self { raw, exporter: exporter.map(|it| ManuallyDrop::new(it.unbind())) })
+        }
+    }
+
+    #[inline]
+    fn into_memory(self, access: Access) -> PyResult<Memory> {
+        // SAFETY: the buffer has been filled in.
+        if unsafe { ffi::PyBuffer_IsContiguous(&*self.raw, b'A' as c_char) } == 0 {
+            return Err(not_contiguous());
+        }
+        check_rights(self.raw.readonly != 0, access)?;
+        let (address, nbytes) = (self.raw.buf.addr(), self.raw.len as usize);
+        Ok(Memory { address, nbytes, device: None, owner: Owner::View(self) })
+    }
+}
+
+impl Drop for View {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the buffer has been filled in, and is released once.
+        Python::attach(|_| unsafe { daemon::release_view(&mut self.raw) });
+    }
+}

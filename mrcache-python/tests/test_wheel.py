@@ -1,0 +1,48 @@
+"""The installed files, and the commands among them."""
+
+import importlib.metadata
+import re
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from rig import ROOT, run
+
+import mrcache
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+LAUNCHER = SCRIPTS / "mrcache-run"
+
+
+def test_one_wheel_serves_every_python_from_3_11_and_glibc_from_2_28():
+    wheel = importlib.metadata.distribution("mrcache")
+    assert "Tag: cp311-abi3-manylinux_2_28_" in wheel.read_text("WHEEL")
+    assert not wheel.requires
+    files = [file.locate() for file in wheel.files]
+    programs = [file for file in files if file.read_bytes().startswith(b"\x7fELF")]
+    assert len(programs) >= 5
+    for program in programs:
+        versions = re.findall(r"GLIBC_2\.(\d+)", run("readelf", "-V", program).stdout)
+        assert max(map(int, versions)) <= 28, program
+
+
+def test_the_commands_run():
+    assert run(LAUNCHER, "--version").stdout.split() == ["mrcache-run", mrcache.__version__]
+    assert "memhooks" in run(SCRIPTS / "mrcache-info").stdout
+
+
+def test_the_launcher_replaces_the_cache_of_open_mpi():
+    if not shutil.which("ompi_info") or not Path("/usr/lib/python3/dist-packages/mpi4py").exists():
+        pytest.skip("there is no Open MPI with mpi4py")
+    alone = {"ess_singleton_isolated": "1", "pml": "ob1", "btl": "self"}
+    variables = {f"OMPI_MCA_{name}": value for name, value in alone.items()}
+    job = [LAUNCHER, "/usr/bin/python3", "-c", "from mpi4py import MPI"]
+    assert "grdma replaced" in run(*job, MRCACHE_REPORT="stderr", **variables).stderr
+
+
+def test_the_module_stays_fresh_under_the_launcher():
+    tests = ROOT / "mrcache-python/tests/test_nixl.py"
+    pytest.importorskip("nixl_meta_utils")
+    run(LAUNCHER, sys.executable, "-m", "pytest", tests, "-k", "right and last")
