@@ -9,6 +9,7 @@ pip install mrcache nixl torch && python3 cuda_tensors.py
 import os
 import subprocess
 import sys
+import time
 
 import torch
 from nixl_arrays import Link, cache_for
@@ -22,6 +23,11 @@ def send_all(device: str) -> str:
     link = Link(inbox.data_ptr(), inbox.nbytes)
     with cache_for(link.sender) as cache:
         tensor = torch.empty(40 * MIB, dtype=torch.uint8, device=device)
+        deadline = time.monotonic() + 30
+        while why := cache.acquire(tensor).uncached:  # The monitors may take a moment to start.
+            if time.monotonic() > deadline:
+                raise SystemExit(f"error: the tensor is not cached: {why}")
+            time.sleep(0.01)
         for turn in range(TURNS):
             for repeat in range(3):
                 expected = tensor.random_(256).cpu()  # The copy waits for the stream.
@@ -45,7 +51,9 @@ def send_all(device: str) -> str:
                 del tensor
                 torch.cuda.empty_cache()  # The driver may now hand out the address again.
                 tensor = torch.empty(size, dtype=torch.uint8, device=device)
-        return f"every byte arrived, with {cache.counters().misses} registrations in {TURNS} turns"
+        counters = cache.counters()
+    kept = counters.misses - sum(counters.uncached.values())
+    return f"every byte arrived, with {kept} cached registrations in {TURNS} turns"
 
 
 def main() -> None:

@@ -1,17 +1,18 @@
 //! The cache as Python sees it.
 
 use crate::handle::{Handle, Registration};
-use crate::interpreter::{GilCell, in_destructor, is_exiting};
+use crate::interpreter::in_destructor;
 use crate::memory::{Memory, Owner};
 use crate::registrar::{Backend, Callables};
+use crate::shared::{Share, Shared};
 use crate::{call, settings, types};
 use mrcache::{Access, AcquireOptions, AddrRange, Capabilities, Error};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use pyo3::{PyTraverseError, PyVisit};
+use std::ptr;
 use std::sync::{Arc, OnceLock};
-use std::{mem, ptr};
 use verbs_reg::{Domain, Verbs};
 
 pub(crate) type Engine = mrcache::Cache<Backend>;
@@ -26,38 +27,16 @@ pub(crate) type Engine = mrcache::Cache<Backend>;
 /// are settings, such as `max_bytes="4G"`, and override the `MRCACHE_` variables.
 #[pyclass(frozen, weakref, module = "mrcache")]
 pub(crate) struct Cache {
-    engine: GilCell<Arc<Engine>>,
+    engine: Shared<Engine>,
     callables: Option<Arc<Callables>>,
     /// What keeps a verbs domain allocated.
     owner: Option<Py<PyAny>>,
 }
 
-/// One call's share of an engine. If the cache is closed meanwhile, the last of them ends it.
-struct Share<'py>(Python<'py>, Option<Arc<Engine>>);
-
-impl Share<'_> {
-    #[inline]
-    fn engine(&self) -> &Arc<Engine> {
-        self.1.as_ref().expect("it is taken only by `drop`")
-    }
-}
-
-impl Drop for Share<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(engine) = self.1.take().and_then(Arc::into_inner) {
-            in_destructor(|_| call::releasing(self.0, || self.0.detach(|| drop(engine))));
-        }
-    }
-}
-
 impl Cache {
     #[inline]
-    fn share<'py>(&self, py: Python<'py>) -> PyResult<Share<'py>> {
-        let engine = self.engine.with(py, Arc::clone);
-        let engine =
-            engine.ok_or_else(|| types::error(py, "Closed", "the cache is closed", None))?;
-        Ok(Share(py, Some(engine)))
+    pub(crate) fn share<'py>(&self, py: Python<'py>) -> PyResult<Share<'py, Engine>> {
+        self.engine.share(py, "cache")
     }
 
     fn run<T: Send>(
@@ -66,7 +45,7 @@ impl Cache {
         work: impl FnOnce(&Engine) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
         let share = self.share(py)?;
-        let engine = share.engine();
+        let engine = &*share;
         call::slowly(py, || work(engine), |value| value)
     }
 
@@ -74,9 +53,7 @@ impl Cache {
     #[inline]
     pub(crate) fn may_deregister_natively(&self, py: Python<'_>, it: &Registration) -> bool {
         self.callables.is_none()
-            && (it.uncached().is_some()
-                || it.is_retired()
-                || self.engine.with(py, |_| ()).is_none())
+            && (it.uncached().is_some() || it.is_retired() || self.engine.is_closed(py))
     }
 
     #[inline]
@@ -88,8 +65,7 @@ impl Cache {
     ) -> PyResult<Handle> {
         let (py, cache) = (slf.py(), slf.get());
         let share = cache.share(py)?;
-        let (engine, Memory { address, nbytes, .. }) = (share.engine(), &memory);
-        let (address, nbytes) = (*address, *nbytes);
+        let (engine, address, nbytes) = (&*share, memory.address, memory.nbytes);
         let options =
             if uncached { AcquireOptions::new().uncached() } else { AcquireOptions::new() };
         let options = memory.device.map_or(options, |kind| options.kind(kind));
@@ -137,7 +113,7 @@ impl Cache {
         let backend = Backend::Callables(callables.clone());
         let engine = call::slowly(py, || Engine::new(backend, config), Arc::new)?;
         callables.cache.get_or_init(|| Arc::downgrade(&engine));
-        Ok(Self { engine: GilCell::new(engine), callables: Some(callables), owner: None })
+        Ok(Self { engine: Shared::new(engine), callables: Some(callables), owner: None })
     }
 
     /// A cache that registers with libibverbs itself, without the GIL. Its keys are `Region`s.
@@ -159,7 +135,7 @@ impl Cache {
         let domain = domain.map_err(|cause| types::error(py, "RegistrarFailed", cause, None))?;
         let backend = Backend::Verbs(Verbs::new(domain));
         let engine = call::slowly(py, || Engine::new(backend, config), Arc::new)?;
-        Ok(Self { engine: GilCell::new(engine), callables: None, owner })
+        Ok(Self { engine: Shared::new(engine), callables: None, owner })
     }
 
     /// A handle on a registration that covers `buffer`, which it keeps alive.
@@ -192,7 +168,7 @@ impl Cache {
 
     /// Retires the entries that overlap these bytes, for a change that no monitor can see.
     fn invalidate(&self, py: Python<'_>, address: usize, nbytes: usize) -> PyResult<()> {
-        self.share(py)?.engine().invalidate(AddrRange::saturating(address, nbytes));
+        self.share(py)?.invalidate(AddrRange::saturating(address, nbytes));
         Ok(())
     }
 
@@ -214,12 +190,7 @@ impl Cache {
     /// Every setting as it stands, with each value in a form that a new cache takes.
     fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let share = self.share(py)?;
-        share
-            .engine()
-            .config()
-            .settings()
-            .map(|it| (it.key(), it.value().to_string()))
-            .into_py_dict(py)
+        share.config().settings().map(|it| (it.key(), it.value().to_string())).into_py_dict(py)
     }
 
     /// The names of the monitors that are in use now.
@@ -232,13 +203,8 @@ impl Cache {
     /// Leaving the cache's `with` block does this too, and so does its collection. A second call
     /// does nothing.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(engine) = self.engine.take(py) else { return Ok(()) };
-        if is_exiting() {
-            mem::forget(engine);
-            return Ok(());
-        }
-        let share = Share(py, Some(engine));
-        let engine = share.engine();
+        let Some(share) = self.engine.close(py) else { return Ok(()) };
+        let engine = &*share;
         call::slowly(py, || engine.flush(), drop)
     }
 

@@ -7,6 +7,7 @@
 //! - Whatever may wait for another thread lets go of the GIL first. Only hits and their releases keep it.
 //! - Once the interpreter is shutting down, nothing is deregistered or waited for.
 
+mod allocator;
 mod cache;
 mod call;
 mod daemon;
@@ -17,6 +18,7 @@ mod logging;
 mod memory;
 mod registrar;
 mod settings;
+mod shared;
 mod types;
 
 use pyo3::prelude::*;
@@ -32,6 +34,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<handle::Handle>()?;
     module.add_class::<registrar::Request>()?;
     module.add_class::<registrar::Region>()?;
+    module.add_class::<allocator::Allocator>()?;
+    module.add_class::<allocator::Buffer>()?;
+    interpreter::finalize_with::<allocator::Allocator>(py, "close")?;
+    interpreter::finalize_with::<allocator::Buffer>(py, "_finalize")?;
     interpreter::finalize_with::<cache::Cache>(py, "close")?;
     interpreter::finalize_with::<handle::Handle>(py, "release")
 }

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from nixl_arrays import Link, register_with
+from rig import wait_until_cached
 
 import mrcache
 
@@ -67,6 +68,7 @@ if sys.argv[3] == "first":
     mrcache.Cache(id, id).close()  # Our hooks are then in place before UCX is started.
 inbox, random = np.zeros(1024 * KIB, np.uint8), np.random.default_rng(1)
 link = Link(inbox.ctypes.data, inbox.nbytes)
+wait_until_cached()
 cache = mrcache.Cache(register, deregister) if sys.argv[2] == "mrcache" else Dictionary()
 wrong = {"nixl": 0, "pins": 0}
 arrays, most_live = [np.empty(256 * KIB, np.uint8) for _ in range(3)], 0

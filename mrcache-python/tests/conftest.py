@@ -1,9 +1,14 @@
 import os
 
 import pytest
-from rig import Ledger
+from rig import Ledger, wait_until_cached
 
 import mrcache
+
+
+@pytest.fixture(autouse=True)
+def _libraries_are_searched():
+    wait_until_cached()
 
 
 @pytest.fixture

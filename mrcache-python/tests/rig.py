@@ -6,7 +6,10 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+
+import mrcache
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent.parent
@@ -36,6 +39,16 @@ def pages(count=4):
 
 def address_of(buffer):
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def wait_until_cached():
+    """Host memory is served uncached while newly loaded libraries are searched for system calls."""
+    with mrcache.Cache(id, id) as cache:
+        for _ in range(6000):
+            if not (why := cache.acquire(pages()).uncached):
+                return
+            time.sleep(0.01)
+    raise AssertionError(why)
 
 
 def run(*command, status=0, timeout=120, **variables):

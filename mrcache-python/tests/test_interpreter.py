@@ -124,6 +124,7 @@ def test_a_handle_keeps_its_cache_and_the_callables():
 def test_a_forked_child_starts_empty_and_leaves_its_parents_registrations_alone():
     code = """
         import sys
+        wait_until_cached()
         ledger = Ledger()
         cache = mrcache.Cache(ledger.register, ledger.deregister)
         held, idle = cache.acquire(pages()), pages()
@@ -220,6 +221,7 @@ def test_the_interpreter_exits_while_a_release_is_in_a_destructor(slow):
 def test_no_callable_runs_after_the_exit_handlers():
     code = """
         import atexit
+        wait_until_cached()
         early = mrcache.Cache(lambda _: "early", print)
         late = mrcache.Cache(lambda _: "late", print)
         atexit.register(early.close)

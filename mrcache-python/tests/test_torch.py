@@ -73,4 +73,4 @@ def test_the_script_for_a_gpu_skips_without_one():
 def test_the_script_for_a_gpu_passes_on_the_host():
     # NIXL's wheel crashes as it loads, if conda-forge's PyTorch has loaded before it.
     code = "import nixl_cu12, cuda_tensors; print(cuda_tensors.send_all('cpu'))"
-    assert "with 12 registrations in 12 turns" in run(sys.executable, "-c", code).stdout
+    assert "with 12 cached registrations in 12 turns" in run(sys.executable, "-c", code).stdout

@@ -8,7 +8,7 @@ import threading
 import time
 from ctypes import POINTER, c_size_t, c_uint32, c_void_p
 
-from rig import PAGE, pages
+from rig import PAGE, pages, wait_until_cached
 
 import mrcache
 from mrcache import Access
@@ -41,6 +41,7 @@ verbs.ibv_get_device_list.restype = POINTER(c_void_p)
 verbs.ibv_open_device.restype = verbs.ibv_alloc_pd.restype = c_void_p
 context = verbs.ibv_open_device(c_void_p(verbs.ibv_get_device_list(None)[0]))
 pd = verbs.ibv_alloc_pd(c_void_p(context))
+wait_until_cached()
 cache, buffer = mrcache.Cache.verbs(pd), pages()
 assert (cache.settings()["background"], cache.settings()["rights"]) == ("on", "any")
 

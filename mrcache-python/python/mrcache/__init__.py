@@ -7,7 +7,18 @@
 Importing patches nothing and starts no thread: the monitors start with the first cache.
 """
 
-from ._native import Cache, Handle, Region, Request, __version__
+from ._native import Allocator, Buffer, Cache, Handle, Region, Request, __version__
 from ._types import Access, Counters, Error
 
-__all__ = ["Access", "Cache", "Counters", "Error", "Handle", "Region", "Request", "__version__"]
+__all__ = [
+    "Access",
+    "Allocator",
+    "Buffer",
+    "Cache",
+    "Counters",
+    "Error",
+    "Handle",
+    "Region",
+    "Request",
+    "__version__",
+]
