@@ -18,6 +18,7 @@ done
 # The wheel is linked with this glibc.
 conda_env glibc-2.28 sysroot_linux-64=2.28
 conda_env libgcc libgcc
+conda_env libgcc-static libgcc-devel_linux-64=13.4.0
 # For the stand-in driver, and for verbs.
 conda_env cuda cuda-cudart-dev_linux-64=13.2 cuda-driver-dev_linux-64=13.2
 # shellcheck source=.ci/setup/60-guest.sh

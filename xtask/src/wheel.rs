@@ -32,7 +32,11 @@ pub fn build() -> Result<PathBuf> {
     }
     fs::create_dir_all(&out)?;
     let flags = platforms::glibc_flags("2.28")?.join("' '");
-    fs::write(&compiler, format!("#!/bin/sh\nexec cc '{flags}' \"$@\"\n"))?;
+    // The launcher links the unwinder in, and the system's needs the system's glibc.
+    let unwinder = tools_dir().join("libgcc-static/lib/gcc/x86_64-conda-linux-gnu/13.4.0");
+    let unwinder = missing::file(unwinder, "python")?;
+    let script = format!("#!/bin/sh\nexec cc '{flags}' '-L{}' \"$@\"\n", unwinder.display());
+    fs::write(&compiler, script)?;
     fs::set_permissions(&compiler, PermissionsExt::from_mode(0o755))?;
 
     let mut pip = Command::new(tool("python")?);
