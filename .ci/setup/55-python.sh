@@ -7,11 +7,12 @@ pip_install() {
 
 # The oldest Python that the wheel serves.
 conda_env python python=3.11 pip
-pip_install python 'mypy==2.5.*' 'numpy==2.4.*' 'pytest==9.*' 'ruff==0.17.*'
+pip_install python 'numpy==2.4.*' 'pytest==9.*' 'ruff==0.17.*'
 # A later one, with PyTorch for the CPU.
 conda_env pytorch python=3.12 'pytorch=2.13=cpu_generic*' numpy pip pytest=9
 # NIXL would bring PyTorch for CUDA, which it can do without.
 for environment in python pytorch; do
+    pip_install $environment 'mypy==2.5.*'
     pip_install $environment --no-deps nixl==1.5.2 nixl-cu12==1.5.2
 done
 

@@ -78,7 +78,8 @@ fn test(wheel: &Path, folder: &Path) -> Result<()> {
         pytest.args(["-m", "pytest", "--quiet", "-k", left_out]).arg(&tests);
         shell::run(&mut pytest)?;
     }
-    shell::run(in_folder(&oldest).args(["-m", "mypy.stubtest", "mrcache"]))?;
+    // Python 3.11 shows no `__buffer__`.
+    shell::run(in_folder(&with_torch).args(["-m", "mypy.stubtest", "mrcache"]))?;
     print!("{}", guest::read(in_folder(&oldest).arg(tests.join("verbs_checks.py")))?);
     Ok(())
 }
