@@ -3,8 +3,7 @@
 //! HIP destroys its tables in static destructors, and a background thread would go on reading
 //! them. Exit handlers run last first, so one added once the driver runs comes before those.
 
-use mrcache_process::heap::NoMemory;
-use mrcache_process::{PerProcess, at_exit, nap};
+use mrcache_process::{PerProcess, at_exit_in_request, nap};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -17,7 +16,8 @@ struct Gate {
 static GATE: PerProcess<Gate> = PerProcess::new();
 
 /// Closes the gate at exit, before the destructors of every driver that runs by now.
-pub(crate) fn close_gate_at_exit() -> Result<(), NoMemory> {
+/// It returns `false` if there is no memory, or a fork is under way.
+pub(crate) fn close_gate_at_exit() -> bool {
     extern "C" fn close() {
         let Some(gate) = GATE.peek() else { return };
         gate.closed.store(true, SeqCst);
@@ -26,8 +26,7 @@ pub(crate) fn close_gate_at_exit() -> Result<(), NoMemory> {
             nap(Duration::from_millis(1));
         }
     }
-    GATE.get()?;
-    at_exit(close)
+    GATE.get().is_ok() && at_exit_in_request(close)
 }
 
 /// Makes one call to a driver, unless the process is exiting or has no gate to close.

@@ -5,9 +5,8 @@
 //! That needs no list, and so no lock and no memory. Replacing one mapping always changes the
 //! digest; replacing several leaves it the same once in 2^64 times.
 //!
-//! That check is for a registration which a peer-memory module revokes when any part of it is
-//! unmapped. A dma-buf keeps its other pages, so there a hit compares only the mappings that it
-//! wants with those that are watched. No watched mapping is forgotten without an event.
+//! A hit that wants only a part of a run compares the mappings there with those that are watched.
+//! That is enough, because no watched mapping is forgotten without an event.
 
 use crate::Driver;
 use monitor_core::{AddrRange, Allocation, Refusal};

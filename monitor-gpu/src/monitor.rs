@@ -11,6 +11,9 @@ use mrcache_process::{PerProcess, keep_library_loaded, with_stack_room};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const NO_MEMORY: Unwatchable = Unwatchable::new("there is no memory to track the GPU allocation");
+const NO_HANDLER: Unwatchable = Unwatchable::new(
+    "the GPU monitor cannot add its exit handler during a fork, or without memory",
+);
 const UNORDERED: Unwatchable =
     Unwatchable::new("the GPU driver cannot make its copies synchronous");
 
@@ -139,7 +142,7 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
         let watched = self.watched.get().map_err(|_| NO_MEMORY)?;
         if !self.has_exit_handler.load(Relaxed) {
             // Racing callers add it twice, which is harmless.
-            exit::close_gate_at_exit().map_err(|_| NO_MEMORY)?;
+            exit::close_gate_at_exit().then_some(()).ok_or(NO_HANDLER)?;
             self.has_exit_handler.store(true, Relaxed);
         }
         // A description that is out of date must not displace the address's present owner.
@@ -169,7 +172,8 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
 
     fn is_current_in(&self, allocation: &Allocation, range: AddrRange) -> bool {
         let known = self.binding.known_to_have_run().zip(self.watched.peek());
-        let Some((driver, watched)) = known.filter(|_| allocation.mappings > 1) else {
+        let is_part = allocation.mappings > 1 && !range.contains(allocation.range);
+        let Some((driver, watched)) = known.filter(|_| is_part) else {
             return self.is_current(allocation);
         };
         let mut next = range.start();

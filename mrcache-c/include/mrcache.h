@@ -267,10 +267,40 @@ struct ibv_mr;
 #define MRCACHE_REGISTRAR_PINS_PAGES 4
 
 /**
+ * In a registrar's `flags`: a peer that gets the key for a part of a device allocation may reach
+ * all of it. This makes `whole_allocations=on` the default.
+ */
+#define MRCACHE_REGISTRAR_WIDE_REMOTE_RIGHTS 8
+
+/**
+ * In a registrar's `flags`: its registrations follow managed memory as that migrates, by on-demand
+ * paging for example. Such memory is then cached, and no longer refused.
+ */
+#define MRCACHE_REGISTRAR_MANAGED_MEMORY 16
+
+/**
+ * In a registrar's `flags`: whenever `reg` is given a dma-buf, it registers that or fails. It never
+ * falls back on the address. Only then does one registration take in a whole run of mappings.
+ */
+#define MRCACHE_REGISTRAR_USES_DMABUF 32
+
+/**
  * Registers exactly the given bytes, for this request alone: for a key that goes to a peer who
  * must see no more. The last release deregisters at once.
  */
 #define MRCACHE_ACQUIRE_UNCACHED 1
+
+/**
+ * The memory is of the stated kind, on a device, and you pass each free of it to `mrcache_report`
+ * before the address can be reused. It is then cached with no monitor, and no driver is asked about
+ * it. A free that is not reported leaves a stale entry.
+ */
+#define MRCACHE_ACQUIRE_REPORTED 4
+
+/**
+ * Beside MRCACHE_ACQUIRE_REPORTED, the flags have the device's ordinal, shifted left by this.
+ */
+#define MRCACHE_ACQUIRE_DEVICE_SHIFT 16
 
 /**
  * Only in `mrcache_acquire_options_t`: its `dmabuf_fd` and `dmabuf_offset` are set.
@@ -473,7 +503,7 @@ typedef struct {
      */
     size_t struct_size;
     /**
-     * The first byte. A cached registration has whole pages, cut to the allocation on a device,
+     * The first byte. A cached registration has whole pages, or on a device the whole allocation,
      * unless `reg` has just refused those or the caller has brought a dma-buf.
      */
     void *addr;
@@ -890,7 +920,8 @@ int mrcache_classify(const void *addr, uint32_t *kind, int32_t *device);
  * `options` is null or "key=value,key=value", in at most 4096 bytes. It overrides the
  * environment's MRCACHE_KEY variables, but "key?=value" is a default that yields to them.
  * The keys are `monitors`, `max_entries`, `max_bytes`,
- * `rights`, `fork`, `background`, `huge_pages`, `trust_files` and `strict`.
+ * `rights`, `fork`, `background`, `huge_pages`, `whole_allocations`,
+ * `trust_files` and `strict`.
  *
  * Ownership: the struct is copied. Its `context` must last until `destroy`, which is not called
  * if this fails. Pass the cache to `mrcache_close`, or just exit.

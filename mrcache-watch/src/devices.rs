@@ -13,6 +13,7 @@ const UNCLASSIFIED: Uncached =
     UncachedReason::Unwatchable.because("a GPU driver could not say what the address is");
 const LEFT_OUT: Uncached =
     UncachedReason::NoMonitor.because("the `monitors` option leaves out this device's monitor");
+const OFF: Uncached = UncachedReason::NoMonitor.because("the `monitors` option is `none`");
 const SPANNING: Uncached =
     UncachedReason::Unwatchable.because("the request reaches beyond its device allocation");
 
@@ -33,6 +34,47 @@ impl Place {
     #[inline]
     pub fn clip(&self, range: AddrRange) -> AddrRange {
         self.origin.allocation().and_then(|it| it.range.intersection(range)).unwrap_or(range)
+    }
+
+    /// Memory that the caller says is on a device, and whose frees it reports. No driver is asked.
+    pub fn reported(kind: MemoryKind, device: u32, may_keep: bool) -> Result<Self, Error> {
+        if kind.is_host() {
+            let text = "host memory is on no device; to report its frees, use `monitors=manual`";
+            return Err(Error::new(ErrorKind::Device, text));
+        }
+        let watched = if may_keep { Ok(Check::Nothing) } else { Err(OFF) };
+        Ok(Self { origin: Origin::reported(kind, device), watched: Some(watched) })
+    }
+
+    /// All the bytes of the allocation, or of the mappings, that a monitor watches here.
+    pub fn watched_allocation(&self) -> Option<AddrRange> {
+        let allocation =
+            self.origin.allocation().filter(|_| self.watched == Some(Ok(Check::Device)));
+        allocation.map(|allocation| allocation.range)
+    }
+
+    /// These mappings with their neighbours in the same reservation, watched and ready for RDMA.
+    /// Each side ends before the first that is not wanted. `wants` is given that mapping, and the
+    /// length that the run would have with it. `None` if there are no such neighbours.
+    pub fn with_neighbours(&self, wants: impl Fn(AddrRange, usize) -> bool) -> Option<Self> {
+        let (monitor, own) = self.origin.device().filter(|(_, own)| own.is_mapped)?;
+        let (reservation, mut range) = (monitor.reservation(own), self.watched_allocation()?);
+        let sides: [fn(AddrRange) -> usize; 2] = [AddrRange::end, |it| it.start().wrapping_sub(1)];
+        for beyond in sides {
+            while reservation.contains(AddrRange::saturating(beyond(range), 1))
+                && let Ok(Some(next)) = monitor.classify(beyond(range))
+                && (next.is_mapped, next.kind, next.device) == (true, own.kind, own.device)
+                && !range.contains(next.range)
+                && wants(next.range, range.hull(next.range).len())
+            {
+                range = range.hull(next.range);
+            }
+        }
+        let run = (range != own.range).then(|| monitor.classify_range(range).ok()?)??;
+        let is_ready = run.range == range
+            && monitor.order_copies(range).is_ok()
+            && monitor.watch_allocation(&run).is_ok();
+        is_ready.then(|| Self { origin: Origin::of(monitor, run), ..*self })
     }
 
     /// Whether a registration may be kept, unless that is for the monitors of host memory to say.
@@ -90,7 +132,6 @@ impl Devices {
     #[inline(never)]
     fn ask_drivers(&self, asked: AddrRange, stated: Option<MemoryKind>) -> Result<Place, Error> {
         let origin = match stated {
-            Some(MemoryKind::Managed) => return Err(managed(asked)),
             Some(kind) => {
                 Origin::confirm(self.monitors(), kind, asked).map_err(|error| error.on(asked))?
             }
@@ -102,9 +143,6 @@ impl Devices {
                 }
             },
         };
-        if origin.location().kind == MemoryKind::Managed {
-            return Err(managed(asked));
-        }
         if let Some((monitor, _)) = origin.device() {
             monitor.order_copies(asked).map_err(|why| device_error(why).on(asked))?;
         }
@@ -128,17 +166,11 @@ impl Devices {
     }
 }
 
-/// Asks the driver whether a registered allocation is still there.
+/// Asks the driver whether the memory under `asked` is still that of a registered allocation.
 #[inline(never)]
-pub(super) fn confirm(origin: &Origin) -> Verdict {
+pub(super) fn confirm(origin: &Origin, asked: AddrRange) -> Verdict {
     match origin.device() {
-        Some((monitor, allocation)) if !monitor.is_current(allocation) => Verdict::Stale,
+        Some((monitor, allocation)) if !monitor.is_current_in(allocation, asked) => Verdict::Stale,
         _ => Verdict::Fresh,
     }
-}
-
-fn managed(range: AddrRange) -> Error {
-    let message =
-        "managed memory migrates, so it cannot be registered; use device or pinned host memory";
-    Error::new(ErrorKind::ManagedMemory, message).on(range)
 }

@@ -12,8 +12,6 @@ pub enum ErrorKind {
     BadOption,
     /// A monitor that was asked for cannot start.
     MonitorUnavailable,
-    /// The memory migrates between host and device.
-    ManagedMemory,
     /// The memory is not of the stated kind, or its driver cannot answer.
     Device,
     /// The system has denied memory or a thread.

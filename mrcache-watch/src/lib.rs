@@ -118,7 +118,7 @@ impl Monitors {
         }
         match check {
             Check::Nothing => Verdict::Fresh,
-            Check::Device => devices::confirm(origin),
+            Check::Device => devices::confirm(origin, asked),
             Check::Backup | Check::Sole => self.confirm_with_hosts(check, asked),
             Check::File => match self.confirm_with_hosts(
                 if self.hosts.may_miss_mappings() { Check::Sole } else { Check::Backup },

@@ -2,7 +2,9 @@
 
 use super::catalog::device_monitors;
 use crate::{Error, ErrorKind};
-use monitor_core::{AddrRange, Allocation, DeviceMonitor, MemoryKind, Refusal};
+use monitor_core::{
+    AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Refusal, Unwatchable,
+};
 use mrcache_process::heap;
 use std::fmt;
 
@@ -32,6 +34,15 @@ pub(super) fn device_error(refusal: Refusal) -> Error {
 pub struct Origin(Option<(&'static dyn DeviceMonitor, Allocation)>);
 
 impl Origin {
+    pub(super) fn of(monitor: &'static dyn DeviceMonitor, allocation: Allocation) -> Self {
+        Self(Some((monitor, allocation)))
+    }
+
+    /// Device memory of which only the caller knows. It has no bounds, as host memory has none.
+    pub(super) fn reported(kind: MemoryKind, device: u32) -> Self {
+        Self::of(&Caller, Allocation::new(kind, device, AddrRange::ALL, 0))
+    }
+
     /// Asks each driver that is in use. One that fails matters only if no other knows `range`.
     #[inline]
     pub(super) fn ask(
@@ -56,6 +67,11 @@ impl Origin {
         range: AddrRange,
     ) -> Result<Self, Error> {
         let fail = |message: fmt::Arguments<'_>| Error::new(ErrorKind::Device, heap::text(message));
+        if kind == MemoryKind::Managed {
+            let found = Self::ask(devices, range).map_err(device_error)?;
+            let unknown = || fail(format_args!("no driver knows this as managed memory"));
+            return Some(found).filter(|found| found.location().kind == kind).ok_or_else(unknown);
+        }
         let mut failure = None;
         // Two third parties may have chosen the same number.
         for monitor in devices.filter(|monitor| monitor.kind() == kind) {
@@ -76,6 +92,22 @@ impl Origin {
             };
             fail(format_args!("this build has no monitor for {kind} memory; {advice}"))
         }))
+    }
+
+    /// For a run of several mappings, the shortest range that touches them all.
+    pub fn span_of_mappings(&self) -> Option<AddrRange> {
+        let (monitor, run) = self.device().filter(|(_, run)| run.mappings > 1)?;
+        let mapping = |addr| monitor.classify(addr).ok().flatten().map_or(run.range, |it| it.range);
+        let (first, last) = (mapping(run.range.start()), mapping(run.range.end() - 1));
+        let span = (last.start() + 1).checked_sub(first.end() - 1);
+        Some(span.map_or(run.range, |len| AddrRange::saturating(first.end() - 1, len)))
+    }
+
+    /// Whether no mapping of a run has been replaced since it was described. It is asked once the
+    /// run is registered and events can reach its entry, for hits ask only about their own part.
+    pub fn is_intact(&self) -> bool {
+        let run = self.device().filter(|(_, run)| run.mappings > 1);
+        run.is_none_or(|(monitor, run)| monitor.watch_allocation(run).is_ok())
     }
 
     /// The monitor and the allocation, unless this is host memory.
@@ -100,5 +132,34 @@ impl Origin {
             Some((_, allocation)) => known_to_a_driver(self, allocation.kind),
             None => Location { kind: MemoryKind::Host, device: None },
         }
+    }
+}
+
+/// Stands in for the monitor of memory whose frees the caller reports.
+struct Caller;
+
+impl DeviceMonitor for Caller {
+    fn kind(&self) -> MemoryKind {
+        MemoryKind::Other(0)
+    }
+
+    fn is_in_use(&self) -> bool {
+        false
+    }
+
+    fn classify(&self, _: usize) -> Result<Option<Allocation>, Refusal> {
+        Ok(None)
+    }
+
+    fn watch_allocation(&self, _: &Allocation) -> Result<(), Unwatchable> {
+        Ok(())
+    }
+
+    fn is_current(&self, _: &Allocation) -> bool {
+        true
+    }
+
+    fn export(&self, _: &Allocation, _: AddrRange) -> Result<DmaBuf, Refusal> {
+        Err(Refusal::new("no driver is asked about this memory, so the request must bring one"))
     }
 }

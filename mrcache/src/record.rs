@@ -28,9 +28,11 @@ pub(crate) struct Record<E: 'static, S: 'static> {
     pub(crate) seats: &'static S,
 
     // The miss writes these before its entry goes live or is handed out. One who has neither a
-    // hold nor the lock may read only the first two.
+    // hold nor the lock may read only the first three.
     served: AtomicU32,
     identity: [AtomicU64; 4],
+    /// It serves only requests that start at or before the first, and end at or after the second.
+    span: [AtomicUsize; 2],
     /// What the registrar was asked for.
     pub(crate) request: Cell<Request>,
     /// What a hit must ask the monitors.
@@ -61,6 +63,7 @@ impl<E, S> Record<E, S> {
             seats,
             served,
             identity,
+            span: Default::default(),
             request,
             check,
             uncached,
@@ -79,8 +82,26 @@ impl<E, S> Record<E, S> {
         self.served.store(served.bits(), Relaxed);
         self.identity.iter().zip(request.identity()).for_each(|(word, it)| word.store(it, Relaxed));
         self.request.set(request);
+        self.span.iter().zip([usize::MAX, 0]).for_each(|(word, it)| word.store(it, Relaxed));
         self.check.set(check);
         self.uncached.set(None);
+    }
+
+    /// Has it serve only the requests that contain `span`.
+    pub(crate) fn serve_only_around(&self, span: AddrRange) {
+        self.span[0].store(span.start(), Relaxed);
+        self.span[1].store(span.end(), Relaxed);
+    }
+
+    /// Whether it serves a request for this part of its bytes.
+    #[inline]
+    pub(crate) fn serves_part(&self, part: AddrRange) -> bool {
+        part.start() <= self.span[0].load(Relaxed) && part.end() >= self.span[1].load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn serves_all_parts(&self) -> bool {
+        self.span[1].load(Relaxed) == 0
     }
 
     /// Whether the registration suits a request for bytes that it contains.

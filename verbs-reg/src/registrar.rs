@@ -30,6 +30,7 @@ pub struct Verbs {
     notice: Option<Box<Notice>>,
     /// Whether the last request for GPU memory was charged to the lock limit, in any domain.
     locks_device_memory: AtomicBool,
+    uses_only_dmabufs: AtomicBool,
 }
 
 impl Verbs {
@@ -41,6 +42,7 @@ impl Verbs {
             extra_flags: 0,
             notice: None,
             locks_device_memory: false.into(),
+            uses_only_dmabufs: true.into(),
         }
     }
 
@@ -180,6 +182,9 @@ impl Registrar for Verbs {
             if export.is_some() && (is_locked || result.is_ok()) {
                 self.locks_device_memory.store(is_locked, Relaxed);
             }
+            if export.is_some() && matches!(result, Ok((_, Route::Address))) {
+                self.uses_only_dmabufs.store(false, Relaxed);
+            }
             result.map(|(region, _)| region)
         };
         let (key, error) = match register(0).map(|first| Key::new(first, room)) {
@@ -231,6 +236,10 @@ impl Registrar for Verbs {
 
     fn locks_device_memory(&self) -> bool {
         self.locks_device_memory.load(Relaxed)
+    }
+
+    fn uses_only_dmabufs(&self) -> bool {
+        self.uses_only_dmabufs.load(Relaxed)
     }
 
     fn retired(&self, key: &Key, request: &Request) {

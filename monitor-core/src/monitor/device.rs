@@ -60,8 +60,7 @@ pub struct Allocation {
     /// Whether it is made of mappings (`cuMemMap`, `hipMemMap`), each of which can be replaced by
     /// itself. The `id` then stands for all of them.
     pub is_mapped: bool,
-    /// How many mappings it is made of, and so how many questions it takes to check all of it.
-    /// An ordinary allocation counts as one.
+    /// How many mappings it is made of. An ordinary allocation counts as one.
     pub mappings: u32,
 }
 
@@ -98,7 +97,7 @@ impl DmaBuf {
 /// | as it opens | [`prepare`](Self::prepare), and [`start`](crate::Monitor::start) only if the `monitors` option names the monitor |
 /// | on every miss | [`is_in_use`](Self::is_in_use), and if so [`classify_range`](Self::classify_range) |
 /// | on a miss in the device's memory | [`order_copies`](Self::order_copies) and [`watch_allocation`](Self::watch_allocation), and the registrar may call [`export`](Self::export) |
-/// | on every hit there | [`is_current`](Self::is_current) or [`is_current_in`](Self::is_current_in) |
+/// | on every hit there | [`is_current_in`](Self::is_current_in), which by default is [`is_current`](Self::is_current) |
 /// | regularly, while it keeps device memory | [`sweep`](Self::sweep) |
 ///
 /// Five methods are required. A monitor that hears of each free passes it to
@@ -190,9 +189,8 @@ pub trait DeviceMonitor: Sync {
     /// for, and the monitor should publish an event for the sake of other entries and subscribers.
     fn is_current(&self, allocation: &Allocation) -> bool;
 
-    /// As [`is_current`](Self::is_current) for the mappings of a watched allocation that `range`
-    /// touches. It is asked instead where a registration outlasts the loss of other parts. It may
-    /// also say `true` of a mapping whose predecessor's end has been published.
+    /// As [`is_current`](Self::is_current), for those mappings of a watched allocation that `range`
+    /// touches. It may also say `true` of a new mapping, once the old one's end has been published.
     fn is_current_in(&self, allocation: &Allocation, _range: AddrRange) -> bool {
         self.is_current(allocation)
     }

@@ -6,7 +6,7 @@ use super::lifecycle::mrcache_t;
 use crate::boundary::args::{Growable, null, output, write_struct, write_text};
 use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::boundary::error::{Failure, guard, guard_void};
-use crate::location::kind_and_device;
+use crate::location::{kind_and_device, stated_kind};
 use crate::registrar::any::{AnyKey, AnyRegistrar};
 use mrcache::AcquireOptions;
 use std::ffi::{c_char, c_int, c_void};
@@ -23,15 +23,28 @@ pub(crate) type Handle = mrcache::Handle<AnyRegistrar>;
 /// must see no more. The last release deregisters at once.
 pub const MRCACHE_ACQUIRE_UNCACHED: u32 = 1;
 
-pub(crate) fn acquire_options(flags: u32) -> Result<AcquireOptions, Failure> {
-    match flags {
-        0 => Ok(AcquireOptions::new()),
-        MRCACHE_ACQUIRE_UNCACHED => Ok(AcquireOptions::new().uncached()),
-        _ => {
-            let text = format_args!("the flags {flags:#x} have a bit that is no MRCACHE_ACQUIRE_");
-            Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text))
+/// The memory is of the stated kind, on a device, and you pass each free of it to `mrcache_report`
+/// before the address can be reused. It is then cached with no monitor, and no driver is asked about
+/// it. A free that is not reported leaves a stale entry.
+pub const MRCACHE_ACQUIRE_REPORTED: u32 = 4;
+/// Beside MRCACHE_ACQUIRE_REPORTED, the flags have the device's ordinal, shifted left by this.
+pub const MRCACHE_ACQUIRE_DEVICE_SHIFT: u32 = 16;
+
+pub(crate) fn acquire_options(flags: u32, kind: u32) -> Result<AcquireOptions, Failure> {
+    let bad = |text: std::fmt::Arguments<'_>| Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
+    let (options, device) = (AcquireOptions::new(), flags >> MRCACHE_ACQUIRE_DEVICE_SHIFT);
+    let reported = MRCACHE_ACQUIRE_REPORTED | device << MRCACHE_ACQUIRE_DEVICE_SHIFT;
+    let options = match (flags & !MRCACHE_ACQUIRE_UNCACHED, stated_kind(kind)?) {
+        (0, kind) => kind.map_or(options, |kind| options.kind(kind)),
+        (rest, _) if rest != reported => {
+            return bad(format_args!(
+                "the flags {flags:#x} have a bit that is no MRCACHE_ACQUIRE_"
+            ));
         }
-    }
+        (_, Some(kind)) if !kind.is_host() => options.reported_device(kind, device),
+        _ => return bad(format_args!("MRCACHE_ACQUIRE_REPORTED needs the kind of a device")),
+    };
+    Ok(if flags & MRCACHE_ACQUIRE_UNCACHED == 0 { options } else { options.uncached() })
 }
 
 /// What a handle holds.

@@ -8,7 +8,7 @@ use super::lifecycle::mrcache_t;
 use super::requests::{mrcache_acquire_options_t, read};
 use crate::boundary::args::{self, borrow, output};
 use crate::boundary::error::{Failure, guard};
-use crate::location::{MRCACHE_MEMORY_PINNED_HOST, stated_kind};
+use crate::location::MRCACHE_MEMORY_PINNED_HOST;
 use mrcache::{Access, AcquireOptions, Attempt};
 use std::ffi::{c_int, c_void};
 use std::hint::cold_path;
@@ -110,8 +110,7 @@ pub(super) unsafe extern "C" fn acquire_with_slowly(
     // SAFETY: as for `slowly`.
     unsafe {
         slowly(cache, access, handle, |cache, access, attempt| {
-            let options = acquire_options(flags)?;
-            let options = stated_kind(kind)?.map_or(options, |kind| options.kind(kind));
+            let options = acquire_options(flags, kind)?;
             Ok(lend(cache.go_on(addr as usize, len, access, &options, attempt)?))
         })
     }

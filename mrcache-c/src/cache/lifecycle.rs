@@ -75,7 +75,8 @@ pub(crate) unsafe fn share(cache: *const mrcache_t) -> Result<Arc<mrcache_t>, Fa
 /// `options` is null or "key=value,key=value", in at most 4096 bytes. It overrides the
 /// environment's MRCACHE_KEY variables, but "key?=value" is a default that yields to them.
 /// The keys are `monitors`, `max_entries`, `max_bytes`,
-/// `rights`, `fork`, `background`, `huge_pages`, `trust_files` and `strict`.
+/// `rights`, `fork`, `background`, `huge_pages`, `whole_allocations`,
+/// `trust_files` and `strict`.
 ///
 /// Ownership: the struct is copied. Its `context` must last until `destroy`, which is not called
 /// if this fails. Pass the cache to `mrcache_close`, or just exit.

@@ -7,7 +7,6 @@ use super::lifecycle::mrcache_t;
 use crate::boundary::args::{Growable, borrow, output, read_struct};
 use crate::boundary::codes::MRCACHE_OK;
 use crate::boundary::error::{Failure, guard, guard_void};
-use crate::location::stated_kind;
 use mrcache::AcquireOptions;
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, offset_of};
@@ -58,8 +57,7 @@ pub(super) unsafe fn read(
     }
     // SAFETY: the caller's promise.
     let given = unsafe { read_struct(options, "options") }?;
-    let options = acquire_options(given.flags & !MRCACHE_ACQUIRE_DMABUF)?;
-    let options = stated_kind(given.kind)?.map_or(options, |kind| options.kind(kind));
+    let options = acquire_options(given.flags & !MRCACHE_ACQUIRE_DMABUF, given.kind)?;
     let options = options.tag(given.tag).argument(given.argument as usize);
     Ok(match given.flags & MRCACHE_ACQUIRE_DMABUF {
         0 => options,

@@ -127,6 +127,10 @@ impl Registrar for AnyRegistrar {
     fn locks_device_memory(&self) -> bool {
         self.0.locks_device_memory()
     }
+
+    fn uses_only_dmabufs(&self) -> bool {
+        self.0.uses_only_dmabufs()
+    }
 }
 
 struct Wrapped<R: Registrar> {
@@ -161,5 +165,9 @@ impl<R: Registrar> Registrar for Wrapped<R> {
 
     fn locks_device_memory(&self) -> bool {
         self.registrar.locks_device_memory()
+    }
+
+    fn uses_only_dmabufs(&self) -> bool {
+        self.registrar.uses_only_dmabufs()
     }
 }

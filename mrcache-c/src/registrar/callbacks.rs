@@ -5,7 +5,7 @@ use crate::boundary::args::{Growable, null, read_struct};
 use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::Failure;
 use crate::boundary::sanitizer::call_program;
-use crate::location::kind_and_device;
+use crate::location::{MRCACHE_MEMORY_MANAGED, kind_and_device};
 use mrcache::{Capabilities, Registrar, RegistrarError, Request};
 use mrcache_process::heap;
 use std::ffi::{c_int, c_void};
@@ -37,13 +37,32 @@ pub const MRCACHE_REGISTRAR_UNPIN_AT_FORK: u32 = 2;
 /// In a registrar's `flags`: `reg` makes each page of host memory resident, as it does without
 /// on-demand paging. Untouched memory is then backed with huge pages from the first miss on.
 pub const MRCACHE_REGISTRAR_PINS_PAGES: u32 = 4;
+/// In a registrar's `flags`: a peer that gets the key for a part of a device allocation may reach
+/// all of it. This makes `whole_allocations=on` the default.
+pub const MRCACHE_REGISTRAR_WIDE_REMOTE_RIGHTS: u32 = 8;
+/// In a registrar's `flags`: its registrations follow managed memory as that migrates, by on-demand
+/// paging for example. Such memory is then cached, and no longer refused.
+pub const MRCACHE_REGISTRAR_MANAGED_MEMORY: u32 = 16;
+/// In a registrar's `flags`: whenever `reg` is given a dma-buf, it registers that or fails. It never
+/// falls back on the address. Only then does one registration take in a whole run of mappings.
+pub const MRCACHE_REGISTRAR_USES_DMABUF: u32 = 32;
+
+/// Each flag that is a capability, and how it is declared.
+type Declare = fn(Capabilities) -> Capabilities;
+const CAPABILITIES: [(u32, Declare); 5] = [
+    (MRCACHE_REGISTRAR_NESTED_RIGHTS, Capabilities::nested_rights),
+    (MRCACHE_REGISTRAR_UNPIN_AT_FORK, Capabilities::unpin_at_fork),
+    (MRCACHE_REGISTRAR_PINS_PAGES, Capabilities::pins_pages),
+    (MRCACHE_REGISTRAR_WIDE_REMOTE_RIGHTS, Capabilities::wide_remote_rights),
+    (MRCACHE_REGISTRAR_MANAGED_MEMORY, Capabilities::managed_memory),
+];
 
 /// What a registrar is asked to register. It lasts until the callback returns.
 #[repr(C)]
 pub struct mrcache_request_t {
     /// The library's size of this struct, which may grow.
     pub struct_size: usize,
-    /// The first byte. A cached registration has whole pages, cut to the allocation on a device,
+    /// The first byte. A cached registration has whole pages, or on a device the whole allocation,
     /// unless `reg` has just refused those or the caller has brought a dma-buf.
     pub addr: *mut c_void,
     /// The number of bytes.
@@ -153,6 +172,8 @@ pub(crate) struct Callbacks {
     owns_context: AtomicBool,
     /// Whether the last device memory had no dma-buf, and so could only be pinned by its address.
     lacks_dmabuf: AtomicBool,
+    /// Whether it uses the dma-bufs that it gets, and has got one each time.
+    uses_only_dmabufs: AtomicBool,
 }
 
 // SAFETY: the header requires callbacks that work on any thread, several at once.
@@ -168,19 +189,21 @@ impl Callbacks {
         let table = unsafe { read_struct(table, "registrar") }?;
         table.reg.ok_or_else(|| null("registrar->reg"))?;
         table.dereg.ok_or_else(|| null("registrar->dereg"))?;
-        if table.flags
-            & !(MRCACHE_REGISTRAR_NESTED_RIGHTS
-                | MRCACHE_REGISTRAR_UNPIN_AT_FORK
-                | MRCACHE_REGISTRAR_PINS_PAGES)
-            != 0
-        {
+        let known = CAPABILITIES.iter().fold(MRCACHE_REGISTRAR_USES_DMABUF, |all, it| all | it.0);
+        if table.flags & !known != 0 {
             let text = format_args!(
                 "the flags {:#x} have a bit that is no MRCACHE_REGISTRAR_",
                 table.flags
             );
             return Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
         }
-        Ok(Self { table, owns_context: false.into(), lacks_dmabuf: false.into() })
+        let uses_only_dmabufs = (table.flags & MRCACHE_REGISTRAR_USES_DMABUF != 0).into();
+        Ok(Self {
+            table,
+            owns_context: false.into(),
+            lacks_dmabuf: false.into(),
+            uses_only_dmabufs,
+        })
     }
 
     pub(crate) fn adopt_context(&self) {
@@ -201,9 +224,11 @@ impl Registrar for Callbacks {
     fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
         let reg = self.table.reg.expect("`new` has checked");
         let mut asked = mrcache_request_t::from(request);
-        let dmabuf = (asked.device >= 0 || request.has_dmabuf()).then(|| request.export_dmabuf());
+        let is_on_device = asked.device >= 0 && asked.kind != MRCACHE_MEMORY_MANAGED;
+        let dmabuf = (is_on_device || request.has_dmabuf()).then(|| request.export_dmabuf());
         if let Some(exported) = &dmabuf {
             self.lacks_dmabuf.store(exported.is_err(), Relaxed);
+            self.uses_only_dmabufs.fetch_and(exported.is_ok(), Relaxed);
         }
         match &dmabuf {
             Some(Ok(dmabuf)) => {
@@ -229,17 +254,17 @@ impl Registrar for Callbacks {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let has = |flag: u32| self.table.flags & flag != 0;
         let declared = Capabilities::new()
             .alignment(self.table.alignment)
             .largest_registration(self.table.largest_registration)
             .most_registrations(self.table.most_registrations)
             .lock_charges(self.table.lock_charges as usize);
-        let declared =
-            if has(MRCACHE_REGISTRAR_NESTED_RIGHTS) { declared.nested_rights() } else { declared };
-        let declared =
-            if has(MRCACHE_REGISTRAR_PINS_PAGES) { declared.pins_pages() } else { declared };
-        if has(MRCACHE_REGISTRAR_UNPIN_AT_FORK) { declared.unpin_at_fork() } else { declared }
+        let flagged = CAPABILITIES.iter().filter(|(flag, _)| self.table.flags & flag != 0);
+        flagged.fold(declared, |declared, (_, declare)| declare(declared))
+    }
+
+    fn uses_only_dmabufs(&self) -> bool {
+        self.uses_only_dmabufs.load(Relaxed)
     }
 
     fn locks_device_memory(&self) -> bool {

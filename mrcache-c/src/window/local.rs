@@ -5,6 +5,7 @@ use crate::boundary::args::{self, borrow, output};
 use crate::boundary::codes::MRCACHE_ERR_BAD_ARGUMENT;
 use crate::boundary::error::{Failure, guard};
 use crate::cache::handle::{acquire_options, lend, mrcache_handle_t};
+use crate::location::MRCACHE_MEMORY_UNKNOWN;
 use crate::registrar::any::AnyRegistrar;
 use crate::registrar::any::deregistering;
 use mrcache_window::{DynamicWindow, FixedWindow};
@@ -81,7 +82,7 @@ pub unsafe extern "C" fn mrcache_window_attach(
     guard(|| {
         // SAFETY: the header's rules.
         let window = unsafe { borrow(window, "window") }?.dynamic()?;
-        let options = acquire_options(flags)?;
+        let options = acquire_options(flags, MRCACHE_MEMORY_UNKNOWN)?;
         Ok(window.attach_with(addr as usize, len, args::access(access)?, options)?)
     })
 }

@@ -142,8 +142,13 @@ impl Registrar for Transport {
         Ok(())
     }
 
-    /// Transports expect what `grdma` does: rights nest, and the device says when it is full.
+    /// Transports expect what `grdma` does: rights nest, the device says when it is full, a device
+    /// allocation is registered whole, and managed memory is theirs to judge.
     fn capabilities(&self) -> Capabilities {
-        Capabilities::new().nested_rights().most_registrations(usize::MAX)
+        Capabilities::new()
+            .nested_rights()
+            .wide_remote_rights()
+            .managed_memory()
+            .most_registrations(usize::MAX)
     }
 }

@@ -3,6 +3,9 @@
 mod environment;
 mod quantity;
 mod spelling;
+mod whole_allocations;
+
+pub(crate) use whole_allocations::WholeAllocations;
 
 use crate::registrar::Capabilities;
 use crate::terms::{Error, ErrorKind};
@@ -24,9 +27,10 @@ enum Key {
     Rights,
     Fork,
     HugePages,
+    WholeAllocations,
 }
 
-const KEYS: [(Key, &str); 9] = [
+const KEYS: [(Key, &str); 10] = [
     (Key::Monitors, "monitors"),
     (Key::MaxEntries, "max_entries"),
     (Key::MaxBytes, "max_bytes"),
@@ -36,6 +40,7 @@ const KEYS: [(Key, &str); 9] = [
     (Key::Rights, "rights"),
     (Key::Fork, "fork"),
     (Key::HugePages, "huge_pages"),
+    (Key::WholeAllocations, "whole_allocations"),
 ];
 
 /// The default of `max_entries` where the registrar declares nothing.
@@ -91,6 +96,10 @@ impl Setting<'_> {
             Key::MaxEntries if is_open(config.max_entries.is_none()) => f.write_str(AUTO),
             Key::Rights if is_open(config.rights_nest.is_none()) => f.write_str(AUTO),
             Key::Fork if is_open(config.unpins_at_fork.is_none()) => f.write_str(AUTO),
+            Key::WholeAllocations if is_open(config.whole_allocations.is_none()) => {
+                f.write_str(AUTO)
+            }
+            Key::WholeAllocations => f.write_str(config.whole_allocations().name()),
             Key::MaxEntries => quantity::show_count(f, config.max_entries()),
             Key::Rights => f.write_str(RIGHTS[usize::from(config.rights_nest())]),
             Key::Fork => f.write_str(FORK[usize::from(config.unpins_at_fork())]),
@@ -125,9 +134,10 @@ impl Setting<'_> {
 /// | `rights` | `exact`; `any`, under which an entry also serves requests for fewer rights; or `auto` | `auto` |
 /// | `fork` | `keep`; `unpin`, which deregisters idle entries before each fork; or `auto` | `auto` |
 /// | `huge_pages` | `on`, which backs untouched memory with huge pages before it is pinned; `shared`, which extends that to all shared memory; or `off` | `on` |
+/// | `whole_allocations` | `on`, which registers a device allocation for any slice of it; `local`, which does so except for remote rights; `off`; or `auto` | `auto` |
 ///
-/// `rights`, `fork` and `max_entries` follow the registrar's [`Capabilities`] under `auto`. If it
-/// declares none, that gives `rights=exact`, `fork=keep` and `max_entries=16384`.
+/// The options that are `auto` by default, except `monitors`, follow the registrar's [`Capabilities`].
+/// If it declares none, that gives `rights=exact`, `fork=keep`, `whole_allocations=local` and `max_entries=16384`.
 ///
 /// ```
 /// let config = mrcache::Config::from_env()?.with_options("max_bytes = 4 GB, strict = on")?;
@@ -145,6 +155,7 @@ pub struct Config {
     rights_nest: Option<bool>,
     unpins_at_fork: Option<bool>,
     huge_pages: Scope,
+    whole_allocations: Option<WholeAllocations>,
     /// What the registrar has declared, once there is one.
     declared: Option<Capabilities>,
     sources: [Source; KEYS.len()],
@@ -163,6 +174,7 @@ impl Default for Config {
             rights_nest: None,
             unpins_at_fork: None,
             huge_pages: Scope::Allowed,
+            whole_allocations: None,
             declared: None,
             sources: [Source::Default; KEYS.len()],
         }
@@ -304,6 +316,13 @@ impl Config {
         self.unpins_at_fork.unwrap_or(self.declared().unpins_at_fork())
     }
 
+    pub(crate) fn whole_allocations(&self) -> WholeAllocations {
+        self.whole_allocations.unwrap_or(match self.declared().has_wide_remote_rights() {
+            true => WholeAllocations::On,
+            false => WholeAllocations::Local,
+        })
+    }
+
     pub(crate) fn declared(&self) -> Capabilities {
         self.declared.unwrap_or_default()
     }
@@ -385,6 +404,12 @@ impl Config {
             }
             Key::MaxEntries if value == AUTO => self.max_entries = None,
             Key::MaxBytes if value == AUTO => self.max_bytes = None,
+            Key::WholeAllocations if value == AUTO => self.whole_allocations = None,
+            Key::WholeAllocations => {
+                let parsed = WholeAllocations::parse(&value);
+                self.whole_allocations =
+                    Some(parsed.ok_or_else(|| bad(&WholeAllocations::ALLOWED))?)
+            }
             Key::Rights => self.rights_nest = either(RIGHTS)?,
             Key::Fork => self.unpins_at_fork = either(FORK)?,
             Key::MaxEntries => {

@@ -36,6 +36,10 @@ impl Instance {
             true => entry.serves_plain(access),
             false => entry.record().serves(access, &identity),
         };
+        let suits = |entry: &Entry| {
+            suits(entry)
+                && (!entry.state().needs_check() || entry.record().serves_part(request.range()))
+        };
         let seat = self.seat();
         let class = (request.tag(), access);
         let hold = self.index().hold(seat, request.range(), class, suits, release).ok_or(None)?;
@@ -54,7 +58,10 @@ impl Instance {
     ) -> Result<Hold, Option<Uncached>> {
         let entry = hold.entry();
         let is_as_stated = |kind: MemoryKind| {
-            kind.is_host() || kind == entry.record().request.get().location().kind
+            // A driver's managed memory passes for its device memory, as it does on a miss.
+            kind.is_host()
+                || [kind, MemoryKind::Managed]
+                    .contains(&entry.record().request.get().location().kind)
         };
         let is_quick = !entry.state().needs_check() && seat.is_some_and(OwnSeat::allows_quick_hit);
         let confirmed = if is_quick { Ok(()) } else { self.confirm(entry, request) };

@@ -1,12 +1,13 @@
 //! A cache as it exists in one process: opening it, cleaning it and closing it.
 
 use super::background::Background;
+use super::device::Backoff;
 use super::mapping_count::MappingCount;
 use super::process::{reclaim, take_store};
 use super::store::{Store, Subscriber};
 use super::workers::Workers;
 use crate::base::barrier;
-use crate::config::Config;
+use crate::config::{Config, WholeAllocations};
 use crate::index::Index;
 use crate::policy::{AnyRegistrar, Limits, Need, Reclaimer, Victims};
 use crate::registrar::Capabilities;
@@ -32,6 +33,9 @@ pub(crate) struct Instance {
     pub(super) monitors: Monitors,
     pub(super) registrar: Arc<dyn AnyRegistrar>,
     pub(super) declared: Capabilities,
+    pub(super) whole_allocations: WholeAllocations,
+    /// For runs of mappings, and for allocations.
+    pub(super) backoffs: [Backoff; 2],
     /// How many registrations have been timed exactly.
     pub(super) timed_registrations: AtomicU32,
     pub(super) mapping_count: MappingCount,
@@ -69,6 +73,8 @@ impl Instance {
             monitors,
             registrar,
             declared: config.declared(),
+            whole_allocations: config.whole_allocations(),
+            backoffs: Default::default(),
             // A forked child adds no exit handler at its first, as it may have inherited their lock.
             timed_registrations: u32::from(is_inherited).into(),
             mapping_count: MappingCount::default(),

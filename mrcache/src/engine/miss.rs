@@ -1,6 +1,7 @@
 //! A miss, from top to bottom:
 //!
 //! 1. Find out where the memory is, back it with huge pages, and round the request.
+//!    On a device, `device.rs` first tries the whole allocation.
 //! 2. Have the monitors watch it.
 //! 3. Under the lock, plan what to register, make room, and put a pending entry in the table.
 //! 4. Call the registrar, with no lock held.
@@ -79,7 +80,11 @@ impl Instance {
             );
             return Err(Error::new(ErrorKind::TooLarge, heap::text(text)).on(asked));
         }
-        let located = self.monitors.locate(asked, options.kind);
+        self.refuse_if_managed(asked, options.kind.unwrap_or_default())?;
+        let located = match options.kind.zip(options.reported_device) {
+            Some((kind, device)) => Place::reported(kind, device, !self.monitors.are_off()),
+            None => self.monitors.locate(asked, options.kind),
+        };
         let place = match located {
             Ok(ref place) => place,
             Err(error) => return Err(Error::of_monitors(error)),
@@ -89,19 +94,16 @@ impl Instance {
             *request = request.with_origin(*place.origin());
         }
         mrcache_log::debug!(range = %asked, access = ?request.access(), %kind, "miss");
+        let mut miss = Miss::new(self, request, options, uncached);
+        if request.is_on_device() {
+            self.refuse_if_managed(asked, kind)?;
+            if let Some(hold) = miss.register_whole(place) {
+                return Ok(hold);
+            }
+        }
         // This comes before the watch, which may fill the pages or keep the kernel from collapsing them.
         let is_plain = kind == MemoryKind::Host && !request.has_dmabuf();
         let witness = if is_plain { self.huge_pages.prepare(asked) } else { None };
-        let retry = Retry::default();
-        let mut miss = Miss {
-            cache: self,
-            request,
-            options,
-            retry,
-            is_counted: false,
-            uncached,
-            refusal: None,
-        };
         let hold = miss.register_cached(place).map_or_else(|| miss.register_uncached(), Ok)?;
         witness.into_iter().for_each(|witness| self.huge_pages.registered(witness));
         Ok(hold)
@@ -109,26 +111,46 @@ impl Instance {
 
     /// Whether the kernel charges a registration of this memory to the lock limit.
     #[inline]
-    fn is_locked(&self, request: &Request) -> bool {
+    pub(super) fn is_locked(&self, request: &Request) -> bool {
         !request.is_on_device() || self.registrar.locks_device_memory()
     }
 }
 
 /// One request, and what has been tried for it.
-struct Miss<'a> {
-    cache: &'a Instance,
-    request: &'a Request,
-    options: &'a AcquireOptions,
+pub(super) struct Miss<'a> {
+    pub(super) cache: &'a Instance,
+    pub(super) request: &'a Request,
+    pub(super) options: &'a AcquireOptions,
     retry: Retry,
     /// A request counts as one miss, however many times it goes to the registrar.
-    is_counted: bool,
+    pub(super) is_counted: bool,
+    /// Whether other memory may be unpinned if the registrar runs out.
+    may_evict: bool,
     /// Why the request must be served uncached, once that is known.
-    uncached: Option<Uncached>,
+    pub(super) uncached: Option<Uncached>,
     /// The registrar's latest refusal, and of which bytes.
     refusal: Option<(Failure, AddrRange)>,
 }
 
 impl<'a> Miss<'a> {
+    #[inline]
+    pub(super) fn new(
+        cache: &'a Instance,
+        request: &'a Request,
+        options: &'a AcquireOptions,
+        uncached: Option<Uncached>,
+    ) -> Self {
+        let (retry, is_counted, may_evict) = (Retry::default(), false, true);
+        Self { cache, request, options, retry, is_counted, may_evict, uncached, refusal: None }
+    }
+
+    /// Gets the request an entry with all of `range`, if the registrar has room for that as it is.
+    pub(super) fn register_if_room(&mut self, place: &Place, range: AddrRange) -> Option<Hold> {
+        let ((check, epoch), request) = (self.watch(place, range).ok()?, self.request);
+        self.may_evict = false;
+        self.carry_out(&mut Plan::new(request, range, check, !self.cache.is_locked(request)), epoch)
+    }
+
     /// Gets the request an entry in the table, or else notes why not.
     #[inline]
     fn register_cached(&mut self, place: &Place) -> Option<Hold> {
@@ -223,7 +245,8 @@ impl<'a> Miss<'a> {
                 },
             };
             // Nothing is evicted for the sake of more than was asked for.
-            let Err(failure) = self.call_registrar(&mut pending, !plan.is_widened()) else {
+            let may_evict = self.may_evict && !plan.is_widened();
+            let Err(failure) = self.call_registrar(&mut pending, may_evict) else {
                 return Some(self.go_live(pending, plan, epoch));
             };
             self.refusal = Some((failure, plan.rounded));
@@ -327,7 +350,13 @@ impl<'a> Miss<'a> {
         if plan.is_exempt && self.cache.is_locked(self.request) {
             store.lock().end_exemption(entry);
         }
-        let hold = match if store.epoch() == epoch { pending.go_live() } else { Err(pending) } {
+        let is_intact =
+            !self.request.is_on_device() || self.cache.finish_on_device(entry, self.request);
+        let hold = match if is_intact && store.epoch() == epoch {
+            pending.go_live()
+        } else {
+            Err(pending)
+        } {
             Ok(hold) => hold,
             Err(pending) => return self.serve_uncached(pending, RACED),
         };
@@ -337,7 +366,7 @@ impl<'a> Miss<'a> {
         if let Some(why) = entry.record().uncached.get() {
             store.lock().counters.count_uncached(why.reason());
             mrcache_log::debug!(range = %entry.range(), %why, "served uncached");
-        } else if plan.may_replace() {
+        } else if plan.may_replace() && entry.record().serves_all_parts() {
             // Only an entry that can be kept takes the place of others.
             let mut state = store.lock();
             state.replace_covered(plan, Some(entry));
@@ -362,7 +391,7 @@ impl<'a> Miss<'a> {
             Duration::from_secs(1 + (entry.range().len() >> 30) as u64).min(LONGEST_WAIT);
         let deadline = *deadline.get_or_insert_with(|| now() + patience);
         let has_ended = wait_until(deadline, || !entry.state().is_pending());
-        if entry.state().is_live() {
+        if entry.state().is_live() && entry.record().serves_part(self.request.range()) {
             return self.cache.accept(other, self.cache.seat(), self.request, self.options);
         }
         release(other);

@@ -1,6 +1,7 @@
 //! What a cache does: hits, misses, releases, and all that waits or calls a registrar.
 
 mod background;
+mod device;
 mod hit;
 mod host;
 mod instance;

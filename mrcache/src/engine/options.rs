@@ -11,6 +11,7 @@ use std::os::fd::RawFd;
 pub struct AcquireOptions {
     pub(super) uncached: bool,
     pub(super) kind: Option<MemoryKind>,
+    pub(super) reported_device: Option<u32>,
     tag: u64,
     argument: usize,
     dmabuf: Option<(RawFd, u64)>,
@@ -19,7 +20,14 @@ pub struct AcquireOptions {
 impl AcquireOptions {
     /// A cached request, for memory of whatever kind it turns out to be.
     pub const fn new() -> Self {
-        Self { uncached: false, kind: None, tag: 0, argument: 0, dmabuf: None }
+        Self {
+            uncached: false,
+            kind: None,
+            reported_device: None,
+            tag: 0,
+            argument: 0,
+            dmabuf: None,
+        }
     }
 
     /// Registers exactly the given bytes, for this request alone: for a key that goes to a peer
@@ -33,6 +41,14 @@ impl AcquireOptions {
     /// to the GPU drivers. For a device kind, an error says what is missing.
     pub const fn kind(self, kind: MemoryKind) -> Self {
         Self { kind: Some(kind), ..self }
+    }
+
+    /// States that the memory is of this kind and on this device, and promises to pass each free of
+    /// it to [`manual::report`](crate::monitor::manual::report) before the address can be reused.
+    /// It is then cached with no monitor, and no driver is asked about it. A free that is not
+    /// reported leaves a stale entry.
+    pub const fn reported_device(self, kind: MemoryKind, device: u32) -> Self {
+        Self { kind: Some(kind), reported_device: Some(device), ..self }
     }
 
     /// Keeps the request apart from those with another tag: they neither serve it nor merge with

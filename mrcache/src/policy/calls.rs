@@ -25,6 +25,8 @@ pub(crate) trait AnyRegistrar: Send + Sync {
     unsafe fn deregister(&self, entry: &Entry) -> Result<(), Failure>;
 
     fn locks_device_memory(&self) -> bool;
+
+    fn uses_only_dmabufs(&self) -> bool;
 }
 
 impl From<NoMemory> for Failure {
@@ -57,6 +59,10 @@ impl<R: Registrar> AnyRegistrar for R {
 
     fn locks_device_memory(&self) -> bool {
         Failure::catch(|| Ok(Registrar::locks_device_memory(self))).unwrap_or(true)
+    }
+
+    fn uses_only_dmabufs(&self) -> bool {
+        Failure::catch(|| Ok(Registrar::uses_only_dmabufs(self))).unwrap_or(false)
     }
 }
 

@@ -183,6 +183,7 @@ impl CacheState {
             let theirs = record.request.get();
             if range.contains(plan.request.range())
                 && record.serves(access, &identity)
+                && record.serves_part(plan.request.range())
                 && theirs.location() == plan.request.location()
             {
                 found.existing = Some(entry);

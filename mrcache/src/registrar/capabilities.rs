@@ -16,6 +16,8 @@ pub struct Capabilities {
     has_nested_rights: bool,
     unpins_at_fork: bool,
     pins_pages: bool,
+    has_wide_remote_rights: bool,
+    takes_managed_memory: bool,
 }
 
 impl Capabilities {
@@ -68,6 +70,26 @@ impl Capabilities {
 
     pub(crate) fn is_known_to_pin(self) -> bool {
         self.pins_pages
+    }
+
+    /// A peer that gets the key for a part of a device allocation may reach all of it. This makes
+    /// `whole_allocations=on` the default.
+    pub const fn wide_remote_rights(self) -> Self {
+        Self { has_wide_remote_rights: true, ..self }
+    }
+
+    /// Its registrations follow [managed memory](crate::MemoryKind::Managed) as that migrates, by
+    /// on-demand paging for example. Such memory is then cached, and no longer refused.
+    pub const fn managed_memory(self) -> Self {
+        Self { takes_managed_memory: true, ..self }
+    }
+
+    pub(crate) fn has_wide_remote_rights(self) -> bool {
+        self.has_wide_remote_rights
+    }
+
+    pub(crate) fn takes_managed_memory(self) -> bool {
+        self.takes_managed_memory
     }
 
     pub(crate) fn unit(self) -> usize {

@@ -49,4 +49,13 @@ pub trait Registrar: Send + Sync + 'static {
     fn locks_device_memory(&self) -> bool {
         false
     }
+
+    /// Whether every registration of device memory so far has gone through a dma-buf. Once one has
+    /// not, this is `false` for good, from before that `register` returns.
+    ///
+    /// A dma-buf keeps its other pages when a part of it is unmapped, where a peer-memory module
+    /// revokes them all. So only with this does one registration take in a whole run of mappings.
+    fn uses_only_dmabufs(&self) -> bool {
+        false
+    }
 }

@@ -95,8 +95,8 @@ impl Request {
         &self.origin
     }
 
-    /// The bytes. For a cached registration they are whole pages, cut to the allocation on a
-    /// device, unless the registrar has just refused those. For one that is known to be uncached,
+    /// The bytes. For a cached registration they are whole pages, or on a device the whole
+    /// allocation, unless the registrar has just refused those. For one that is known to be uncached,
     /// and for the caller's own dma-buf, they are rounded only to a declared alignment. A request
     /// that asks to be uncached is not rounded at all.
     pub fn range(&self) -> AddrRange {

@@ -31,7 +31,7 @@ pub enum ErrorKind {
     BadOption,
     /// A monitor that was asked for cannot start.
     MonitorUnavailable,
-    /// The memory migrates between host and device.
+    /// The memory migrates between host and device, and the registrar does not declare that it can take it.
     ManagedMemory,
     /// The memory is not of the stated kind, its driver cannot answer, or its dma-buf is not open.
     Device,
@@ -83,7 +83,6 @@ impl Error {
         let kind = match error.kind {
             mrcache_watch::ErrorKind::BadOption => ErrorKind::BadOption,
             mrcache_watch::ErrorKind::MonitorUnavailable => ErrorKind::MonitorUnavailable,
-            mrcache_watch::ErrorKind::ManagedMemory => ErrorKind::ManagedMemory,
             mrcache_watch::ErrorKind::Device => ErrorKind::Device,
             mrcache_watch::ErrorKind::System => ErrorKind::System,
         };

@@ -24,13 +24,14 @@ pub fn driver_calls(options: &str, count: usize) -> Result<Vec<f64>> {
     let cache = counting_cache(&format!("{options},background=off"), usize::MAX)?;
     let addr = map_many(count, SEGMENT);
     let acquire = |len| cache.acquire_addr(addr, len, Access::LOCAL_READ).map(drop);
-    acquire(count * SEGMENT)?;
     let mut figures = Vec::new();
     for len in [count * SEGMENT, REQUEST] {
+        // The registrar passes for peer memory, so a part of the buffer gets an entry of its own.
+        acquire(len)?;
         let before = calls();
         (0..HITS).try_for_each(|_| acquire(len))?;
         figures.push((calls() - before) as f64 / HITS as f64);
     }
-    ensure!(cache.counters().hits == 2 * HITS, "not all were hits");
+    ensure!(cache.counters().misses == count.min(2) as u64, "not all were hits");
     Ok(figures)
 }

@@ -54,8 +54,10 @@ static int dereg(void *context, void *key) {
     return 0;
 }
 
+static uint32_t declared;
+
 static mrcache_t *open_cache(const char *options) {
-    mrcache_registrar_t registrar = {.struct_size = sizeof registrar, .reg = reg, .dereg = dereg};
+    mrcache_registrar_t registrar = {.struct_size = sizeof registrar, .reg = reg, .dereg = dereg, .flags = declared};
     mrcache_t *cache;
     OK(mrcache_open(&registrar, options, &cache));
     return cache;
@@ -175,6 +177,65 @@ static void only_memory_without_a_dma_buf_counts_against_the_lock_limit(void) {
 #endif
 }
 
+static void slices_share_a_registration_and_remote_rights_only_if_declared(void) {
+    char *device;
+    USE(0);
+    ALLOC((void **)&device);
+    for (int is_declared = 0; is_declared < 2; is_declared++) {
+        declared = is_declared ? MRCACHE_REGISTRAR_WIDE_REMOTE_RIGHTS : 0;
+        mrcache_t *cache = open_cache("max_bytes=inf");
+        mrcache_handle_t *handle;
+        CHECK_EQ(key_of(cache, device + LEN / 2, 1), key_of(cache, device, 1));
+        OK(mrcache_acquire(cache, device + LEN / 2, 1, MRCACHE_ACCESS_REMOTE_READ, &handle));
+        CHECK_EQ(last.len, is_declared ? LEN : sysconf(_SC_PAGESIZE));
+    }
+}
+
+static void managed_memory_reaches_a_registrar_that_declares_it(void) {
+    declared = MRCACHE_REGISTRAR_MANAGED_MEMORY;
+    mrcache_t *cache = open_cache("max_bytes=inf");
+    void *managed;
+    USE(0);
+    ALLOC_MANAGED(&managed);
+    CHECK_EQ(key_of(cache, managed, LEN), 1);
+    CHECK_EQ(key_of(cache, managed, LEN), 1);
+    CHECK(last.kind == MRCACHE_MEMORY_MANAGED && last.dmabuf_fd == -1);
+}
+
+#ifndef __HIP_PLATFORM_AMD__
+uintptr_t standin_map_many(size_t count, size_t len);
+
+static void a_registrar_that_uses_dma_bufs_gets_a_whole_run_of_mappings(void) {
+    char *run = (char *)standin_map_many(8, LEN);
+    for (int is_declared = 0; is_declared < 2; is_declared++) {
+        declared = is_declared ? MRCACHE_REGISTRAR_USES_DMABUF : 0;
+        key_of(open_cache("max_bytes=inf"), run + LEN, 1);
+        CHECK_EQ(last.len, is_declared ? 8 * LEN : LEN);
+    }
+    standin_lack_dma_buf();
+    key_of(open_cache("max_bytes=inf"), run + LEN, 1);
+    CHECK_EQ(last.len, LEN);
+}
+#endif
+
+static void another_vendors_memory_is_cached_if_its_frees_are_reported(void) {
+    mrcache_t *cache = open_cache("max_bytes=inf");
+    void *device = (void *)0x00f0000000000000;
+    mrcache_acquire_options_t options = {.struct_size = sizeof options, .kind = MRCACHE_MEMORY_OTHER + 3};
+    mrcache_handle_t *handle;
+    REFUSED(mrcache_acquire_with_options(cache, device, LEN, 0, &options, &handle), MRCACHE_ERR_DEVICE, "no monitor");
+    options.flags = MRCACHE_ACQUIRE_REPORTED | 2 << MRCACHE_ACQUIRE_DEVICE_SHIFT;
+    for (uintptr_t round = 0; round < 4; round++) {
+        OK(mrcache_acquire_with_options(cache, device, LEN, 0, &options, &handle));
+        CHECK_EQ((uintptr_t)mrcache_key(handle), 1 + round / 2);
+        mrcache_release(handle);
+        if (round % 2) mrcache_report(device, LEN);
+    }
+    CHECK(last.kind == MRCACHE_MEMORY_OTHER + 3 && last.device == 2 && last.dmabuf_fd == -1);
+    options.kind = MRCACHE_MEMORY_UNKNOWN;
+    REFUSED(mrcache_acquire_with_options(cache, device, LEN, 0, &options, &handle), MRCACHE_ERR_BAD_ARGUMENT, "kind");
+}
+
 static void refusals_say_why(void) {
     mrcache_t *cache = open_cache(NULL);
     mrcache_handle_t *handle;
@@ -193,4 +254,10 @@ CASES(CASE(each_kind_is_classified),
       CASE(freed_memory_is_unpinned_without_a_call),
       CASE(an_allocators_hooks_unpin_freed_memory_at_once),
       CASE(only_memory_without_a_dma_buf_counts_against_the_lock_limit),
+      CASE(slices_share_a_registration_and_remote_rights_only_if_declared),
+      CASE(managed_memory_reaches_a_registrar_that_declares_it),
+#ifndef __HIP_PLATFORM_AMD__
+      CASE(a_registrar_that_uses_dma_bufs_gets_a_whole_run_of_mappings),
+#endif
+      CASE(another_vendors_memory_is_cached_if_its_frees_are_reported),
       CASE(refusals_say_why))

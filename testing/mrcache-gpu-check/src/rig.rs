@@ -5,7 +5,10 @@ use crate::recorder::Recorder;
 use crate::standin::StandIn;
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, bail, ensure};
-use mrcache::{Access, AcquireOptions, AddrRange, Cache, Config, Error, ErrorKind, UncachedReason};
+use mrcache::{
+    Access, AcquireOptions, AddrRange, Cache, Capabilities, Config, Error, ErrorKind,
+    UncachedReason,
+};
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
@@ -56,8 +59,18 @@ pub struct Rig {
 impl Rig {
     /// Opens a cache, and leaves the driver alone.
     pub fn without_driver(vendor: Vendor, options: &str) -> Result<Self> {
+        Self::open(vendor, options, Capabilities::new())
+    }
+
+    /// With a driver, no background thread, and a registrar that declares something.
+    pub fn declaring(vendor: Vendor, options: &str, declared: Capabilities) -> Result<Self> {
+        let gpu = Gpu::open(vendor)?;
+        Ok(Self::open(vendor, &format!("background=off,{options}"), declared)?.with(gpu))
+    }
+
+    fn open(vendor: Vendor, options: &str, declared: Capabilities) -> Result<Self> {
         let config = Config::from_env()?.with_options("max_bytes=inf")?.with_options(options)?;
-        Ok(Self { vendor, cache: Cache::new(Recorder::default(), config)? })
+        Ok(Self { vendor, cache: Cache::new(Recorder::declaring(declared), config)? })
     }
 
     pub fn new(vendor: Vendor, options: &str) -> Result<Self> {

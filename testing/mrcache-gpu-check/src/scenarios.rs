@@ -10,6 +10,7 @@ mod layout;
 mod mapped;
 mod no_memory;
 mod reports;
+mod slices;
 mod threads;
 
 use crate::gpu::Gpu;
@@ -87,6 +88,8 @@ pub const SCENARIOS: &[Scenario] = &[
     cuda("malloc-in-kernel", Bare(kinds::malloc_in_kernel))
         .harms("makes a kernel fault if it fails"),
     both("managed", Quiet(kinds::managed)),
+    both("managed-if-declared", Bare(kinds::managed_if_declared)),
+    both("reported-by-caller", Quiet(kinds::reported)),
     both("mapped-memory", Quiet(mapped::one_mapping)),
     both("mapped-any-segment", Quiet(mapped::any_segment)),
     cuda("mapped-under-one-buffer-id", Quiet(mapped::under_one_buffer_id)),
@@ -95,6 +98,7 @@ pub const SCENARIOS: &[Scenario] = &[
     both("mapped-overlapping", Quiet(mapped::overlapping)),
     both("mapped-is-unpinned", Usual(mapped::idle_entry)),
     both("expandable-segments", Usual(mapped::expandable_segments)),
+    cuda("expandable-segments-dma-buf", Usual(mapped::expandable_with_dma_bufs)),
     cuda("mapped-host-memory", Quiet(mapped::on_host)),
     both("pool", Quiet(kinds::pool)),
     cuda("advice", Quiet(kinds::advice)),
@@ -114,7 +118,15 @@ pub const SCENARIOS: &[Scenario] = &[
     hip("deallocation-callback", Quiet(frees::callback)),
     cuda("forgets-freed-memory", Quiet(frees::forgets)),
     both("neighbours", Quiet(layout::neighbours)),
-    both("merge-inside-allocation", Quiet(layout::merge)),
+    both("merge-inside-allocation", Bare(layout::merge)),
+    both("slices-share-a-registration", Quiet(slices::of_allocations)),
+    both("slices-keep-remote-rights", Bare(slices::remote_rights)),
+    both("slices-without-room", Bare(slices::without_room)),
+    cuda("slices-of-a-run", Quiet(slices::of_a_run)),
+    cuda("slices-of-a-growing-run", Quiet(slices::of_a_growing_run)),
+    both("slices-of-peer-memory", Quiet(slices::of_peer_memory)),
+    cuda("slices-after-losing-dma-buf", Quiet(slices::after_losing_dma_buf)),
+    cuda("small-hit-in-a-long-run", Bare(slices::small_hit)),
     both("spanning-request", Quiet(layout::spanning)),
     both("two-devices", Quiet(layout::two_devices)),
     cuda("two-vendors", Quiet(layout::two_vendors)),

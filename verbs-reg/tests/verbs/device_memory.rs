@@ -77,9 +77,15 @@ impl DeviceMonitor for Gpu {
     }
 }
 
+/// A cache in which each slice of the allocation has a registration of its own.
+fn slicing(registrar: Verbs) -> Cache<Verbs> {
+    let config = Config::from_env().and_then(|it| it.with_options("whole_allocations=off"));
+    Cache::new(registrar, config.unwrap()).unwrap()
+}
+
 fn open(nic: &StandIn) -> Cache<Verbs> {
     let [domain, _] = nic.domains();
-    let cache = cache_on(Verbs::new(domain));
+    let cache = slicing(Verbs::new(domain));
     nic.calls();
     cache
 }
@@ -119,7 +125,7 @@ fn it_is_registered_as_a_dmabuf_and_the_descriptor_closed() {
 fn each_nic_falls_back_to_peer_memory_by_itself() {
     on_stand_in(&[], |nic| {
         let [first, second] = nic.domains();
-        let cache = cache_on(Verbs::new(first).with_domain(second).unwrap());
+        let cache = slicing(Verbs::new(first).with_domain(second).unwrap());
         nic.fail("reg_dmabuf_mr nic0", libc::EOPNOTSUPP, ALWAYS);
         drop(cache.acquire_addr(BASE, LEN, Access::LOCAL_READ).unwrap());
         let expected = [
@@ -128,6 +134,27 @@ fn each_nic_falls_back_to_peer_memory_by_itself() {
             "reg_dmabuf_mr nic1 0xf0000000000000+0x10000 offset=0",
         ];
         assert_eq!(nic.calls(), expected);
+        assert!(!cache.registrar().uses_only_dmabufs());
+    });
+}
+
+#[test]
+fn by_default_one_dmabuf_serves_every_slice_that_fits_in_bar1() {
+    on_stand_in(&[], |nic| {
+        let [domain, _] = nic.domains();
+        let cache = cache_on(Verbs::new(domain));
+        let acquire =
+            |n| drop(cache.acquire_addr(BASE + n * LEN, LEN, Access::LOCAL_READ).unwrap());
+        nic.calls();
+        (0..64).for_each(acquire);
+        assert_eq!(nic.calls(), ["reg_dmabuf_mr nic0 0xf0000000000000+0x400000 offset=0"]);
+        assert!(cache.registrar().uses_only_dmabufs());
+
+        cache.flush().unwrap();
+        GPU.exports.store(false, Relaxed);
+        nic.fail("reg_mr", libc::EFAULT, 1);
+        acquire(1);
+        assert_eq!(cache.counters().pinned_bytes, LEN as u64);
     });
 }
 

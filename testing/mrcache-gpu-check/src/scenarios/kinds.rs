@@ -5,7 +5,7 @@ use crate::gpu::{Backing, Gpu};
 use crate::rig::{ACCESS, LARGE, MIB, Rig, SMALL, same, skip};
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use mrcache::{AcquireOptions, AddrRange, ErrorKind, MemoryKind, classify};
+use mrcache::{AcquireOptions, AddrRange, Capabilities, ErrorKind, MemoryKind, classify};
 use std::time::Duration;
 
 fn expect(addr: usize, kind: MemoryKind, device: Option<u32>) -> Result<()> {
@@ -65,6 +65,34 @@ pub fn managed(rig: &Rig) -> Result<()> {
     let error = rig.try_acquire(addr + SMALL, SMALL).err().context("it was registered")?;
     ensure!(error.kind() == ErrorKind::ManagedMemory, "the error is: {error}");
     ensure!(rig.cache.registrar().live().is_empty(), "something stays registered");
+    Ok(())
+}
+
+pub fn managed_if_declared(vendor: Vendor) -> Result<()> {
+    let rig = Rig::declaring(vendor, "", Capabilities::new().managed_memory())?;
+    let (addr, plain) = (rig.gpu().alloc_managed(LARGE).or_else(skip)?, AcquireOptions::new());
+    let old = rig.try_acquire(addr, SMALL)?;
+    ensure!(old.location().kind == MemoryKind::Managed, "it is {:?}", old.location());
+    for options in [plain, plain.kind(MemoryKind::Managed), plain.kind(vendor.kind())] {
+        let slice = rig.cache.acquire_with(addr + MIB, SMALL, ACCESS, options)?;
+        ensure!(slice.key().serial == old.key().serial, "with {options:?} it was no hit");
+    }
+    drop(rig.cache.acquire_with(addr, SMALL, ACCESS, plain.uncached())?);
+    rig.gpu().free(addr)?;
+    rig.cache.reclaim()?;
+    ensure!(old.is_retired(), "STALE: the free was not noticed");
+    Ok(())
+}
+
+/// A transport that hears of frees by itself spares its hits the driver.
+pub fn reported(rig: &Rig) -> Result<()> {
+    let (calls, addr) = (rig.standin()?.calls, rig.gpu().alloc(LARGE)?);
+    let options = AcquireOptions::new().reported_device(rig.vendor.kind(), 0);
+    let acquire = || rig.cache.acquire_with(addr, LARGE, ACCESS, options);
+    let (first, before) = (acquire()?, calls());
+    ensure!(acquire()?.key().serial == first.key().serial && calls() == before);
+    mrcache::monitor::manual::report(AddrRange::saturating(addr, LARGE));
+    ensure!(acquire()?.key().serial != first.key().serial, "STALE: the report was not heard");
     Ok(())
 }
 

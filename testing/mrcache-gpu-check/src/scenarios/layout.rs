@@ -32,7 +32,8 @@ pub fn neighbours(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-pub fn merge(rig: &Rig) -> Result<()> {
+pub fn merge(vendor: Vendor) -> Result<()> {
+    let rig = Rig::new(vendor, "background=off,whole_allocations=off")?;
     // Odd in size, so that the last page is not all its own.
     let len = 3 * MIB + SMALL;
     let addr = rig.gpu().alloc(len)?;

@@ -9,8 +9,9 @@ use crate::rig::{GRANULE, Handle, LARGE, MIB, Rig, SMALL, same, skip};
 use crate::standin::{StandIn, Unlisted};
 use crate::vendor::Vendor;
 use anyhow::{Result, ensure};
+use mrcache::Registrar;
 
-fn segments(rig: &Rig, count: usize) -> Result<usize> {
+pub fn segments(rig: &Rig, count: usize) -> Result<usize> {
     if !rig.gpu().numbers_mappings()? {
         return skip("needs HIP 6.2");
     }
@@ -41,8 +42,7 @@ pub fn any_segment(rig: &Rig) -> Result<()> {
     let (addr, len) = (start + MIB, COUNT * GRANULE - 2 * MIB);
     for replaced in 0..COUNT {
         for asked in [len, SMALL] {
-            let whole = rig.cached(addr, len)?;
-            let old = same(whole, &rig.acquire(addr + GRANULE, GRANULE)?)?.key().serial;
+            let old = rig.cached(addr, len)?.key().serial;
             rig.gpu().remap(start + replaced * GRANULE, GRANULE)?;
             expect_newer(&rig.acquire(addr, asked)?, old)?;
             rig.cache.reclaim()?;
@@ -143,10 +143,15 @@ pub fn expandable_segments(rig: &Rig) -> Result<()> {
                 mapped[n] = Some((handle, rig.cache.registrar().next_serial()));
             }
         }
-        let sent = rig.acquire(addr, len)?;
+        let sent = rig.try_acquire(addr, len)?;
         let (range, serial) = (sent.range(), sent.key().serial);
         let is_fresh = |n: usize| mapped[n].is_some_and(|(_, since)| since <= serial);
-        ensure!(touched(range.start(), range.len()).all(is_fresh), "STALE: {range}");
+        // A dma-buf keeps the pages of the mappings that remain.
+        let needed = match rig.cache.registrar().uses_only_dmabufs() {
+            true => touched(addr, len),
+            false => touched(range.start(), range.len()),
+        };
+        ensure!(needed.into_iter().all(is_fresh), "STALE: {range}");
         drop(sent);
         let n = random.usize(..8 * COUNT);
         mapped.get_mut(n).and_then(Option::take).map(|it| unmap(n, it)).transpose()?;
@@ -158,6 +163,10 @@ pub fn expandable_segments(rig: &Rig) -> Result<()> {
     rig.cache.reclaim()?;
     ensure!(rig.cache.registrar().live().is_empty(), "unmapped memory stays registered");
     Ok(())
+}
+
+pub fn expandable_with_dma_bufs(rig: &Rig) -> Result<()> {
+    super::slices::take_dma_buf_route(rig).and_then(|()| expandable_segments(rig))
 }
 
 /// NCCL maps host memory in the same way.
