@@ -1,5 +1,5 @@
 # Unmodified programs under the launcher, on Soft-RoCE.
-cc -fsyntax-only -Wall -Wextra -Werror mrcache-preload/shim/shim.c
+cc -fsyntax-only -Wall -Wextra -Werror mrcache-preload/shim/*.c
 export TESTKIT_LAUNCHER_PREFIX=$PWD/target/scratch/launcher-release
 cargo xtask install --prefix "$TESTKIT_LAUNCHER_PREFIX"
 # This also compiles the programs, which is slow to do in the guest.

@@ -2,6 +2,7 @@
 
 mod json;
 mod report;
+mod summary;
 mod text;
 
 use mrcache::Config;
@@ -14,6 +15,7 @@ Says which of mrcache's monitors and registrars work on this machine, why the ot
 and which settings are in force.
 
 Usage: mrcache-info [--json] [--load LIBRARY]... [KEY=VALUE,...]
+       mrcache-info --summary FILE...
 
 Arguments:
   KEY=VALUE,...  Options as a program would pass them. They override the MRCACHE_<KEY> variables.
@@ -21,6 +23,7 @@ Arguments:
 Options:
       --json          Print one JSON object
       --load LIBRARY  Load a library first, to see what the monitors make of its code
+      --summary       Add up the reports that a job has written under MRCACHE_REPORT=NAME.json
   -h, --help          Print this help
   -V, --version       Print the version
 
@@ -52,6 +55,12 @@ fn run() -> Result<(String, ExitCode), String> {
             "-V" | "--version" => {
                 let version = format!("mrcache-info {}\n", env!("CARGO_PKG_VERSION"));
                 return Ok((version, ExitCode::SUCCESS));
+            }
+            "--summary" if as_json || !options.is_empty() => {
+                return Err("--summary takes only files; try --help".into());
+            }
+            "--summary" => {
+                return Ok((summary::render(&arguments.collect::<Vec<_>>())?, ExitCode::SUCCESS));
             }
             "--json" => as_json = true,
             "--load" => {

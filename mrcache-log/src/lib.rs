@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 #[doc(hidden)]
+pub mod output;
+#[doc(hidden)]
 pub mod stderr;
 
 #[doc(hidden)]

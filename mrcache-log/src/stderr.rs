@@ -65,10 +65,10 @@ pub fn print(level: Level, text: Arguments<'_>) {
     let mut cursor = Cursor::new(&mut line[..1023]);
     let _ = write!(cursor, "mrcache[{}] {}: {text}", std::process::id(), WORDS[level as usize][0]);
     let len = cursor.position() as usize + 1;
-    // SAFETY: the line has that many bytes, and `errno` is this thread's.
+    // SAFETY: `errno` is this thread's.
     unsafe {
         let errno = *libc::__errno_location();
-        libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), len);
+        let _ = crate::output::write_all(libc::STDERR_FILENO, &line[..len]);
         *libc::__errno_location() = errno;
     }
 }

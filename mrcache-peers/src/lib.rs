@@ -11,9 +11,10 @@ pub use libfabric::feed_libfabric;
 pub use patchers::{Patcher, PatcherKind, patchers};
 pub use ucx::feed_ucx;
 
-/// For the launcher, which never loads a peer itself. Not a stable interface.
+/// Feeding the copies of a peer that a program has loaded by itself, as the launcher does. This is
+/// not a stable interface.
 #[doc(hidden)]
-pub mod internal {
-    pub use crate::libfabric::feed_loaded_libfabric;
-    pub use crate::ucx::{check_hooks, feed_loaded_ucx};
+pub mod loaded {
+    pub use crate::libfabric::{Libfabric, feed_libfabric_copy, refuse_if_monitor_is_chosen};
+    pub use crate::ucx::{check_hooks, feed_ucx_copy, ucx_blind_spot};
 }

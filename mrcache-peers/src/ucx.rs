@@ -8,7 +8,7 @@ use crate::library::{function, load};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
 use monitor_core::{Role, Unheard};
 use mrcache_process::{Library, heap, keep_library_loaded, keeping_errno, with_stack_room};
-use mrcache_report as report;
+use mrcache_report::{self as report, State, Status};
 use std::ffi::c_int;
 use std::fmt;
 
@@ -31,14 +31,27 @@ const USER_SPACE: AddrRange = AddrRange::saturating(0, 1 << 56);
 /// promise that no monitor takes part in a lock cycle.
 pub fn feed_ucx() -> Result<(), Refusal> {
     // libucm needs libucs without saying so. Loading may patch libc, so the hooks come after it.
-    feed_loaded_ucx(load(c"libucs.so.0")?)
+    let outcome = load(c"libucs.so.0").and_then(feed_ucx_copy);
+    let refusal = outcome.as_ref().err().map(|why| Status::new(State::NotFed, why));
+    let ready = || Status::new(State::Ready, "it hears of changes; its caches are not counted");
+    report::note_peer("UCX", "", move || {
+        let blind = ucx_blind_spot().map(|spot| Status::new(State::Ready, spot));
+        refusal.clone().or(blind).unwrap_or_else(ready)
+    });
+    outcome
 }
 
 /// As [`feed_ucx`], for the copy of UCX that `library` is part of. A process may have several.
-pub fn feed_loaded_ucx(library: Library) -> Result<(), Refusal> {
-    with_stack_room(|| feed(library)).inspect_err(|why| {
-        report::note_peer("UCX", heap::text(format_args!("not fed: {why}")));
-    })
+pub fn feed_ucx_copy(library: Library) -> Result<(), Refusal> {
+    with_stack_room(|| feed(library))
+}
+
+/// What a fed UCX may have missed, in words.
+pub fn ucx_blind_spot() -> Option<impl fmt::Display> {
+    let spot = monitor_memhooks::MONITOR.blind_spot();
+    let spot =
+        spot.filter(|it| !matches!(it.unheard(), Unheard::DiscardsSoon | Unheard::NotKnownYet))?;
+    Some(fmt::from_fn(move |f| write!(f, "it may have missed changes: {spot}")))
 }
 
 fn feed(library: Library) -> Result<(), Refusal> {
@@ -71,13 +84,6 @@ fn feed(library: Library) -> Result<(), Refusal> {
     unsafe { set_external(UCM_EVENT_VM_UNMAPPED) };
     FED.add(place);
     report::note_monitor(hooks.name());
-    let outcome = fmt::from_fn(|f| match hooks.blind_spot() {
-        Some(spot) if spot.unheard() != Unheard::DiscardsSoon => {
-            write!(f, "fed, but it may have missed changes: {spot}")
-        }
-        _ => f.write_str("fed; it counts its own hits and misses"),
-    });
-    report::note_peer("UCX", outcome);
     Ok(())
 }
 

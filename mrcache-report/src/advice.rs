@@ -1,13 +1,16 @@
 //! Choosing the one setting that would have saved a cache the most registrations.
 
-use crate::Counters;
+use crate::{Counters, PeerCounts, sys};
 use mrcache_process::lock_limit;
 use mrcache_watch::UncachedReason;
 use std::fmt;
 
-/// Fewer invalidations than this, or any number in a program that mostly hits, are taken for the
-/// normal end of its buffers.
-const MANY_INVALIDATIONS: u64 = 32;
+/// A smaller saving is not worth the memory that keeping freed blocks costs.
+const LEAST_SAVING: u64 = 16;
+
+/// The value of `GLIBC_TUNABLES` under which `malloc` returns no freed block to the kernel.
+pub const KEEP_FREED_TUNABLES: &str =
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x10000000000";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Remedy {
@@ -17,7 +20,7 @@ enum Remedy {
     Monitors,
     /// The monitor's own words.
     Watch(&'static str),
-    KeepHeap,
+    KeepFreed,
 }
 
 /// A remedy, and how many registrations it could have saved at best.
@@ -35,14 +38,29 @@ impl Advice {
         unwatchable: Option<&'static str>,
     ) -> Option<Self> {
         let crowded_out = counters.evictions + counters.uncached(UncachedReason::OverLimit);
-        let churns = counters.invalidations >= MANY_INVALIDATIONS.max(counters.misses / 2)
-            && counters.hits < counters.misses;
-        let candidates = [
+        Self::most_saving([
             (binding_limit(counters, max_entries, max_bytes, lock_limit()), crowded_out),
             (Some(Remedy::Monitors), counters.uncached(UncachedReason::NoMonitor)),
             (unwatchable.map(Remedy::Watch), counters.uncached(UncachedReason::Unwatchable)),
-            (churns.then_some(Remedy::KeepHeap), counters.invalidations),
-        ];
+            keep_freed(
+                counters.invalidations,
+                counters.misses.saturating_sub(counters.uncached(UncachedReason::Requested)),
+                counters.peak_registrations,
+            ),
+        ])
+    }
+
+    pub(super) fn best_for_peer(
+        counts: PeerCounts,
+        unwatchable: Option<&'static str>,
+    ) -> Option<Self> {
+        Self::most_saving([
+            (unwatchable.map(Remedy::Watch), counts.unwatchable),
+            keep_freed(counts.invalidations, counts.registrations, counts.peak_registrations),
+        ])
+    }
+
+    fn most_saving<const N: usize>(candidates: [(Option<Remedy>, u64); N]) -> Option<Self> {
         let advice = |(remedy, saving): (Option<_>, _)| Some(Self { remedy: remedy?, saving });
         candidates
             .into_iter()
@@ -54,6 +72,16 @@ impl Advice {
     pub(super) fn saving(&self) -> u64 {
         self.saving
     }
+}
+
+/// It helps if most registrations are of buffers that came after others had been unmapped. Those
+/// that existed at the same time are needed anyway.
+fn keep_freed(invalidations: u64, registrations: u64, at_once: u64) -> (Option<Remedy>, u64) {
+    let tunables = sys::variable(c"GLIBC_TUNABLES").unwrap_or_default();
+    let is_in_force = str::from_utf8(tunables).is_ok_and(|it| it.contains(KEEP_FREED_TUNABLES));
+    let saving = invalidations.min(registrations.saturating_sub(at_once));
+    let helps = saving >= LEAST_SAVING.max(registrations / 2) && !is_in_force;
+    (helps.then_some(Remedy::KeepFreed), saving)
 }
 
 /// The limit that the cache came nearest to. If it was near none, the registrar ran out of room.
@@ -90,9 +118,10 @@ impl fmt::Display for Advice {
                 "let a monitor run (MRCACHE_MONITORS=auto); mrcache-info says which can start",
             ),
             Remedy::Watch(why) => write!(f, "some memory was not cached: {why}"),
-            Remedy::KeepHeap => f.write_str(
-                "buffers are often unmapped; if they come from glibc's malloc, set \
-                 GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x10000000000",
+            Remedy::KeepFreed => write!(
+                f,
+                "buffers are often unmapped; if they come from glibc's malloc, use \
+                 `mrcache-run --keep-freed` or set GLIBC_TUNABLES={KEEP_FREED_TUNABLES}",
             ),
         }?;
         write!(f, "; that could save up to {} registrations", self.saving)

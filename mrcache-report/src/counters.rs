@@ -27,6 +27,8 @@ pub struct Counters {
     pub peak_pinned_bytes: u64,
     /// The time that threads have spent inside the registrar's `register`, added up.
     pub registering: Duration,
+    /// The most that `registrations` has been.
+    pub(crate) peak_registrations: u64,
     uncached: [u64; UncachedReason::ALL.len()],
 }
 
@@ -40,6 +42,7 @@ impl Counters {
     #[doc(hidden)]
     pub fn note_peak(&mut self) {
         self.peak_pinned_bytes = self.peak_pinned_bytes.max(self.pinned_bytes);
+        self.peak_registrations = self.peak_registrations.max(self.registrations);
     }
 
     #[doc(hidden)]

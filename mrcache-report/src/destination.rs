@@ -1,6 +1,7 @@
 //! Where the report goes.
 
 use super::sys;
+use mrcache_log::output::write_all;
 use mrcache_process::heap::{self, NoMemory};
 use std::ffi::{CStr, OsStr};
 use std::fmt::Display;
@@ -37,12 +38,20 @@ impl Destination {
         Ok(Some(Self::File(path)))
     }
 
+    pub(super) fn wants_json(&self) -> bool {
+        let has_ending = |path: &[u8]| {
+            let ending = path.rsplit(|byte| *byte == b'.').next().unwrap_or_default();
+            ending.eq_ignore_ascii_case(b"json\0") || ending.eq_ignore_ascii_case(b"jsonl\0")
+        };
+        matches!(self, Self::File(path) if has_ending(path))
+    }
+
     /// A file is added to, so that processes which share it lose nothing. If it cannot be written,
     /// the report goes to standard error after the reason.
     pub(super) fn write(&self, report: impl Display) {
         let report = heap::text(report);
         match self {
-            Self::Stream(stream) => drop(sys::write_all(*stream, report.as_bytes())),
+            Self::Stream(stream) => drop(write_all(*stream, report.as_bytes())),
             Self::File(path) => {
                 let path = CStr::from_bytes_until_nul(path).unwrap_or_default();
                 if let Err(cause) = sys::append(path, report.as_bytes()) {

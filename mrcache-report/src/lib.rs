@@ -8,14 +8,17 @@
 mod advice;
 mod counters;
 mod destination;
+mod json;
 mod listing;
+mod peer;
 mod sys;
 mod text;
 mod totals;
 
+pub use advice::KEEP_FREED_TUNABLES;
 pub use counters::Counters;
-pub use listing::unlisted;
 pub use listing::{Listing, Subject};
+pub use peer::{PeerCounts, State, Status};
 pub use totals::Standing;
 
 use destination::Destination;
@@ -23,10 +26,11 @@ use listing::Listed;
 use mrcache_process::heap::{self, NoMemory};
 use mrcache_process::{PerProcess, at_exit};
 use mrcache_watch::{Uncached, UncachedReason};
+use peer::Peer;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use text::Peer;
+use std::time::Duration;
 use totals::Totals;
 
 struct Record {
@@ -63,22 +67,35 @@ fn lock(record: &Mutex<Record>) -> MutexGuard<'_, Record> {
     record.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Has a report written at exit if one is wanted, even if no cache is ever opened.
-pub fn start() {
-    let _ = record();
+/// Has a report written at exit if one is wanted, and says whether it is.
+///
+/// A process that has used no cache and no peer then says so, unless it has started others. In that
+/// case it is taken for a wrapper, whose children have done the work.
+pub fn start() -> bool {
+    record().is_ok_and(|record| record.is_some())
 }
 
-/// Says what has become of a peer, in place of what was said before. `outcome` is shown at exit,
-/// so it may have counts in it.
-pub fn note_peer(name: impl Display, outcome: impl Display + Send + 'static) {
-    mrcache_log::info!("{name}: {outcome}");
+/// Says what has become of a peer's cache, in place of what was said of it before. `cache` is empty
+/// for the peer as a whole. `status` is asked at exit.
+pub fn note_peer(
+    name: impl Display,
+    cache: impl Display,
+    status: impl Fn() -> Status + Send + 'static,
+) {
     // Without memory the report lacks the line.
-    let _ = record().and_then(|record| {
-        let Some(mut record) = record else { return Ok(()) };
-        let peer = Peer::new(heap::string(name)?, heap::boxed(outcome)?);
-        record.peers.retain(|known| known.name() != peer.name());
+    let _ = Peer::new(name, cache, status).and_then(|peer| {
+        mrcache_log::info!("{}", peer.line());
+        let Some(mut record) = record()? else { return Ok(()) };
+        record.peers.retain(|known| !known.is_same(&peer));
         heap::push(&mut record.peers, peer)
     });
+}
+
+/// Counts a registration that anything in the process has made through libibverbs.
+pub fn note_verbs_registration(took: Duration) {
+    if let Ok(Some(mut record)) = record() {
+        record.totals.add_verbs_registration(took);
+    }
 }
 
 /// Names a setting that would let a peer cache more. It goes before any that the counts suggest.
@@ -113,5 +130,14 @@ extern "C" fn write() {
     }
     let Record { destination, open, totals, peers } = &mut *record;
     open.drain(..).for_each(|cache| cache.add_to(totals));
-    destination.write(text::report(totals, peers));
+    if peers.is_empty() && totals.is_empty() && sys::has_had_children() {
+        return;
+    }
+    let lines = peer::lines(peers);
+    lines.iter().filter_map(|line| line.status.counts).for_each(|it| totals.add_peer(it));
+    if destination.wants_json() {
+        destination.write(json::report(totals, &lines));
+    } else {
+        destination.write(text::report(totals, &lines));
+    }
 }

@@ -4,20 +4,7 @@
 use super::totals::{Standing, Totals};
 use super::{record, started_record};
 use mrcache_process::heap::{self, NoMemory};
-use mrcache_process::this_thread;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-/// The thread that is inside [`unlisted`], or 0.
-static UNLISTING: AtomicUsize = AtomicUsize::new(0);
-
-/// Keeps the cache that `open` opens out of the report. It is for one that pins nothing.
-pub fn unlisted<T>(open: impl FnOnce() -> T) -> T {
-    UNLISTING.store(this_thread(), Relaxed);
-    let opened = open();
-    UNLISTING.store(0, Relaxed);
-    opened
-}
 
 /// A cache as the report sees it. Any thread may ask.
 pub trait Subject: 'static {
@@ -54,8 +41,7 @@ impl Listing {
     /// # Safety
     /// `subject` stays where it is, and can be asked, until the listing has been dropped.
     pub unsafe fn new(subject: &dyn Subject) -> Result<Option<Self>, NoMemory> {
-        let is_listed = UNLISTING.load(Relaxed) != this_thread();
-        let Some(mut record) = record()?.filter(|_| is_listed) else { return Ok(None) };
+        let Some(mut record) = record()? else { return Ok(None) };
         heap::push(&mut record.open, Listed(subject.into()))?;
         Ok(Some(Self { address: ptr::from_ref(subject).addr() }))
     }

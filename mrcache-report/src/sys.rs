@@ -1,13 +1,13 @@
 //! What the report asks of the system. `std`'s ways to ask would abort without memory.
 #![expect(unsafe_code, reason = "it calls libc")]
 
+use mrcache_log::output::write_all;
 use mrcache_process::heap::{self, NoMemory};
 use std::ffi::{CStr, OsStr, c_char};
 use std::fmt::{self, Display};
-use std::fs::File;
-use std::io::{self, Write};
-use std::mem::ManuallyDrop;
-use std::os::fd::FromRawFd;
+use std::io;
+use std::mem::zeroed;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 unsafe extern "C" {
@@ -65,9 +65,15 @@ pub(super) fn working_folder() -> Result<Vec<u8>, NoMemory> {
     Ok(path)
 }
 
-pub(super) fn write_all(stream: i32, bytes: &[u8]) -> io::Result<()> {
-    // SAFETY: the descriptor is only borrowed, and if it is closed the write fails.
-    ManuallyDrop::new(unsafe { File::from_raw_fd(stream) }).write_all(bytes)
+/// Whether this process has started another, be that running or ended.
+pub(super) fn has_had_children() -> bool {
+    // SAFETY: the calls fill in this frame's structures, and `WNOWAIT` reaps no child.
+    unsafe {
+        let (mut usage, mut child): (libc::rusage, libc::siginfo_t) = (zeroed(), zeroed());
+        let any_state = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage.ru_minflt > 0 || libc::waitid(libc::P_ALL, 0, &mut child, any_state) == 0
+    }
 }
 
 pub(super) fn append(path: &CStr, bytes: &[u8]) -> io::Result<()> {
@@ -76,6 +82,6 @@ pub(super) fn append(path: &CStr, bytes: &[u8]) -> io::Result<()> {
     match unsafe { libc::open(path.as_ptr(), flags, 0o666) } {
         -1 => Err(io::Error::last_os_error()),
         // SAFETY: as above.
-        file => unsafe { File::from_raw_fd(file) }.write_all(bytes),
+        file => write_all(unsafe { OwnedFd::from_raw_fd(file) }.as_raw_fd(), bytes),
     }
 }

@@ -1,7 +1,7 @@
 //! What the caches of a process have done, added up.
 
 use super::advice::Advice;
-use crate::Counters;
+use crate::{Counters, PeerCounts};
 use mrcache_process::heap;
 use mrcache_watch::UncachedReason;
 use std::fmt::Display;
@@ -30,12 +30,23 @@ pub(super) struct Sums {
     pub(super) uncached: [u64; UncachedReason::ALL.len()],
     /// The highest peak of any one cache. Peaks do not add up, as they come at different times.
     pub(super) peak_pinned_bytes: u64,
-    pub(super) registering: Duration,
+    /// The time that the caches know to have spent registering.
+    in_caches: Duration,
+    pub(super) verbs_registrations: u64,
+    pub(super) in_verbs: Duration,
+}
+
+impl Sums {
+    /// Not every peer's cache can be timed, and not every registration goes through libibverbs.
+    pub(super) fn registering(&self) -> Duration {
+        self.in_caches.max(self.in_verbs)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Totals {
     sums: Sums,
+    has_cache: bool,
     monitors: Vec<&'static str>,
     /// The advice that would have saved any one cache the most registrations.
     advice: Option<Advice>,
@@ -56,9 +67,33 @@ impl Totals {
             *sum += counters.uncached(*reason);
         }
         sums.peak_pinned_bytes = sums.peak_pinned_bytes.max(counters.peak_pinned_bytes);
-        sums.registering += counters.registering;
+        sums.in_caches += counters.registering;
         let advice = Advice::best(&counters, cache.max_entries, cache.max_bytes, self.unwatchable);
+        self.consider(advice);
+        self.has_cache = true;
+    }
+
+    pub(super) fn add_peer(&mut self, counts: PeerCounts) {
+        let sums = &mut self.sums;
+        sums.hits += counts.hits.unwrap_or(0);
+        sums.misses += counts.registrations;
+        sums.invalidations += counts.invalidations;
+        sums.uncached[UncachedReason::Unwatchable as usize] += counts.unwatchable;
+        sums.in_caches += counts.registering.unwrap_or_default();
+        self.consider(Advice::best_for_peer(counts, self.unwatchable));
+    }
+
+    pub(super) fn add_verbs_registration(&mut self, took: Duration) {
+        self.sums.verbs_registrations += 1;
+        self.sums.in_verbs += took;
+    }
+
+    fn consider(&mut self, advice: Option<Advice>) {
         self.advice = self.advice.into_iter().chain(advice).max_by_key(Advice::saving);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        !self.has_cache && self.sums.verbs_registrations == 0
     }
 
     pub(super) fn add_monitor(&mut self, name: &'static str) {
@@ -84,11 +119,11 @@ impl Totals {
         self.for_peer.get_or_insert(advice);
     }
 
-    pub(super) fn advice(&self) -> &dyn Display {
+    pub(super) fn advice(&self) -> Option<&dyn Display> {
         match (&self.for_peer, &self.advice) {
-            (Some(advice), _) => advice,
-            (None, Some(advice)) => advice,
-            (None, None) => &"none",
+            (Some(advice), _) => Some(advice),
+            (None, Some(advice)) => Some(advice),
+            (None, None) => None,
         }
     }
 }

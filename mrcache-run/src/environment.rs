@@ -1,6 +1,7 @@
-//! The variables that the program gets. The user's own are kept, and Open MPI's are not touched.
+//! The variables that the program gets. The user's own are kept, and the peers' are not touched.
 
 use crate::failure::Failure;
+use mrcache_report::KEEP_FREED_TUNABLES;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -10,20 +11,17 @@ use std::{env, fs, process};
 const SHIM: &str = "libmrcache-shim.so";
 const LIBRARY: &str = "libmrcache-preload.so";
 
-/// These apply unless the user has set the variable.
-const DEFAULTS: [(&str, &str); 2] = [
-    // A fed UCX needs no hooks of its own, and that of UCX 1.13 breaks `mremap`. If it cannot be
-    // fed, it then caches nothing.
-    ("UCX_MEM_MMAP_HOOK_MODE", "none"),
-    // This cache of libfabric's does not always ask its monitor before a hit.
-    ("FI_OPX_TID_DISABLE", "1"),
-];
+/// AddressSanitizer otherwise refuses to be loaded after the shim.
+const FOR_SANITIZER: &str = "verify_asan_link_order=0";
 
-/// The variables to set, with their values.
-pub(crate) fn changes() -> Result<Vec<(&'static str, OsString)>, Failure> {
+/// The variables to set, with their values. In these lists of options a later one overrules an
+/// earlier one, so the user's come last.
+pub(crate) fn changes(keeps_freed: bool) -> Result<Vec<(&'static str, OsString)>, Failure> {
     let mut changes = preloading(&libraries()?)?;
-    let unset = DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none());
-    changes.extend(unset.map(|(name, value)| (name, value.into())));
+    changes.push(extended("ASAN_OPTIONS", FOR_SANITIZER.as_ref(), End::Front));
+    if keeps_freed {
+        changes.push(extended("GLIBC_TUNABLES", KEEP_FREED_TUNABLES.as_ref(), End::Front));
+    }
     // The program reports even if it uses no peer. The processes that it starts do not.
     if env::var_os("MRCACHE_REPORT").is_some() {
         changes.push(("MRCACHE_RUN_PID", process::id().to_string().into()));

@@ -20,17 +20,20 @@ const HELP: &str = "\
 Runs an unmodified MPI, UCX or libfabric program on mrcache. Open MPI's registration cache is
 replaced, and those of UCX and libfabric are told of every page that changes.
 
-Usage: mrcache-run [--] PROGRAM [ARGUMENT...]
+Usage: mrcache-run [--keep-freed] [--] PROGRAM [ARGUMENT...]
        mpirun -np 2 mrcache-run ./app
        srun mrcache-run python3 app.py
 
 Options:
-  -h, --help     Print this help
-  -V, --version  Print the version
+      --keep-freed  Have glibc's malloc keep freed blocks, so that their registrations can be used
+                    again. The program's memory then never shrinks.
+  -h, --help        Print this help
+  -V, --version     Print the version
 
 Variables:
   MRCACHE_REPORT  At exit, say what was cached and which setting would help: `stderr`, or a file
-                  name in which %r stands for the rank, %p for the process ID and %h for the host
+                  name in which %r stands for the rank, %p for the process ID and %h for the host.
+                  A name that ends in .json gets JSON, which `mrcache-info --summary` adds up.
   MRCACHE_LOG     Print the library's events: error, warn, info or debug
   MRCACHE_<KEY>   Set an option, such as MRCACHE_MAX_BYTES=8G; mrcache-info lists them
 
@@ -55,23 +58,29 @@ extern "C" fn main() -> c_int {
 
 /// Returns the text that an option asks for. Otherwise it returns only if the program did not start.
 fn run(arguments: &[OsString]) -> Result<&'static str, Failure> {
-    let command = match arguments.first().map(|first| first.as_bytes()) {
-        Some(b"-h" | b"--help") => return Ok(HELP),
-        Some(b"-V" | b"--version") => {
-            return Ok(concat!("mrcache-run ", env!("CARGO_PKG_VERSION"), "\n"));
+    let (mut command, mut keeps_freed) = (arguments, false);
+    while let [flag, rest @ ..] = command
+        && flag.as_bytes().starts_with(b"-")
+    {
+        command = rest;
+        match flag.as_bytes() {
+            b"-h" | b"--help" => return Ok(HELP),
+            b"-V" | b"--version" => {
+                return Ok(concat!("mrcache-run ", env!("CARGO_PKG_VERSION"), "\n"));
+            }
+            b"--keep-freed" => keeps_freed = true,
+            b"--" => break,
+            _ => {
+                let flag = flag.display();
+                return Err(Failure::ours(format!("unknown option `{flag}`; try --help")));
+            }
         }
-        Some(b"--") => &arguments[1..],
-        Some([b'-', ..]) => {
-            let flag = arguments[0].display();
-            return Err(Failure::ours(format!("unknown option `{flag}`; try --help")));
-        }
-        _ => arguments,
-    };
+    }
     let name = command.first().ok_or_else(|| Failure::ours("no program is given; try --help"))?;
     // A library in the program could only carry on without the setting.
     drop(mrcache::Config::from_env().map_err(Failure::ours)?);
     let path = program::find(name)?;
     program::check_preloadable(&path)?;
-    let cause = sys::execute(&path, command, &environment::changes()?);
+    let cause = sys::execute(&path, command, &environment::changes(keeps_freed)?);
     Err(Failure::cannot_run(format!("cannot run {}: {cause}", path.display())))
 }

@@ -71,7 +71,7 @@ fn the_report_adds_up_the_closed_caches_and_the_open_ones() {
         assert_has(&report, ", rank 7, on ");
         assert_has(&report, "] monitors: memhooks");
         assert_has(&report, "] hits: 3, misses: 4, ");
-        assert_has(&report, "] uncached: 1, requested: 1\n");
+        assert_has(&report, "] uncached: 0, apart from 1 that the caller did not want kept\n");
         assert_has(
             &report,
             &format!("] peak pinned: {} bytes in the fullest of 2", 2 * page_size()),

@@ -91,6 +91,14 @@ impl Install {
             ] {
                 copy(&file, &to.join(path), 0o755)?;
             }
+            for (package, folder, name) in [
+                ("mrcache-info", "man/man1", "mrcache-info.1"),
+                ("mrcache-run", "man/man1", "mrcache-run.1"),
+                ("mrcache-run", "mrcache", "mrcache-check.c"),
+            ] {
+                let file = root().join(package).join("share").join(name);
+                copy(&file, &to.join("share").join(folder).join(name), 0o644)?;
+            }
         }
         if self.commands_only {
             return Ok(to);

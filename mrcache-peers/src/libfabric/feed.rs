@@ -1,38 +1,63 @@
 //! The answers to libfabric's questions: may a registration be kept, and is a kept one still fresh?
+//!
+//! libfabric asks them all under the one lock of its caches.
 
-use super::backlog::Backlog;
-use super::witness::Witness;
-use monitor_core::{AddrRange, Event, InlineSubscriber};
-use mrcache_process::heap::NoMemory;
+use super::entries::{Changes, Entries, Entry};
+use monitor_core::AddrRange;
+use mrcache_process::heap::{self, NoMemory};
 use mrcache_process::{generation, is_generation};
-use std::fmt::{self, Display};
+use mrcache_report::{self as report, PeerCounts, State, Status};
+use mrcache_watch::{Verdict, Watcher};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(super) struct Feed {
-    witness: Witness,
-    backlog: Backlog,
+    watcher: Watcher,
+    kept: Mutex<Kept>,
+    changes: Arc<Changes>,
+    /// Beyond this many entries, the unused ones are taken for those that libfabric has evicted.
+    most_entries: usize,
     /// Whether libfabric has a cache. Before its first, its list of them is not initialised.
     is_started: AtomicBool,
-    /// Whether libfabric has kept an entry yet. Events from before then would only reach its first
-    /// entry late and cost it a second registration, and the first watch often raises one itself.
-    has_kept: AtomicBool,
+    was_started: AtomicBool,
     generation: u64,
-    /// libfabric asks `is_fresh` before each hit, and `watch` at each miss that it has room to keep.
     hits: AtomicU64,
     misses: AtomicU64,
-    uncached: AtomicU64,
+    peak: AtomicU64,
+    unwatchable: AtomicU64,
+}
+
+#[derive(Default)]
+struct Kept {
+    entries: Entries,
+    /// The range of our last "no". libfabric drops that registration, and from version 2.1 on its next
+    /// call says so, which must not count as a second one.
+    refused: Option<AddrRange>,
+    added_since_expiry: usize,
 }
 
 impl Feed {
-    pub(super) fn new(witness: Witness) -> Result<Self, NoMemory> {
-        let (is_started, has_kept, hits, misses, uncached) = Default::default();
-        let (backlog, generation) = (Backlog::new()?, generation());
-        Ok(Self { witness, backlog, is_started, has_kept, generation, hits, misses, uncached })
+    /// `cache_size` is the number of entries that each of libfabric's caches may have.
+    pub(super) fn new(watcher: Watcher, cache_size: usize) -> Result<Self, NoMemory> {
+        let (kept, is_started, was_started, hits, misses, peak, unwatchable) = Default::default();
+        Ok(Self {
+            watcher,
+            kept,
+            changes: heap::arc(Changes::default())?,
+            most_entries: cache_size.saturating_mul(4),
+            is_started,
+            was_started,
+            generation: generation(),
+            hits,
+            misses,
+            peak,
+            unwatchable,
+        })
     }
 
-    /// A forked child may have inherited libfabric's lock from a thread that it does not have. So
-    /// it tells libfabric nothing, and lets it keep nothing.
+    /// A forked child may have inherited libfabric's lock, or ours, from a thread that it does not
+    /// have. So it tells libfabric nothing, and lets it keep nothing.
     pub(super) fn is_ours(&self) -> bool {
         is_generation(self.generation)
     }
@@ -41,125 +66,136 @@ impl Feed {
         self.is_started.load(SeqCst)
     }
 
-    pub(super) fn set_started(&self, is_started: bool) {
-        self.is_started.store(is_started, SeqCst);
+    /// Returns whether this is the first start.
+    pub(super) fn start(&self) -> bool {
+        self.is_started.store(true, SeqCst);
+        !self.was_started.swap(true, SeqCst)
     }
 
-    /// This is on the event path.
-    pub(super) fn record(&self, event: Event) {
-        if self.has_kept.load(SeqCst) {
-            self.backlog.on_event(event);
+    pub(super) fn stop(&self) {
+        self.is_started.store(false, SeqCst);
+    }
+
+    fn kept(&self) -> MutexGuard<'_, Kept> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for a change, and passes it on. Only one thread may call it.
+    pub(super) fn deliver_next(&self, notify: impl Fn(AddrRange)) {
+        self.changes.wait();
+        self.deliver(notify);
+    }
+
+    /// Without memory the entries stay stale, which is safe, until the next change.
+    fn deliver(&self, notify: impl Fn(AddrRange)) {
+        let due = heap::collect(self.kept().entries.due().cloned());
+        for mark in due.unwrap_or_default() {
+            mark.changed_byte().filter(|_| self.is_started()).inspect(|byte| notify(*byte));
+            self.kept().entries.remove(&mark);
         }
     }
 
-    /// Passes the recorded events on. Only one thread may call it.
-    pub(super) fn deliver(&self, notify: impl Fn(AddrRange)) {
-        if self.is_ours() {
-            self.backlog.drain(|range| _ = self.is_started().then(|| notify(range)));
-        }
-    }
-
-    /// Whether libfabric may keep a registration of `range`.
+    /// Whether libfabric may keep the registration of `range` that it has just made.
     pub(super) fn watch(&self, range: AddrRange) -> bool {
+        if !self.is_ours() {
+            return false;
+        }
         // A second domain can cache while the first has yet to start the monitor.
-        self.set_started(true);
-        let is_watched = self.is_ours() && self.witness.watch(range);
-        self.has_kept.fetch_or(is_watched, SeqCst);
-        self.misses.fetch_add(1, Relaxed);
-        self.uncached.fetch_add((!is_watched).into(), Relaxed);
+        self.is_started.store(true, SeqCst);
+        let misses = self.misses.fetch_add(1, Relaxed) + 1;
+        self.peak.fetch_max(misses.saturating_sub(self.changes.invalidations()), Relaxed);
+        let mut kept = self.kept();
+        let is_watched = match kept.entries.get(range) {
+            Some(entry) => {
+                let is_fresh = self.confirm(entry, range);
+                if is_fresh {
+                    entry.registrations += 1
+                } else {
+                    entry.expire()
+                }
+                is_fresh
+            }
+            None => self.add(&mut kept, range).is_some(),
+        };
+        kept.refused = (!is_watched).then_some(range);
         is_watched
     }
 
-    /// The witness is not enough: its entry may have been made since, for another domain's.
-    pub(super) fn is_fresh(&self, range: AddrRange) -> bool {
-        let is_fresh =
-            self.is_ours() && self.witness.vouches_for(range) && !self.backlog.touches(range);
-        self.hits.fetch_add(is_fresh.into(), Relaxed);
-        is_fresh
+    fn add(&self, kept: &mut Kept, range: AddrRange) -> Option<()> {
+        if kept.entries.len().min(kept.added_since_expiry) >= self.most_entries {
+            kept.entries.expire_unused();
+            kept.added_since_expiry = 0;
+        }
+        let mut entry = Entry::new(range, &self.changes).ok()?;
+        // A watch may itself raise an event on everything, as when it finds new code, and is then void.
+        for _ in 0..3 {
+            entry.reset();
+            let watch = self.watcher.watch(range).inspect_err(|why| {
+                self.unwatchable.fetch_add(1, Relaxed);
+                report::note_uncached(*why);
+            });
+            entry.watch = watch.ok()?;
+            if entry.is_fresh() {
+                kept.added_since_expiry += 1;
+                return kept.entries.add(entry).ok();
+            }
+        }
+        None
     }
 
-    pub(super) fn counts(&self) -> impl Display {
-        let [hits, misses, uncached] =
-            [&self.hits, &self.misses, &self.uncached].map(|count| count.load(Relaxed));
-        fmt::from_fn(move |f| {
-            write!(
-                f,
-                "its own cache had {hits} hits and {misses} misses, {uncached} of them uncached"
-            )
-        })
+    /// The mark is read last, because only the verdict waits for the events of earlier calls.
+    fn confirm(&self, entry: &Entry, range: AddrRange) -> bool {
+        matches!(self.watcher.confirm(&entry.watch, range), Verdict::Fresh) && entry.is_fresh()
+    }
+
+    /// Whether libfabric may use its registration of `range`. If not, it drops it.
+    pub(super) fn is_fresh(&self, range: AddrRange) -> bool {
+        if !self.is_ours() {
+            return false;
+        }
+        let mut kept = self.kept();
+        if let Some(entry) = kept.entries.get(range) {
+            if self.confirm(entry, range) {
+                entry.is_used = true;
+                self.hits.store(self.hits.load(Relaxed) + 1, Relaxed);
+                return true;
+            }
+            if entry.registrations > 1 {
+                entry.expire();
+            }
+            kept.entries.release(range);
+        }
+        kept.refused = Some(range);
+        false
+    }
+
+    /// libfabric has dropped a registration of `range`.
+    pub(super) fn release(&self, range: AddrRange) {
+        if self.is_ours() {
+            let mut kept = self.kept();
+            if kept.refused.take() != Some(range) {
+                kept.entries.release(range);
+            }
+        }
+    }
+
+    /// Only a cache that has started our monitor is known to be fed.
+    pub(super) fn status(&self) -> Status {
+        if !self.was_started.load(SeqCst) {
+            return Status::new(State::Ready, "no cache has asked for our monitor");
+        }
+        let registrations = self.misses.load(Relaxed);
+        let hits = Some(self.hits.load(Relaxed));
+        let mut counts = PeerCounts { hits, registrations, ..PeerCounts::default() };
+        if !self.watcher.watches_host_memory() {
+            return Status { counts: Some(counts), ..Status::new(State::Off, "no monitor runs") };
+        }
+        counts.invalidations = self.changes.invalidations();
+        counts.peak_registrations = self.peak.load(Relaxed);
+        counts.unwatchable = self.unwatchable.load(Relaxed);
+        Status { counts: Some(counts), ..Status::new(State::Fed, "") }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use monitor_core::Cause;
-    use mrcache::Config;
-    use std::cell::Cell;
-    use testkit::Pages;
-
-    fn feed_and_page() -> (Feed, AddrRange, Pages) {
-        let pages = Pages::new(1);
-        let feed = Feed::new(Witness::start(&Config::default()).unwrap()).unwrap();
-        (feed, AddrRange::saturating(pages.addr, pages.len), pages)
-    }
-
-    #[expect(unsafe_code, reason = "it maps memory")]
-    fn map_file_over(range: AddrRange) -> std::fs::File {
-        use std::os::fd::{AsRawFd, FromRawFd};
-        // SAFETY: the descriptor is new, and the pages are the test's own.
-        unsafe {
-            let file = std::fs::File::from_raw_fd(libc::memfd_create(c"feed".as_ptr(), 0));
-            file.set_len(range.len() as u64).unwrap();
-            let (at, flags) = (range.start() as *mut _, libc::MAP_SHARED | libc::MAP_FIXED);
-            assert_eq!(
-                libc::mmap(at, range.len(), libc::PROT_READ, flags, file.as_raw_fd(), 0),
-                at
-            );
-            file
-        }
-    }
-
-    #[test]
-    fn an_entry_that_is_cached_before_the_monitor_is_started_is_invalidated() {
-        testkit::isolated(|| {
-            let ((feed, range, _pages), told) = (feed_and_page(), Cell::new(None));
-            assert!(feed.watch(range));
-            feed.record(Event::new(range, Cause::Unmapped));
-            feed.deliver(|range| told.set(Some(range)));
-            assert_eq!(told.get(), Some(range));
-        });
-    }
-
-    #[test]
-    fn an_event_from_before_the_first_entry_does_not_cost_that_entry() {
-        testkit::isolated(|| {
-            let (feed, range, _pages) = feed_and_page();
-            feed.record(Event::ANYTHING);
-            assert!(feed.watch(range) && feed.is_fresh(range));
-            feed.deliver(|range| panic!("libfabric was told of {range}"));
-        });
-    }
-
-    #[test]
-    fn an_entry_on_a_file_is_not_fresh_once_the_file_was_truncated() {
-        testkit::isolated(|| {
-            let (feed, range, _pages) = feed_and_page();
-            let file = map_file_over(range);
-            testkit::eventually("the file is old enough to be kept", || feed.watch(range));
-            assert!(feed.is_fresh(range));
-            file.set_len(0).and_then(|()| file.set_len(range.len() as u64)).unwrap();
-            assert!(!feed.is_fresh(range));
-        });
-    }
-
-    #[test]
-    fn a_forked_child_keeps_nothing() {
-        testkit::isolated(|| {
-            let (feed, range, _pages) = feed_and_page();
-            let answers = || (feed.watch(range), feed.is_fresh(range));
-            assert_eq!(answers(), (true, true));
-            testkit::in_fork(|| assert_eq!(answers(), (false, false)));
-        });
-    }
-}
+mod tests;

@@ -3,26 +3,74 @@
 use super::feed::Feed;
 use super::sys::{self, Fid, MemMonitor, MonitorOps};
 use crate::library::function;
-use monitor_core::{
-    AddrRange, Event, InlineSubscriber, Refusal, Subscription, subscribe, subscribe_inline,
-};
-use mrcache_process::{Library, heap};
+use monitor_core::{AddrRange, Refusal};
+use mrcache_process::{Library, Thread, heap};
 use std::cell::UnsafeCell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::io;
+use std::mem::transmute;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{null, null_mut};
+use std::ptr::{NonNull, null, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// One copy of libfabric, which stays loaded.
+/// One copy of libfabric's code for caches, which stays loaded. libfabric has one, and so has each
+/// of its providers that is a plug-in.
 #[derive(Clone, Copy)]
-pub(super) struct Libfabric(sys::Open);
+pub struct Libfabric(Entrance);
+
+#[derive(Clone, Copy)]
+enum Entrance {
+    Library(sys::Open),
+    Provider(sys::Import),
+}
 
 impl Libfabric {
-    pub(super) fn new(library: Library) -> Result<Self, Refusal> {
+    /// The copy in libfabric itself.
+    pub fn library(library: Library) -> Result<Self, Refusal> {
         // SAFETY: the type is that of `rdma/fabric.h`.
-        unsafe { function(library, c"fi_open") }.map(Self)
+        unsafe { function(library, c"fi_open") }.map(|open| Self(Entrance::Library(open)))
+    }
+
+    /// The copy in a plug-in.
+    ///
+    /// # Safety
+    /// `import` is the plug-in's `ofi_monitor_import`, and the plug-in stays loaded.
+    pub unsafe fn provider(import: NonNull<c_void>) -> Self {
+        // SAFETY: the function has had this type since it was added.
+        Self(Entrance::Provider(unsafe { transmute::<NonNull<c_void>, sys::Import>(import) }))
+    }
+
+    fn address(self) -> usize {
+        match self.0 {
+            Entrance::Library(open) => open as usize,
+            Entrance::Provider(import) => import as usize,
+        }
+    }
+
+    /// Returns libfabric's status.
+    ///
+    /// # Safety
+    /// `monitor` is a `fid_mem_monitor`, which is never freed after a success.
+    unsafe fn import(self, monitor: *mut Fid) -> c_int {
+        let (name, mut cache) = (c"mr_cache".as_ptr(), null_mut());
+        // SAFETY: these are the steps of `fi_open`, `fi_import_fid` and `fi_close`, or the one
+        // function that those lead to.
+        unsafe {
+            let open = match self.0 {
+                Entrance::Library(open) => open,
+                Entrance::Provider(import) => return import(monitor),
+            };
+            match open(sys::VERSION, name, null_mut(), 0, 0, &raw mut cache, null_mut()) {
+                0 => {
+                    let ops = &*(*cache).ops;
+                    let status = (ops.bind)(cache, monitor, 0);
+                    (ops.close)(cache);
+                    status
+                }
+                status => status,
+            }
+        }
     }
 }
 
@@ -54,49 +102,37 @@ impl Imported {
         &self.feed
     }
 
+    fn monitor(&self) -> *mut MemMonitor {
+        self.monitor.get()
+    }
+
     pub(super) fn serves(&self, libfabric: Libfabric) -> bool {
-        std::ptr::fn_addr_eq(self.libfabric.0, libfabric.0)
+        self.libfabric.address() == libfabric.address()
     }
 
-    /// An event is queued for the dispatch thread after the inline subscribers have had it.
-    pub(super) fn listen(self: &Arc<Self>) -> io::Result<[Subscription; 2]> {
-        struct Recorder(Arc<Imported>);
-        // SAFETY: the feed only records.
-        unsafe impl InlineSubscriber for Recorder {
-            fn on_event(&self, event: Event) {
-                self.0.feed.record(event);
-            }
+    /// Starts the thread that tells libfabric of changes, unless it runs. Without the thread the
+    /// cache would still be fresh, but freed memory would stay pinned.
+    fn start(&'static self) -> io::Result<()> {
+        if self.feed.start() && self.feed.is_ours() {
+            let monitor = move || Self::monitor(self);
+            // SAFETY: libfabric has filled in the operations, before it started the monitor.
+            let notify = move |range: AddrRange| unsafe {
+                ((*(*monitor()).import_ops).notify)(monitor(), range.start(), range.len());
+            };
+            let deliver = move || {
+                loop {
+                    self.feed.deliver_next(notify);
+                }
+            };
+            Thread::spawn(c"mrcache-fabric", deliver)?.detach();
         }
-        let (recorder, this) = (Recorder(self.clone()), self.clone());
-        let delivery = subscribe(AddrRange::ALL, move |_| this.deliver())?;
-        Ok([delivery, subscribe_inline(AddrRange::ALL, recorder)?])
-    }
-
-    fn deliver(&self) {
-        let monitor = self.monitor.get();
-        // SAFETY: the feed delivers only once libfabric has started the monitor, after its import.
-        self.feed.deliver(|range| unsafe {
-            ((*(*monitor).import_ops).notify)(monitor, range.start(), range.len());
-        });
+        Ok(())
     }
 
     /// Hands the monitor to libfabric, which then keeps it alive for good.
     pub(super) fn import(self: &Arc<Self>) -> Result<(), Refusal> {
-        let (name, mut cache) = (c"mr_cache".as_ptr(), null_mut());
-        let open = self.libfabric.0;
-        // SAFETY: these are the steps of `fi_open`, `fi_import_fid` and `fi_close`. libfabric keeps
-        // the monitor only on success, and then it is never freed.
-        let status = unsafe {
-            match open(sys::VERSION, name, null_mut(), 0, 0, &raw mut cache, null_mut()) {
-                0 => {
-                    let ops = &*(*cache).ops;
-                    let status = (ops.bind)(cache, Arc::as_ptr(self).cast_mut().cast(), 0);
-                    (ops.close)(cache);
-                    status
-                }
-                status => status,
-            }
-        };
+        // SAFETY: libfabric keeps the monitor only on success, and then it is never freed.
+        let status = unsafe { self.libfabric.import(Arc::as_ptr(self).cast_mut().cast()) };
         match -status {
             0 => {
                 std::mem::forget(self.clone());
@@ -136,14 +172,17 @@ unsafe fn ask<T: Default>(monitor: *mut MemMonitor, step: impl FnOnce(&Feed) -> 
 }
 
 unsafe extern "C" fn start(monitor: *mut MemMonitor) -> c_int {
-    // SAFETY: libfabric passes what it was given.
-    unsafe { ask(monitor, |feed| feed.set_started(true)) };
+    // SAFETY: libfabric passes what it was given, which is never freed.
+    let imported = unsafe { &*monitor.cast::<Imported>() };
+    if let Ok(Err(why)) = catch_unwind(AssertUnwindSafe(|| imported.start())) {
+        mrcache_log::warn!("libfabric hears of changes only at its hits: {}", heap::shown(&why));
+    }
     0
 }
 
 unsafe extern "C" fn stop(monitor: *mut MemMonitor) {
     // SAFETY: as in `start`.
-    unsafe { ask(monitor, |feed| feed.set_started(false)) };
+    unsafe { ask(monitor, Feed::stop) };
 }
 
 /// On an error libfabric serves the request and does not keep it.
@@ -153,8 +192,10 @@ unsafe extern "C" fn watch(monitor: *mut MemMonitor, addr: usize, len: usize) ->
     if is_watched { 0 } else { -libc::EOPNOTSUPP }
 }
 
-/// A watch lasts as long as its mapping.
-unsafe extern "C" fn unsubscribe(_: *mut MemMonitor, _: usize, _: usize) {}
+unsafe extern "C" fn unsubscribe(monitor: *mut MemMonitor, addr: usize, len: usize) {
+    // SAFETY: as in `start`.
+    unsafe { ask(monitor, |feed| feed.release(AddrRange::saturating(addr, len))) };
+}
 
 unsafe extern "C" fn valid(monitor: *mut MemMonitor, addr: usize, len: usize) -> bool {
     // SAFETY: as in `start`.

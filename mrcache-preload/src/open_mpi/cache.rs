@@ -2,8 +2,7 @@
 
 use super::abi::{FLAG_ACCELERATOR_MEM, FLAG_CACHE_BYPASS, FLAG_PERSIST};
 use mrcache::{Access, AcquireOptions, Cache, Config, Error, Handle, Registrar, classify};
-use mrcache_process::heap;
-use mrcache_report as report;
+use mrcache_report::{self as report, State, Status};
 
 const ALL_RIGHTS: Access = Access::LOCAL_WRITE
     .union(Access::REMOTE_READ)
@@ -24,7 +23,8 @@ pub(super) fn open<R: Registrar>(
         report::note_advice("unset mpi_leave_pinned, so that registrations are kept");
     }
     Config::from_env().and_then(open).or_else(|why| {
-        report::note_peer("settings", heap::text(format_args!("nothing is cached: {why}")));
+        let status = Status::new(State::Off, format_args!("nothing is cached: {why}"));
+        report::note_peer("settings", "", move || status.clone());
         open(Config::default().with_monitors("none")?)
     })
 }

@@ -13,8 +13,7 @@ mod transport;
 use abi::{Component, OpenMpi, Resources};
 use module::Module;
 use mrcache_process::{Library, Published, heap};
-use mrcache_report as report;
-use std::fmt;
+use mrcache_report::{self as report, State, Status};
 use std::panic::catch_unwind;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -36,15 +35,17 @@ pub(crate) unsafe fn replace(opal: Library, grdma: *mut Component) {
             open_mpi.set_cache_maker(make_cache);
             open_mpi.patch_early(opal);
             REPLACED.replace(Some(open_mpi));
-            let outcome = fmt::from_fn(|f| {
-                write!(f, "grdma replaced; caches made by its transports: {}", CACHES.load(Relaxed))
+            report::note_peer(name, "grdma", || match CACHES.load(Relaxed) {
+                0 => Status::new(State::Ready, "no transport has asked for this cache"),
+                caches => Status::new(
+                    State::Replaced,
+                    format_args!("caches made by its transports: {caches}"),
+                ),
             });
-            report::note_peer(name, outcome);
         }
-        Err(why) => {
-            let outcome = heap::text(format_args!("the plug-in stands aside: {why}"));
-            report::note_peer(name, outcome);
-        }
+        Err(why) => report::note_peer(name, "grdma", move || {
+            Status::new(State::NotFed, format_args!("the plug-in stands aside: {why}"))
+        }),
     }
 }
 

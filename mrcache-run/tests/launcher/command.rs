@@ -1,6 +1,6 @@
 //! The command itself, and what it does to a program that uses no peer.
 
-use crate::rig::{assert_has, compiled, launcher, prefix, reporting};
+use crate::rig::{assert_has, compiled, launcher, prefix};
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
@@ -43,15 +43,17 @@ fn the_program_takes_the_launchers_place_with_its_arguments_and_status() {
 #[test]
 fn the_users_variables_are_kept_however_often_it_is_launched() {
     let mut command = Command::new(launcher());
-    command.arg(launcher()).arg("/usr/bin/env").env_clear();
+    command.arg("--keep-freed").arg(launcher()).arg("/usr/bin/env").env_clear();
     command.env("LD_PRELOAD", "libm.so.6 libdl.so.2").env("OMPI_MCA_rcache", "grdma");
-    let printed = run(command.env("UCX_MEM_MMAP_HOOK_MODE", "reloc"));
+    let printed = run(command.env("GLIBC_TUNABLES", "glibc.malloc.perturb=1"));
     let mut variables: Vec<_> = printed.lines().collect();
     variables.sort();
     let shim = prefix().canonicalize().unwrap().join("lib/mrcache/libmrcache-shim.so");
     let preload = format!("LD_PRELOAD=libm.so.6 libdl.so.2:{}", shim.display());
+    let tunables =
+        format!("GLIBC_TUNABLES={}:glibc.malloc.perturb=1", mrcache_report::KEEP_FREED_TUNABLES);
     let expected =
-        ["FI_OPX_TID_DISABLE=1", &preload, "OMPI_MCA_rcache=grdma", "UCX_MEM_MMAP_HOOK_MODE=reloc"];
+        ["ASAN_OPTIONS=verify_asan_link_order=0", &tunables, &preload, "OMPI_MCA_rcache=grdma"];
     assert_eq!(variables, expected);
 }
 
@@ -67,14 +69,6 @@ fn a_program_without_a_peer_gets_no_thread_patch_handler_or_further_library() {
         assert_has(&launched, "Threads:\t1\n");
         assert_has(&launched, "patched: 0 KiB");
     }
-}
-
-#[test]
-fn only_the_launched_program_reports_that_it_used_no_peer() {
-    let report = run(reporting().args(["bash", "-c", "/bin/true; /bin/true; exit"]));
-    assert_eq!(report.matches("] report: ").count(), 1, "{report}");
-    assert_has(&report, "] report: bash");
-    assert_has(&report, "] peers: none");
 }
 
 #[test]
@@ -118,6 +112,7 @@ fn each_mistake_gets_a_message_that_names_it() {
     for (arguments, expected, part) in [
         (&[][..], 125, "no program is given"),
         (&["--"], 125, "no program is given"),
+        (&["--keep-freed"], 125, "no program is given"),
         (&["-np", "2"], 125, "unknown option `-np`"),
         (&["absent"], 127, "cannot find a program `absent`"),
         (&[""], 127, "cannot find a program ``"),

@@ -1,6 +1,8 @@
 //! UCX and libfabric are fed however the program comes by them, and neither is loaded for it.
 
-use crate::rig::{Mpi, assert_has, compiled, conda, has, reporting, run_job};
+use crate::rig::{
+    Mpi, assert_every_way_is_right, assert_has, compiled, conda, has, reporting, run_job, tool,
+};
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -63,10 +65,10 @@ fn a_cache_of_ucx_in_a_private_plug_in_hears_what_its_own_hooks_miss() {
 }
 
 #[test]
-fn libfabric_is_fed_when_python_first_asks_it() {
+fn libfabric_takes_our_monitor_when_python_first_asks_it() {
     for fabric in both("libfabric.so.1") {
         if has(&[&fabric, &PYTHON.into()]) {
-            assert_has(&run(&mut python(GET_INFO, &[fabric])), "] libfabric: fed");
+            assert_has(&run(&mut python(GET_INFO, &[fabric])), "] libfabric: ready");
         }
     }
 }
@@ -100,7 +102,7 @@ fn two_private_copies_of_libfabric_each_get_their_own_calls_and_a_feed() {
             fs::write(&path, bytes).map(|()| path).unwrap()
         });
         let printed = run(python(GET_INFO, &copies).env("MRCACHE_LOG", "info"));
-        assert_eq!(printed.matches("info: libfabric: fed").count(), 2, "{printed}");
+        assert_eq!(printed.matches("info: libfabric: ready").count(), 2, "{printed}");
         assert!(!printed.contains("libfabric.so.1"), "{printed}");
     }
 }
@@ -109,17 +111,58 @@ fn two_private_copies_of_libfabric_each_get_their_own_calls_and_a_feed() {
 fn the_report_says_why_libfabric_was_not_fed_and_what_to_do() {
     let [fabric, _] = both("libfabric.so.1");
     if has(&[&fabric, &PYTHON.into()]) {
-        let printed = run(python(GET_INFO, &[fabric]).env("FI_MR_CACHE_MONITOR", "memhooks"));
-        assert_has(&printed, "] libfabric: not fed: FI_MR_CACHE_MONITOR");
-        assert_has(&printed, "] advice: unset FI_MR_CACHE_MONITOR");
+        for (monitor, advice) in
+            [("memhooks", "unset FI_MR_CACHE_MONITOR"), ("userfaultfd", "none")]
+        {
+            let mut command = python(GET_INFO, std::slice::from_ref(&fabric));
+            let printed = run(command.env("FI_MR_CACHE_MONITOR", monitor));
+            assert_has(&printed, &format!("] libfabric: not fed; FI_MR_CACHE_MONITOR={monitor}"));
+            assert_has(&printed, &format!("] advice: {advice}"));
+        }
+    }
+}
+
+/// Only the guest can show that a provider's cache then uses the monitor.
+#[test]
+fn a_provider_that_is_a_plug_in_takes_our_monitor_or_is_given_the_safest_of_its_own() {
+    let fabric = tool("impi/lib/libfabric.so.1");
+    if has(&[&fabric, &PYTHON.into()]) {
+        let folder = scratch_dir("launcher-providers");
+        let copy = |name: &str, flags: &[&str]| {
+            run(Command::new("objcopy")
+                .args(flags)
+                .arg(tool("impi/lib").join(name))
+                .arg(folder.join(name)))
+        };
+        copy("libtcp-fi.so", &[]);
+        copy("libverbs-1.12-fi.so", &[]);
+        copy("libverbs-1.1-fi.so", &["--strip-all"]);
+        let job = || {
+            let mut command = python(GET_INFO, std::slice::from_ref(&fabric));
+            command
+                .env("FI_PROVIDER_PATH", &folder)
+                .env("MRCACHE_LOG", "info")
+                .env("FI_LOG_LEVEL", "info");
+            command
+        };
+        let printed = run(&mut job());
+        assert_has(&printed, "info: libfabric: ready (libverbs-1.12-fi.so)");
+        assert_has(&printed, "] libfabric: not fed (libverbs-1.1-fi.so); it is stripped");
+        assert_eq!(printed.matches("Default memory monitor is: import").count(), 2, "{printed}");
+        assert_has(&printed, "Default memory monitor is: uffd");
+        assert!(!printed.contains("libfabric: fed"), "{printed}");
+
+        let printed =
+            run(job().env("MRCACHE_MONITORS", "none").env("FI_MR_CACHE_MONITOR", "memhooks"));
+        assert_eq!(printed.matches("Default memory monitor is: disabled").count(), 3, "{printed}");
     }
 }
 
 #[test]
 fn the_ucx_under_mpich_is_fed() {
     if Mpi::Mpich.is_here() {
-        let printed = run_job(Mpi::Mpich.job("", true).arg(Mpi::Mpich.compiled("ways", &[])));
-        assert_has(&printed, "wrong bytes after: none.");
+        let printed = run_job(Mpi::Mpich.job("", true).args(Mpi::Mpich.check()));
+        assert_every_way_is_right(&printed);
         assert_eq!(printed.matches("] UCX: fed").count(), 2, "{printed}");
         assert_has(&printed, ", rank 1, ");
     }

@@ -1,8 +1,11 @@
 //! Real transfers on Soft-RoCE, with and without the launcher. `.ci/run launcher` runs them.
 
-use crate::rig::{Mpi, assert_has, conda, has, launcher, run_job};
+use crate::rig::{
+    Mpi, assert_every_way_is_right, assert_has, compiled, conda, has, launcher, prefix, run_job,
+    tool,
+};
 use std::panic::{self, RefUnwindSafe};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, fs};
@@ -18,7 +21,7 @@ const BTL_UCT: Transport = Transport {
     name: "btl uct",
     flags: "--mca pml ob1 --mca btl uct,self --mca btl_uct_memory_domains rxe0 \
             --mca btl_uct_transports rc_verbs,ud_verbs --mca osc rdma",
-    in_report: "grdma replaced; caches made by its transports: 1",
+    in_report: "replaced (grdma); caches made by its transports: 1",
 };
 const PML_UCX: Transport = Transport {
     name: "pml ucx",
@@ -31,6 +34,16 @@ const MTL_OFI: Transport = Transport {
     in_report: "] libfabric: fed",
 };
 
+const CH4_OFI: Transport = Transport {
+    name: "ofi",
+    flags: "-genv MPIR_CVAR_CH4_NETMOD ofi",
+    in_report: "] libfabric: fed (libfabric.so.1)",
+};
+const CH4_UCX: Transport =
+    Transport { name: "ucx", flags: "-genv MPIR_CVAR_CH4_NETMOD ucx", in_report: "] UCX: fed" };
+const PLUG_IN: Transport =
+    Transport { name: "ofi", flags: "", in_report: "] libfabric: fed (libverbs-" };
+
 /// Debian builds Open MPI 4.1 without btl uct.
 const SET_UPS: [(Mpi, &Transport); 5] = [
     (Mpi::Open50, &BTL_UCT),
@@ -40,7 +53,8 @@ const SET_UPS: [(Mpi, &Transport); 5] = [
     (Mpi::Open41, &MTL_OFI),
 ];
 
-const SOFT_ROCE: [(&str, &str); 5] = [
+const SOFT_ROCE: [(&str, &str); 6] = [
+    ("MPIR_CVAR_NOLOCAL", "1"),
     ("UCX_TLS", "rc_verbs,ud_verbs,self"),
     ("UCX_IB_GID_INDEX", "1"),
     // UCX 1.13 hangs on Soft-RoCE with this check.
@@ -87,13 +101,100 @@ fn past_stock_crashes(is_launched: bool, attempt: impl Fn() -> String + RefUnwin
 /// UCX's own pools are left out. They grow by whole huge pages, as often as the timing has it, and
 /// no cache has a say in that.
 fn registrations() -> usize {
+    registered_lengths().into_iter().filter(|length| length % (2 << 20) != 0).count()
+}
+
+/// The length of each registration in any process since the last call.
+fn registered_lengths() -> Vec<u64> {
     let script = r#"cd /sys/kernel/tracing
         [ -e trace ] || { mount -t tracefs none . && cd "$PWD" &&
             echo 'p:pins ib_umem_get length=%dx:u64' >kprobe_events && echo 1 >events/kprobes/pins/enable; } &&
         cat trace && echo >trace"#;
     let trace = testkit::run(Command::new("sh").args(["-c", script]));
     let lengths = trace.lines().filter_map(|line| line.split_once("length="));
-    lengths.filter(|(_, length)| length.parse::<u64>().unwrap() % (2 << 20) != 0).count()
+    lengths.map(|(_, length)| length.parse().unwrap()).collect()
+}
+
+/// `job`, to be run by a user without privileges, and by `wrapper` if there is one.
+fn as_ordinary_user(job: &Command, wrapper: Option<PathBuf>) -> Command {
+    // These changes end with the guest.
+    let script = r#"for folder in "$1" "$2" "$3"; do
+            while [ "$folder" != / ]; do chmod a+x "$folder"; folder=$(dirname "$folder"); done
+        done
+        shift 3; mkdir -p /run/user && chmod 1777 /run/user /dev/shm && ulimit -l unlimited && cd /run/user &&
+        HOME=$PWD TMPDIR=$PWD exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@""#;
+    let mut command = Command::new("sh");
+    command.args(["-c", script, "sh"]).args([tool(""), prefix().into(), testkit::scratch_dir("")]);
+    command.args(wrapper).arg(job.get_program()).args(job.get_args());
+    command.envs(job.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command
+}
+
+/// `job`, which is allowed to find wrong bytes.
+fn whatever_it_finds(job: &Command) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", r#""$@" || [ $? = 1 ]"#, "sh"]).arg(job.get_program()).args(job.get_args());
+    command.envs(job.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command.current_dir(env::temp_dir());
+    command
+}
+
+/// The programs of these tests are compiled here, because that is slow in the guest.
+#[test]
+fn the_programs_for_the_guest_compile() {
+    compiled("in_container", &[]);
+    for mpi in [Mpi::Open41, Mpi::Open50, Mpi::Mpich43].into_iter().filter(|mpi| mpi.is_here()) {
+        assert!(mpi.compiled("kinds", &[]).exists() && mpi.check()[0].exists());
+    }
+}
+
+/// The second run of each is as in a container, and also keeps freed blocks.
+#[test]
+#[ignore = "needs the guest"]
+fn an_ordinary_user_registers_once_for_each_buffer_and_once_for_each_replacement() {
+    let _guest = guest();
+    let others = [(Mpi::Mpich43, &CH4_OFI), (Mpi::Mpich43, &CH4_UCX), (Mpi::Intel, &PLUG_IN)];
+    for (mpi, transport) in SET_UPS[..3].iter().copied().chain(others) {
+        for is_second in [false, true] {
+            let mut job = job(mpi, transport, true);
+            job.args(is_second.then_some("--keep-freed")).arg(mpi.compiled("kinds", &[]));
+            registered_lengths();
+            let wrapper = is_second.then(|| compiled("in_container", &[]));
+            let printed = run_job(&mut as_ordinary_user(&job, wrapper));
+            // As in kinds.c. A cache may round a buffer up to pages.
+            let lengths = registered_lengths();
+            let counts = [0, 1, 2, 3, 4, 5, 6].map(|kind| {
+                let exact = (260 + 16 * kind) << 10;
+                lengths.iter().filter(|length| (exact..=exact + 4096).contains(*length)).count()
+            });
+            println!("{mpi:?}, {}: {counts:?}", transport.name);
+            assert_has(&printed, "stale sends: 0\n");
+            assert_has(&printed, transport.in_report);
+            let numbers = printed.split("verbs registrations: ").skip(1);
+            let reported =
+                numbers.map(|it| it.split(',').next().unwrap().parse::<usize>().unwrap());
+            // The kernel also pins the queues of some devices.
+            assert!((counts.iter().sum()..=lengths.len()).contains(&reported.sum()), "{printed}");
+            assert_eq!(counts[..6], [1, 2, 2, 1, 1, 1], "{printed}");
+            assert!(if is_second { counts[6] <= 3 } else { counts[6] == 30 }, "{printed}");
+            assert_eq!(printed.contains("--keep-freed"), !is_second, "{printed}");
+            assert_eq!(printed.matches("] uncached: 0").count(), 2, "{printed}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn without_monitors_libfabric_registers_for_each_send() {
+    let _guest = guest();
+    let mut job = job(Mpi::Open41, &MTL_OFI, true);
+    job.arg(Mpi::Open41.compiled("kinds", &[])).env("MRCACHE_MONITORS", "none");
+    registered_lengths();
+    let printed = run_job(&mut job);
+    assert_has(&printed, "stale sends: 0\n");
+    assert_has(&printed, "] libfabric: off");
+    // Both ranks register for each of the 30 sends from the heap.
+    assert_eq!(registered_lengths().iter().filter(|it| **it == 260 << 10).count(), 60);
 }
 
 /// Runs a program without the launcher and with it. `check` gets the output of each run.
@@ -126,16 +227,18 @@ fn registers_no_more_than_stock(
 #[ignore = "needs the guest"]
 fn every_way_of_replacing_pages_gives_right_bytes_and_some_do_not_without_the_launcher() {
     let _guest = guest();
-    let sends = SET_UPS.into_iter().map(|(mpi, transport)| (mpi, transport, "send"));
-    for (mpi, transport, how) in sends.chain([(Mpi::Open50, &BTL_UCT, "put")]) {
-        let ways = mpi.compiled("ways", &[]);
-        let [stock, ours] = [false, true].map(|it| {
-            past_stock_crashes(it, || run_job(job(mpi, transport, it).arg(&ways).arg(how)))
+    let sends = SET_UPS.into_iter().chain([(Mpi::Intel, &PLUG_IN)]).map(|it| (it.0, it.1, None));
+    for (mpi, transport, flag) in sends.chain([(Mpi::Open50, &BTL_UCT, Some("--put"))]) {
+        let [stock, ours] = [false, true].map(|is_launched| {
+            past_stock_crashes(is_launched, || {
+                let mut job = job(mpi, transport, is_launched);
+                run_job(&mut whatever_it_finds(job.args(mpi.check()).args(flag)))
+            })
         });
         let wrong = stock.lines().find(|line| line.starts_with("wrong bytes")).expect(&stock);
-        println!("{mpi:?}, {}, {how}, without the launcher: {wrong}", transport.name);
+        println!("{mpi:?}, {}, {flag:?}, without the launcher: {wrong}", transport.name);
         assert_ne!(wrong, "wrong bytes after: none.");
-        assert_has(&ours, "wrong bytes after: none.");
+        assert_every_way_is_right(&ours);
         assert_has(&ours, transport.in_report);
     }
 }
@@ -189,7 +292,7 @@ fn server_and_client(program: &str, port: u16) -> String {
 fn the_peers_own_benchmarks_pass() {
     let _guest = guest();
     let printed = server_and_client("ucx_perftest -t tag_bw -s 1048576 -n 20 -w 2 -f", 13337);
-    assert_eq!(printed.matches("] UCX: fed").count(), 2, "{printed}");
+    assert_eq!(printed.matches("] UCX: fed (ucp_rcache)").count(), 2, "{printed}");
     let printed =
         server_and_client("fi_pingpong -p 'verbs;ofi_rxm' -e rdm -S 1048576 -I 20 -c", 47592);
     assert_eq!(printed.matches("] libfabric: fed").count(), 2, "{printed}");

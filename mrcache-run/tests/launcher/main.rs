@@ -4,5 +4,7 @@
 mod command;
 mod feeding;
 mod guest;
+mod hosts;
 mod open_mpi;
+mod report;
 mod rig;

@@ -1,6 +1,8 @@
 //! The plug-in, without RDMA.
 
-use crate::rig::{Mpi, assert_has, compiled, has, launcher, run_job};
+use crate::rig::{
+    Mpi, SINGLETON, assert_every_way_is_right, assert_has, compiled, has, launcher, run_job,
+};
 use std::process::Command;
 
 /// A case of `c/transport.c`, as a job of one rank.
@@ -8,9 +10,7 @@ fn transport(case: &str, is_launched: bool) -> Command {
     let program = Mpi::Open41.compiled("transport", &["-lopen-pal"]);
     let mut command = Command::new("env");
     command.args(is_launched.then(launcher)).arg(program).arg(case).env("MRCACHE_REPORT", "stderr");
-    for (name, value) in [("ess_singleton_isolated", "1"), ("pml", "ob1"), ("btl", "self")] {
-        command.env(format!("OMPI_MCA_{name}"), value);
-    }
+    command.envs(SINGLETON);
     command
 }
 
@@ -19,7 +19,7 @@ fn a_transport_gets_what_it_expects_of_grdma() {
     if Mpi::Open41.is_here() {
         let report = run_job(&mut transport("hits", true));
         assert_has(&report, "] Open MPI 4.1.");
-        assert_has(&report, ": grdma replaced; caches made by its transports: 1\n");
+        assert_has(&report, ": replaced (grdma); caches made by its transports: 1\n");
         assert_has(&report, "] hits: 5, misses: 3,");
         for case in ["flags", "full", "threads"] {
             run_job(&mut transport(case, true));
@@ -71,7 +71,7 @@ fn the_users_settings_hold() {
         assert_has(&report, "] advice: unset mpi_leave_pinned");
         // This monitor cannot start in a process without UCX.
         let report = run_job(transport("uncached", true).env("MRCACHE_MONITORS", "ucx"));
-        assert_has(&report, "] settings: nothing is cached: monitor `ucx`");
+        assert_has(&report, "] settings: off; nothing is cached: monitor `ucx`");
     }
 }
 
@@ -83,13 +83,12 @@ fn one_build_serves_both_versions() {
     for (mpi, name) in [(Mpi::Open41, "] Open MPI 4.1."), (Mpi::Open50, "] Open MPI 5.0.")] {
         if mpi.is_here() {
             let mut job = mpi.job(flags, true);
-            let printed = run_job(
-                job.arg(mpi.compiled("ways", &[])).arg("put").env("FI_PROVIDER", "udp;ofi_rxd"),
-            );
-            assert_has(&printed, "wrong bytes after: none.");
+            let printed =
+                run_job(job.args(mpi.check()).arg("--put").env("FI_PROVIDER", "udp;ofi_rxd"));
+            assert_every_way_is_right(&printed);
             assert_has(&printed, name);
-            assert_has(&printed, "grdma replaced; caches made by its transports: 1");
-            assert_has(&printed, "] libfabric: fed");
+            assert_has(&printed, "replaced (grdma); caches made by its transports: 1");
+            assert_has(&printed, "] libfabric: ready");
         }
     }
 }
@@ -100,7 +99,7 @@ fn it_is_found_under_mpi4py() {
         let mut job = Mpi::Open41.job("--mca pml ob1 --mca btl vader,self", true);
         let script = "from mpi4py import MPI; assert MPI.COMM_WORLD.allreduce(1) == 2";
         let printed = run_job(job.args(["/usr/bin/python3", "-c", script]));
-        assert_eq!(printed.matches("grdma replaced").count(), 2, "{printed}");
+        assert_eq!(printed.matches(" (grdma); ").count(), 2, "{printed}");
     }
 }
 
@@ -112,6 +111,6 @@ fn it_stands_aside_in_a_version_that_it_does_not_know() {
     let report = testkit::run(crate::rig::reporting().arg(program));
     assert_has(
         &report,
-        "] Open MPI 6.0.1: the plug-in stands aside: it does not know this version",
+        "] Open MPI 6.0.1: not fed (grdma); the plug-in stands aside: it does not know this version",
     );
 }

@@ -14,7 +14,7 @@ pub fn prefix() -> &'static Path {
         let prefix = scratch_dir("launcher");
         // A cold build may take longer than the watchdog allows.
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.args(["xtask", "install", "--debug", "--prefix"]).arg(&prefix);
+        cargo.args(["xtask", "install", "--debug", "--commands-only", "--prefix"]).arg(&prefix);
         let output = cargo.current_dir(workspace_root()).env_remove("DESTDIR").output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         prefix
@@ -47,21 +47,37 @@ pub fn has(files: &[impl AsRef<Path>]) -> bool {
     missing.inspect(|file| testkit::skip(&why(file))).is_none()
 }
 
+/// A file in the folder where `.ci/setup` puts conda-forge's packages.
+pub fn tool(file: &str) -> PathBuf {
+    let home = || Path::new(&env::var_os("HOME").unwrap_or_default()).join(".cache");
+    env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("mrcache").join(file)
+}
+
 /// conda-forge's Open MPI 5.0, with the UCX and libfabric that it brings.
 pub fn conda(file: &str) -> PathBuf {
-    let home = || Path::new(&env::var_os("HOME").unwrap_or_default()).join(".cache");
-    env::var_os("XDG_CACHE_HOME")
-        .map_or_else(home, PathBuf::from)
-        .join("mrcache/openmpi5")
-        .join(file)
+    tool("openmpi5").join(file)
+}
+
+/// The variables for a job of Open MPI's that has one rank and no `mpirun`.
+pub const SINGLETON: [(&str, &str); 3] =
+    [("OMPI_MCA_ess_singleton_isolated", "1"), ("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self")];
+
+/// The name under which the installed `mrcache-check.c` is compiled.
+pub const CHECK: &str = "mrcache-check";
+
+pub fn ucx_user(flags: &[&str]) -> PathBuf {
+    compiled("ucx_user", &[flags, &["-lucs", "-lucm"]].concat())
 }
 
 /// Compiles a file of `c/`. The guest, where that is slow, finds what was compiled outside it.
 pub fn compiled(name: &str, flags: &[&str]) -> PathBuf {
     static COMPILING: Mutex<()> = Mutex::new(());
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/launcher/c/{name}.c"));
-    let hash =
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((fs::read(&source).unwrap(), flags));
+    let own =
+        |name| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/launcher/c/{name}.c"));
+    let source =
+        if name == CHECK { prefix().join("share/mrcache/mrcache-check.c") } else { own(name) };
+    let texts = [&source, &own("ucx_cache")].map(|file| fs::read(file).unwrap());
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((texts, flags));
     let output = scratch_dir("launcher-programs").join(format!("{name}-{hash:x}"));
     let _alone = COMPILING.lock();
     if !output.exists() {
@@ -79,6 +95,10 @@ pub enum Mpi {
     Open50,
     /// Debian's, which runs on UCX.
     Mpich,
+    /// conda-forge's, which has both UCX and libfabric.
+    Mpich43,
+    /// Its providers of libfabric are all plug-ins.
+    Intel,
 }
 
 impl Mpi {
@@ -87,6 +107,8 @@ impl Mpi {
             Self::Open41 => "/usr/bin/mpirun.openmpi".into(),
             Self::Open50 => conda("bin/mpirun"),
             Self::Mpich => "/usr/bin/mpirun.mpich".into(),
+            Self::Mpich43 => tool("mpich/bin/mpiexec"),
+            Self::Intel => tool("impi/bin/mpiexec"),
         }
     }
 
@@ -100,12 +122,15 @@ impl Mpi {
         let of_package = |package| {
             testkit::run(Command::new("pkg-config").args(["--cflags", "--libs", package]))
         };
+        let in_prefix = |prefix: PathBuf| {
+            format!("-I{0}include -L{0}lib -Wl,-rpath,{0}lib -lmpi", prefix.display())
+        };
         let flags = match self {
             Self::Open41 => of_package("ompi-c").replace("-I", "-isystem"),
             Self::Mpich => of_package("mpich").replace("-I", "-isystem"),
-            Self::Open50 => {
-                format!("-I{0}include -L{0}lib -Wl,-rpath,{0}lib -lmpi", conda("").display())
-            }
+            Self::Open50 => in_prefix(conda("")),
+            // Intel MPI runs MPICH's programs.
+            Self::Mpich43 | Self::Intel => in_prefix(tool("mpich/")),
         };
         compiled(name, &[&flags.split_whitespace().collect::<Vec<_>>(), more].concat())
     }
@@ -118,8 +143,15 @@ impl Mpi {
         let own = match self {
             Self::Open41 => format!("{common} --mca plm isolated --mca oob_tcp_if_include lo"),
             Self::Open50 => common.into(),
-            Self::Mpich => String::new(),
+            Self::Mpich | Self::Mpich43 => "-iface lo".into(),
+            Self::Intel => "-hosts 127.0.0.1 -iface lo".into(),
         };
+        if self == Self::Intel {
+            let path = format!("{}:/usr/bin:/bin", tool("impi/bin").display());
+            command.env("I_MPI_ROOT", tool("impi")).env("PATH", path);
+            command.envs(["LD_LIBRARY_PATH", "FI_PROVIDER_PATH"].map(|it| (it, tool("impi/lib"))));
+            command.envs([("I_MPI_PIN", "0"), ("I_MPI_WAIT_MODE", "1"), ("I_MPI_FABRICS", "ofi")]);
+        }
         command.args(["-np", "2"]).args(own.split_whitespace()).args(flags.split_whitespace());
         command.args(is_launched.then(launcher)).env("MRCACHE_REPORT", "stderr");
         command
@@ -130,6 +162,18 @@ impl Mpi {
         command.env("BUFFER_LIBRARY", compiled("buffer", &["-shared", "-fPIC"]));
         command
     }
+
+    /// The administrator's check, with the arguments that make it try every way.
+    pub fn check(self) -> [PathBuf; 3] {
+        let library = compiled(CHECK, &["-shared", "-fPIC", "-DLIBRARY"]);
+        [self.compiled(CHECK, &[]), "--library".into(), library]
+    }
+}
+
+#[track_caller]
+pub fn assert_every_way_is_right(printed: &str) {
+    assert_eq!(printed.matches(" right\n").count(), 16, "{printed}");
+    assert_has(printed, "wrong bytes after: none.");
 }
 
 /// Open MPI's jobs race to make and remove a common folder, and two ranks fill a small machine.

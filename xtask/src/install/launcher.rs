@@ -17,6 +17,8 @@ pub fn build_shim(built: &Path) -> Result<PathBuf> {
         "-O2",
         "-Wl,--version-script=symbols.map",
         "shim.c",
+        "find.c",
+        "deep.c",
         "-ldl",
         "-o",
     ]);
