@@ -7,7 +7,8 @@ use crate::Obstacle;
 use crate::area::Words;
 use crate::sys::{self, Opened};
 use monitor_core::{AddrRange, page_size};
-use mrcache_process::{Turns, generation, status_of};
+use mrcache_process::gate::{ForkStage, on_fork};
+use mrcache_process::{Turns, generation, is_generation, status_of};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Mutex;
@@ -43,9 +44,17 @@ fn close() {
     DESCRIPTOR.store(-1, Release);
 }
 
+/// A fork that skips the handlers leaves this to the child's first second mapping.
+fn close_in_child(stage: ForkStage) {
+    if matches!(stage, ForkStage::InChild) && !is_generation(GENERATION.load(Acquire)) {
+        close();
+    }
+}
+
 #[cold]
 fn reopen() -> io::Result<()> {
     close();
+    on_fork(close_in_child)?;
     // `/proc/self` is empty once the main thread has ended.
     let file = Opened::new(c"/proc/thread-self/pagemap", libc::O_RDONLY)?;
     let status = status_of(file.raw())?;

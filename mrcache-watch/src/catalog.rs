@@ -29,17 +29,27 @@ pub fn device_monitors() -> impl Iterator<Item = &'static dyn DeviceMonitor> {
     available_monitors().filter_map(Monitor::as_device)
 }
 
+/// When a monitor is started. Only while a cache opens may that take the dynamic loader's lock.
+#[derive(Clone, Copy)]
+pub(crate) enum Occasion {
+    Opening,
+    Request,
+}
+
 /// Starts a monitor, and logs how that went.
-pub(super) fn start(monitor: &dyn Monitor) -> Result<(), Refusal> {
+pub(super) fn start(monitor: &dyn Monitor, occasion: Occasion) -> Result<(), Refusal> {
     let name = monitor.name();
-    let result = with_stack_room(|| monitor.start())
-        .inspect(|()| mrcache_log::info!(monitor = name, "the monitor is running"));
+    let result = with_stack_room(|| match occasion {
+        Occasion::Opening => monitor.start(),
+        Occasion::Request => monitor.start_in_request(),
+    })
+    .inspect(|()| mrcache_log::info!(monitor = name, "the monitor is running"));
     result.inspect_err(|why| mrcache_log::info!(monitor = name, %why, "the monitor cannot start"))
 }
 
 /// Starts a monitor without which the cache does not open.
-pub(super) fn require(monitor: &dyn Monitor) -> Result<(), Error> {
-    start(monitor).map_err(|why| cannot_start(monitor, "", &why))
+pub(super) fn require(monitor: &dyn Monitor, occasion: Occasion) -> Result<(), Error> {
+    start(monitor, occasion).map_err(|why| cannot_start(monitor, "", &why))
 }
 
 /// In the error, `role` follows the monitor's name.

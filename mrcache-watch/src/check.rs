@@ -1,6 +1,30 @@
 //! What a hit must ask the monitors, and what they may answer.
 
 use crate::Uncached;
+use monitor_files::SecondMapping;
+
+/// What must be kept with a registration in order to confirm it. The default needs no check.
+///
+/// Dropping it may unmap memory, so do that with no lock held, and never on the event path.
+#[derive(Debug, Default)]
+pub struct Watch {
+    /// What the monitors that publish events need. It is never [`Check::File`].
+    pub(crate) events: Check,
+    pub(crate) second: Option<SecondMapping>,
+}
+
+impl Watch {
+    #[inline]
+    pub(crate) fn new(events: Check) -> Self {
+        Self { events, second: None }
+    }
+
+    /// What confirming it takes.
+    #[inline]
+    pub fn check(&self) -> Check {
+        if self.second.is_some() { Check::File } else { self.events }
+    }
+}
 
 /// What a hit must do before it may trust a live entry. Only entries with equal checks merge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,7 +37,7 @@ pub enum Check {
     Backup,
     /// Wait until the deferred monitors have published every event.
     Sole,
-    /// Ask the kernel whether the mapped file has changed, and then do as for other memory.
+    /// Do as for other memory, and ask the kernel whether the second mapping still has its pages.
     File,
     /// Ask the driver whether the allocation is still there.
     Device,

@@ -1,6 +1,6 @@
 //! What a cache asks of the monitors of device memory.
 
-use super::catalog::{available_monitors, device_monitors, require};
+use super::catalog::{Occasion, available_monitors, device_monitors, require};
 use super::check::{Check, Verdict};
 use super::choice::Choice;
 use super::location::{Origin, device_error};
@@ -95,10 +95,10 @@ pub(super) struct Devices(Vec<Device>);
 
 impl Devices {
     /// Starts the device monitors that the user has named. The others need no start.
-    pub(super) fn start(choice: &Choice) -> Result<Self, Error> {
+    pub(super) fn start(choice: &Choice, occasion: Occasion) -> Result<Self, Error> {
         let mut named = choice.named().filter(|monitor| monitor.as_device().is_some());
         device_monitors().for_each(DeviceMonitor::prepare);
-        named.try_for_each(require)?;
+        named.try_for_each(|monitor| require(monitor, occasion))?;
         let devices = available_monitors().enumerate().filter_map(|(position, monitor)| {
             let chosen = choice.is_auto() || choice.names(position);
             Some(Device { name: monitor.name(), monitor: monitor.as_device()?, chosen })

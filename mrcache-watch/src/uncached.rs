@@ -48,6 +48,11 @@ pub struct Uncached {
 }
 
 impl Uncached {
+    /// Second mappings take all of their share of the process's. Dropping a watch on a file helps.
+    #[doc(hidden)]
+    pub const TOO_MANY_MAPPINGS: Self =
+        UncachedReason::Unwatchable.because(monitor_files::Obstacle::TooMany.reason());
+
     /// The kind of reason.
     pub fn reason(self) -> UncachedReason {
         self.reason

@@ -7,7 +7,7 @@ use crate::base::sync::{AtomicU32, AtomicU64, AtomicUsize};
 use crate::registrar::{Identity, Request};
 use crate::terms::{Access, AccessSet, Uncached};
 use monitor_core::AddrRange;
-use mrcache_watch::Check;
+use mrcache_watch::{Check, Watch};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -37,6 +37,8 @@ pub(crate) struct Record<E: 'static, S: 'static> {
     pub(crate) request: Cell<Request>,
     /// What a hit must ask the monitors.
     pub(crate) check: Cell<Check>,
+    /// What it asks them with. It comes and goes with the key, and only a holder may read it.
+    pub(crate) watch: Cell<Watch>,
     /// Why the cache will not keep the registration, if that was known from the start.
     pub(crate) uncached: Cell<Option<Uncached>>,
 
@@ -54,7 +56,7 @@ unsafe impl<E: Sync, S: Sync> Sync for Record<E, S> {}
 
 impl<E, S> Record<E, S> {
     pub(crate) fn new(store: StoreId, seats: &'static S) -> Self {
-        let (served, identity, check, uncached) = Default::default();
+        let (served, identity, check, watch, uncached) = Default::default();
         let (seen, recency, charge, credit, calls) = Default::default();
         let request = Cell::new(Request::new(AddrRange::default(), Access::LOCAL_READ));
         let links = Links { queue: None.into(), before: None.into(), after: None.into() };
@@ -66,6 +68,7 @@ impl<E, S> Record<E, S> {
             span: Default::default(),
             request,
             check,
+            watch,
             uncached,
             seen,
             links,

@@ -8,6 +8,7 @@ mod host;
 mod reasons;
 mod start;
 
+use crate::catalog::Occasion;
 use crate::check::Check;
 use crate::{Uncached, UncachedReason};
 use host::Host;
@@ -64,6 +65,13 @@ impl Hosts {
         (self.trust == Trust::AsDeclared).then(|| host.monitor().blind_spot())?
     }
 
+    /// Why nothing can be trusted for now, if the primary has yet to find out what it cannot hear.
+    pub(crate) fn not_known_yet(&self) -> Option<Uncached> {
+        let spot = self.blind_spot(self.hosts().next()?)?;
+        (spot.unheard() == Unheard::NotKnownYet)
+            .then(|| UncachedReason::Unwatchable.because(spot.reason()))
+    }
+
     /// A record of the mappings, if the primary keeps one that can be believed.
     #[inline]
     pub(crate) fn known_mappings(&self) -> Option<&'static dyn KnownMappings> {
@@ -84,6 +92,26 @@ impl Hosts {
             return Ok(Check::Nothing);
         }
         self.watch_in_full(pages)
+    }
+
+    /// The primary, if it is hooks that may miss discards and nothing else.
+    fn hooks_that_miss_discards(&self) -> Option<&Host> {
+        let hooks = self.hosts().next().filter(|primary| primary.is_hooks());
+        hooks.filter(|hooks| self.blind_spot(hooks).is_some_and(hears_mappings))
+    }
+
+    pub(crate) fn miss_only_discards(&self) -> bool {
+        self.hooks_that_miss_discards().is_some()
+    }
+
+    /// As [`watch`](Self::watch), for a caller who sees discards by other means. Hooks that miss
+    /// only those then need no secondary, which refuses several kinds of shared memory.
+    pub(crate) fn watch_mappings(&self, pages: AddrRange) -> Result<Check, Uncached> {
+        let accepts = |hooks: &Host| hooks.monitor().watch(pages, Role::Backup).is_ok();
+        match self.hooks_that_miss_discards().is_some_and(accepts) && self.miss_only_discards() {
+            true => Ok(Check::Nothing),
+            false => self.watch(pages),
+        }
     }
 
     #[inline(never)]
@@ -135,7 +163,8 @@ impl Hosts {
             if spot.unheard() == Unheard::NotKnownYet || primary.monitor().sees_every_call() {
                 return Err(Unwatchable::new(spot.reason()));
             }
-            self.need_secondary(spot).map_err(|why| Unwatchable::new(uncovered(spot, why)))?;
+            self.need_secondary(spot, Occasion::Request)
+                .map_err(|why| Unwatchable::new(uncovered(spot, why)))?;
         }
         let mut outcome = answer.map(|()| primary.check());
         let mut is_hooked = answer.is_ok() && primary.is_hooks();

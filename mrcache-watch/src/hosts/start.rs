@@ -3,7 +3,7 @@
 use super::host::{Host, is_hooks};
 use super::{Hosts, Trust};
 use crate::Error;
-use crate::catalog::{available_monitors, cannot_start, start, unavailable};
+use crate::catalog::{Occasion, available_monitors, cannot_start, start, unavailable};
 use crate::choice::Choice;
 use monitor_core::{BlindSpot, Monitor, Unheard, Unwatchable};
 use mrcache_process::heap;
@@ -24,7 +24,7 @@ const STRICT_NEEDS: [(Capability, &str); 2] = [
 ];
 
 impl Hosts {
-    pub(crate) fn start(choice: &Choice, strict: bool) -> Result<Self, Error> {
+    pub(crate) fn start(choice: &Choice, strict: bool, occasion: Occasion) -> Result<Self, Error> {
         let (trust, monitors) = match (strict, choice.is_auto()) {
             (false, true) => (Trust::AsDeclared, ranked()?),
             (false, false) => (Trust::Each, required(choice, false)?),
@@ -34,17 +34,17 @@ impl Hosts {
         let all = heap::collect(all).map_err(Error::no_memory)?;
         let hosts = Self { all, running: 0.into(), trust, secondary: OnceLock::new() };
         match trust {
-            Trust::AsDeclared => hosts.start_primary(None),
-            _ => hosts.start_all(choice)?,
+            Trust::AsDeclared => hosts.start_primary(None, occasion),
+            _ => hosts.start_all(choice, occasion)?,
         }
         Ok(hosts)
     }
 
-    fn start_all(&self, choice: &Choice) -> Result<(), Error> {
+    fn start_all(&self, choice: &Choice, occasion: Occasion) -> Result<(), Error> {
         let sees_every_call = |host: &Host| host.monitor().sees_every_call();
         let has_stand_in = self.trust == Trust::Each && self.all.iter().any(sees_every_call);
         for host in &self.all {
-            match start(host.monitor()) {
+            match start(host.monitor(), occasion) {
                 Ok(()) => _ = self.running.fetch_or(host.bit(), Release),
                 Err(why) if why.is_for_a_tool() && has_stand_in && !sees_every_call(host) => {}
                 Err(why) => {
@@ -61,14 +61,14 @@ impl Hosts {
     #[cold]
     pub(super) fn replace(&self, primary: &Host, why: Unwatchable) {
         mrcache_log::warn!(monitor = primary.monitor().name(), %why, "the monitor has stopped");
-        self.start_primary(Some(primary));
+        self.start_primary(Some(primary), Occasion::Request);
     }
 
     /// Makes the first monitor that starts the primary, of those after one that has `stopped`.
-    fn start_primary(&self, stopped: Option<&Host>) {
+    fn start_primary(&self, stopped: Option<&Host>, occasion: Occasion) {
         static WARNED: AtomicBool = AtomicBool::new(false);
         let mut later = self.after(stopped);
-        let primary = later.find(|host| start(host.monitor()).is_ok());
+        let primary = later.find(|host| start(host.monitor(), occasion).is_ok());
         let (old, new) = (stopped.map_or(0, Host::bit), primary.map_or(0, Host::bit));
         _ = self.running.fetch_update(Release, Relaxed, |running| Some(running & !old | new));
         let Some(primary) = primary.map(Host::monitor) else {
@@ -80,7 +80,7 @@ impl Hosts {
             return;
         };
         match primary.blind_spot().filter(|spot| spot.unheard() != Unheard::NotKnownYet) {
-            Some(spot) if !primary.sees_every_call() => _ = self.need_secondary(spot),
+            Some(spot) if !primary.sees_every_call() => _ = self.need_secondary(spot, occasion),
             Some(spot) => {
                 mrcache_log::warn!(reason = spot.reason(), "host memory is served uncached")
             }
@@ -89,22 +89,26 @@ impl Hosts {
     }
 
     /// Has a monitor run that covers the primary's blind spot, or says why none can.
-    pub(super) fn need_secondary(&self, spot: BlindSpot) -> Result<(), &str> {
+    pub(super) fn need_secondary(&self, spot: BlindSpot, occasion: Occasion) -> Result<(), &str> {
         // Racing threads each try, because starting may wait for a lock that one of them holds.
         let outcome = self.secondary.get().unwrap_or_else(|| {
-            let started = self.start_secondary(spot);
+            let started = self.start_secondary(spot, occasion);
             self.secondary.get_or_init(|| started)
         });
         outcome.as_ref().copied().map_err(|why| &**why)
     }
 
     #[cold]
-    fn start_secondary(&self, spot: BlindSpot) -> Result<(), Cow<'static, str>> {
+    fn start_secondary(
+        &self,
+        spot: BlindSpot,
+        occasion: Occasion,
+    ) -> Result<(), Cow<'static, str>> {
         let reason = spot.reason();
         let mut obstacle = Cow::from("this build lacks the cargo feature `uffd`");
         for host in self.after(self.hosts().next()).filter(|it| it.monitor().sees_every_call()) {
             let monitor = host.monitor().name();
-            match start(host.monitor()) {
+            match start(host.monitor(), occasion) {
                 Ok(()) => {
                     self.running.fetch_or(host.bit(), Release);
                     let message = "a second monitor covers what the first misses";

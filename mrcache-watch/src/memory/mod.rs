@@ -1,18 +1,16 @@
 //! What kind of mapping some host memory is in, and whether it can change without any call that
 //! names its address.
 //!
-//! Private anonymous memory cannot. A mapped file can, from the file's side, so it is cached only
-//! where its time of change shows that. What a driver has mapped or reserved is never cached here.
+//! Private anonymous memory cannot. Shared memory and a mapped file can, from the file's side, so
+//! they get a second mapping, which shows that. What a driver has mapped or reserved is refused.
 
-mod files;
 mod kind;
-mod proof;
-mod sys;
+mod loaded;
 
-use crate::{Error, Uncached, UncachedReason};
-use files::Files;
-use kind::Kind;
-use monitor_core::{AddrRange, Backing, KnownMappings};
+use crate::{Uncached, UncachedReason};
+use kind::{Kind, OF_A_DEVICE, RESERVED};
+use monitor_core::{AddrRange, KnownMappings};
+use monitor_files::{Obstacle, SecondMapping};
 use mrcache_process::{Mapping, for_each_mapping_of};
 use std::sync::Mutex;
 
@@ -26,22 +24,33 @@ const HOLE: Uncached = UncachedReason::Unwatchable.because(
      monitor claims",
 );
 
+/// Whether memory that was refused for this reason may belong to a device's driver.
+pub(crate) fn may_be_a_devices(why: Uncached) -> bool {
+    [OF_A_DEVICE, RESERVED, HOLE].contains(&why)
+}
+
 /// What is known about some memory that may be cached.
 #[derive(Clone, Copy)]
-pub(super) struct Found {
+pub(crate) struct Found {
     extent: AddrRange,
-    has_file: bool,
+    kind: Kind,
 }
 
 impl Found {
     /// The whole of the mappings that hold it.
-    pub(super) fn extent(self) -> AddrRange {
+    pub(crate) fn extent(self) -> AddrRange {
         self.extent
     }
 
-    /// Whether a hit must ask [`Memory::is_unchanged`].
-    pub(super) fn has_file(self) -> bool {
-        self.has_file
+    /// Takes in the next mapping.
+    fn and(self, range: AddrRange, next: Kind) -> Self {
+        let kind = match (self.kind, next) {
+            _ if self.extent.is_empty() => next,
+            (Kind::Plain, Kind::Plain) => Kind::Plain,
+            (Kind::Shared | Kind::SeveralShared, Kind::Shared) => Kind::SeveralShared,
+            _ => Kind::File,
+        };
+        Self { extent: self.extent.hull(range), kind }
     }
 }
 
@@ -50,55 +59,91 @@ impl Found {
 struct Answer {
     range: AddrRange,
     version: u64,
-    kind: Kind,
+    kind: Result<Kind, Uncached>,
 }
 
-pub(super) struct Memory {
-    /// There is none if the user vouches for every file.
-    files: Option<Files>,
+pub(crate) struct Memory {
+    trusts_files: bool,
     /// The latest answers about mappings that are not anonymous, which a monitor does not record.
     /// Nobody waits for the lock.
     recent: Mutex<[Option<Answer>; 8]>,
 }
 
 impl Memory {
-    pub(super) fn new(trusts_files: bool) -> Result<Self, Error> {
-        Ok(Self { files: (!trusts_files).then(Files::new).transpose()?, recent: Mutex::default() })
+    pub(crate) fn new(trusts_files: bool) -> Self {
+        Self { trusts_files, recent: Mutex::default() }
     }
 
-    /// Finds out whether `pages` may be cached, and starts to follow the files that they map.
-    pub(super) fn inspect(
+    /// Finds out whether `pages` may be cached. If it `may_recall` an earlier answer, it may take
+    /// anonymous memory for the file whose place that has taken.
+    pub(crate) fn inspect(
         &self,
         pages: AddrRange,
         known: Option<&dyn KnownMappings>,
+        may_recall: bool,
     ) -> Result<Found, Uncached> {
         let known = known.map(|known| (known, known.version()));
-        let recalled = known.and_then(|(_, version)| self.recall(pages, version));
+        let recalled =
+            known.filter(|_| may_recall).and_then(|(_, version)| self.recall(pages, version));
         recalled.unwrap_or_else(|| self.ask_kernel(pages, known))
     }
 
-    /// Whether the files under `asked` are followed. Entries on a file that has changed are retired.
-    pub(super) fn is_unchanged(&self, asked: AddrRange) -> bool {
-        self.files.as_ref().is_some_and(|files| files.confirm(asked))
+    /// Whether this memory gets a second mapping that shows every discard that matters. In a private
+    /// mapping it does not, because the program's own copies of the pages are not in it.
+    pub(crate) fn shows_discards(&self, found: Found) -> bool {
+        matches!(found.kind, Kind::Shared | Kind::SeveralShared) && !self.trusts_files
+    }
+
+    /// Makes the second mapping of `pages`, if what was `found` about them calls for one.
+    pub(crate) fn map_again(
+        &self,
+        found: Found,
+        pages: AddrRange,
+        known: Option<&dyn KnownMappings>,
+    ) -> Result<Option<SecondMapping>, Uncached> {
+        let version = || known.map_or(0, KnownMappings::version);
+        let before = version();
+        let made = match found.kind {
+            Kind::Shared if !self.trusts_files => SecondMapping::of_shared(pages),
+            Kind::SeveralShared | Kind::File if !self.trusts_files => SecondMapping::new(pages),
+            _ => return Ok(None),
+        };
+        let why = match made {
+            Ok(second) => {
+                // If ours is the only new mapping, the answers still hold. That matters before Linux
+                // 6.11, where asking takes as long as the list of mappings, which ours lengthen.
+                if version() == before + 1 {
+                    self.revise(before, |answer| answer.version += 1);
+                }
+                return Ok(Some(second));
+            }
+            Err(Obstacle::Device) => OF_A_DEVICE,
+            Err(Obstacle::TooMany) => return Err(Uncached::TOO_MANY_MAPPINGS),
+            Err(other) => UncachedReason::Unwatchable.because(other.reason()),
+        };
+        if matches!(made, Err(Obstacle::NoDescriptor | Obstacle::PrivateHugePages)) {
+            let refuse = |it: &mut Answer| _ = it.range.contains(pages).then(|| it.kind = Err(why));
+            self.revise(before, refuse);
+        }
+        Err(why)
     }
 
     fn recall(&self, pages: AddrRange, version: u64) -> Option<Result<Found, Uncached>> {
         let holds = |it: &Answer| it.version == version && it.range.contains(pages);
         let answer = self.recent.try_lock().ok()?.iter().flatten().copied().find(holds)?;
-        let found = |has_file| Found { extent: answer.range, has_file };
-        match answer.kind {
-            Kind::Plain => Some(Ok(found(false))),
-            Kind::Refused(why) => Some(Err(why)),
-            Kind::File(file) => {
-                Some(self.files.as_ref()?.renew(file, pages)?.map(|()| found(true)))
-            }
-        }
+        Some(answer.kind.map(|kind| Found { extent: answer.range, kind }))
     }
 
     fn remember(&self, answer: Answer) {
         if let Ok(mut recent) = self.recent.try_lock() {
             recent.rotate_right(1);
             recent[0] = Some(answer);
+        }
+    }
+
+    fn revise(&self, version: u64, change: impl FnMut(&mut Answer)) {
+        if let Ok(mut recent) = self.recent.try_lock() {
+            recent.iter_mut().flatten().filter(|it| it.version == version).for_each(change);
         }
     }
 
@@ -110,67 +155,28 @@ impl Memory {
         let start = pages.start() / NEARBY * NEARBY;
         let end = pages.end().checked_next_multiple_of(NEARBY).unwrap_or(usize::MAX);
         let nearby = known.map_or(pages, |_| AddrRange::saturating(start, end - start));
-        self.files.iter().for_each(Files::tidy);
 
         // The end of the extent is the next address to account for.
         let mut outcome =
-            Ok(Found { extent: AddrRange::saturating(pages.start(), 0), has_file: false });
+            Ok(Found { extent: AddrRange::saturating(pages.start(), 0), kind: Kind::Plain });
         let visit = |mapping: &Mapping<'_>| {
-            let is_wanted = mapping.range.overlaps(pages);
+            let (range, is_wanted) = (mapping.range, mapping.range.overlaps(pages));
             let backing = kind::backing(mapping, is_wanted);
-            if let (Some((known, version)), Some(part)) =
-                (known, mapping.range.intersection(nearby))
-            {
+            if let (Some((known, version)), Some(part)) = (known, range.intersection(nearby)) {
                 known.learn(part, backing, version);
             }
             let Some(found) = outcome.ok().filter(|_| is_wanted) else { return };
-            outcome = if mapping.range.start() > found.extent.end() {
-                Err(HOLE)
-            } else {
-                let version = known.map(|(_, version)| version);
-                self.admit(mapping, backing, pages, version).map(|has_file| Found {
-                    extent: found.extent.hull(mapping.range),
-                    has_file: found.has_file || has_file,
-                })
-            };
+            if range.start() > found.extent.end() {
+                outcome = Err(HOLE);
+                return;
+            }
+            let kind = kind::of(mapping, backing);
+            if let Some((_, version)) = known.filter(|_| kind != Ok(Kind::Plain)) {
+                self.remember(Answer { range, version, kind });
+            }
+            outcome = kind.map(|kind| found.and(range, kind));
         };
         for_each_mapping_of(pages, nearby, visit).map_err(|_| UNREADABLE)?;
         outcome.and_then(|found| found.extent.contains(pages).then_some(found).ok_or(HOLE))
-    }
-
-    /// Judges one of the mappings that hold `pages`. Returns whether its file is followed.
-    fn admit(
-        &self,
-        mapping: &Mapping<'_>,
-        backing: Backing,
-        pages: AddrRange,
-        version: Option<u64>,
-    ) -> Result<bool, Uncached> {
-        let remember = |kind| {
-            version
-                .into_iter()
-                .for_each(|version| self.remember(Answer { range: mapping.range, version, kind }));
-        };
-        match (kind::of(mapping, backing), &self.files) {
-            (Kind::Refused(why), _) if !proof::is_lasting(why) => Err(why),
-            (Kind::Refused(why), _) => {
-                remember(Kind::Refused(why));
-                Err(why)
-            }
-            (Kind::Plain, _) => Ok(false),
-            (Kind::File(_), None) => {
-                let vouched = proof::vouch_for(mapping);
-                remember(vouched.map_or_else(Kind::Refused, |()| Kind::Plain));
-                vouched.map(|()| false)
-            }
-            (Kind::File(file), Some(files)) => {
-                let followed = files.follow(mapping, file, pages);
-                match followed {
-                    Err(why) if proof::is_lasting(why) => remember(Kind::Refused(why)),
-                    _ => remember(Kind::File(file)),
-                }
-                followed.map(|()| true)
-            }
-        }
     }
 }

@@ -84,11 +84,10 @@ impl Instance {
     #[inline]
     fn confirm(&self, entry: &'static Entry, request: &Request) -> Result<(), Uncached> {
         let record = entry.record();
-        match self.monitors.confirm(
-            record.check.get(),
-            record.request.get().origin(),
-            request.range(),
-        ) {
+        #[expect(unsafe_code)]
+        // SAFETY: the caller holds the entry, which has been live.
+        let watch = unsafe { &*record.watch.as_ptr() };
+        match self.monitors.confirm_at(watch, record.request.get().origin(), request.range()) {
             Verdict::Fresh => {}
             Verdict::Stale => self.store.retire(entry),
             Verdict::Unknown(why) => return Err(why),

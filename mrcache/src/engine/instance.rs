@@ -17,7 +17,7 @@ use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
 use mrcache_huge::HugePages;
 use mrcache_process::{event_readers, heap};
 use mrcache_report::{Listing, Standing, Subject};
-use mrcache_watch::{Monitors, device_monitors};
+use mrcache_watch::{Watcher, device_monitors};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -30,7 +30,7 @@ const POLLED_TO_EVICT: usize = 256;
 #[repr(align(128))]
 pub(crate) struct Instance {
     pub(super) store: &'static Store,
-    pub(super) monitors: Monitors,
+    pub(super) monitors: Watcher,
     pub(super) registrar: Arc<dyn AnyRegistrar>,
     pub(super) declared: Capabilities,
     pub(super) whole_allocations: WholeAllocations,
@@ -58,9 +58,9 @@ impl Instance {
     ) -> Result<Box<Self>, Error> {
         let failed = |message: &'static str| move |cause: io::Error| Error::system(message, &cause);
         barrier::choose();
-        let monitors =
-            Monitors::start(config.monitors(), config.is_strict(), config.trusts_files())
-                .map_err(Error::of_monitors)?;
+        let start = if is_inherited { Watcher::restart } else { Watcher::start };
+        let monitors = start(config.monitors(), config.is_strict(), config.trusts_files())
+            .map_err(Error::of_monitors)?;
         let (bytes, weight) = config.byte_limit();
         let room = heap::room().map_err(Error::no_memory)?;
         let store = take_store().map_err(failed("there is no memory for the cache"))?;
@@ -115,7 +115,7 @@ impl Instance {
         self.store.index()
     }
 
-    pub(crate) fn monitors(&self) -> &Monitors {
+    pub(crate) fn monitors(&self) -> &Watcher {
         &self.monitors
     }
 

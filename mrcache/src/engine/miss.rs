@@ -25,7 +25,7 @@ use crate::registrar::{Failure, Request, Shortage, note_device_registration};
 use crate::terms::{Counters, Error, ErrorKind, Uncached, UncachedReason};
 use monitor_core::{AddrRange, MemoryKind, page_size};
 use mrcache_process::heap;
-use mrcache_watch::{Check, Place};
+use mrcache_watch::{Check, Place, Watch};
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -82,7 +82,7 @@ impl Instance {
         }
         self.refuse_if_managed(asked, options.kind.unwrap_or_default())?;
         let located = match options.kind.zip(options.reported_device) {
-            Some((kind, device)) => Place::reported(kind, device, !self.monitors.are_off()),
+            Some((kind, device)) => Place::reported(kind, device, !self.monitors.is_off()),
             None => self.monitors.locate(asked, options.kind),
         };
         let place = match located {
@@ -146,9 +146,10 @@ impl<'a> Miss<'a> {
 
     /// Gets the request an entry with all of `range`, if the registrar has room for that as it is.
     pub(super) fn register_if_room(&mut self, place: &Place, range: AddrRange) -> Option<Hold> {
-        let ((check, epoch), request) = (self.watch(place, range).ok()?, self.request);
+        let ((watch, epoch), request) = (self.watch(place, range).ok()?, self.request);
         self.may_evict = false;
-        self.carry_out(&mut Plan::new(request, range, check, !self.cache.is_locked(request)), epoch)
+        let mut plan = Plan::new(request, range, watch.check(), !self.cache.is_locked(request));
+        self.carry_out(&mut plan, watch, epoch)
     }
 
     /// Gets the request an entry in the table, or else notes why not.
@@ -159,7 +160,7 @@ impl<'a> Miss<'a> {
             if self.uncached.is_some() {
                 break;
             }
-            let (check, epoch) = match self.watch(place, rounded) {
+            let (watch, epoch) = match self.watch(place, rounded) {
                 Ok(watched) => watched,
                 // The trouble may lie in the pages that only the device's alignment has added.
                 Err(why) if rounded.to_pages() != request.range().to_pages() => {
@@ -168,8 +169,9 @@ impl<'a> Miss<'a> {
                 }
                 Err(why) => return self.give_up(why),
             };
-            let mut plan = Plan::new(request, rounded, check, !self.cache.is_locked(request));
-            if let Some(hold) = self.carry_out(&mut plan, epoch) {
+            let mut plan =
+                Plan::new(request, rounded, watch.check(), !self.cache.is_locked(request));
+            if let Some(hold) = self.carry_out(&mut plan, watch, epoch) {
                 return Some(hold);
             }
         }
@@ -203,30 +205,36 @@ impl<'a> Miss<'a> {
             .filter(move |range| previous.replace(*range) != Some(*range))
     }
 
-    /// Has the pages watched. Returns what a hit must check, and the epoch in which that holds.
+    /// Has the pages watched. Returns the watch, and the epoch in which it holds.
     #[inline]
-    fn watch(&self, place: &Place, range: AddrRange) -> Result<(Check, u64), Uncached> {
+    fn watch(&self, place: &Place, range: AddrRange) -> Result<(Watch, u64), Uncached> {
         let (Instance { monitors, store, .. }, mut may_repeat) = (self.cache, true);
         loop {
             let epoch = store.epoch();
-            let watched = monitors.watch(place, place.clip(range.to_pages()));
+            let watched = monitors.watch_at(place, place.clip(range.to_pages()));
             // If the epoch has moved, most likely the watch found something amiss, and mended it.
             if epoch != store.epoch() && mem::take(&mut may_repeat) {
                 continue;
             }
+            if matches!(watched, Err(why) if why == Uncached::TOO_MANY_MAPPINGS)
+                && mem::take(&mut may_repeat)
+                && self.cache.evict().unwrap_or(true)
+            {
+                continue;
+            }
             return match watched {
                 // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
-                Err(_) if self.request.has_dmabuf() && !monitors.are_off() => {
-                    Ok((Check::default(), epoch))
+                Err(_) if self.request.has_dmabuf() && !monitors.is_off() => {
+                    Ok((Watch::default(), epoch))
                 }
-                watched => watched.map(|check| (check, epoch)),
+                watched => watched.map(|watch| (watch, epoch)),
             };
         }
     }
 
     /// Registers what `plan` comes to, or shares the registration that another thread is making.
     #[inline]
-    fn carry_out(&mut self, plan: &mut Plan<'_>, epoch: u64) -> Option<Hold> {
+    fn carry_out(&mut self, plan: &mut Plan<'_>, mut watch: Watch, epoch: u64) -> Option<Hold> {
         let (mut waits, mut deadline) = (0..MOST_WAITS, None);
         loop {
             let mut state = self.cache.store.lock();
@@ -244,12 +252,14 @@ impl<'a> Miss<'a> {
                     Err(why) => return self.give_up(why.unwrap_or(TOO_SLOW)),
                 },
             };
-            // Nothing is evicted for the sake of more than was asked for.
-            let may_evict = self.may_evict && !plan.is_widened();
-            let Err(failure) = self.call_registrar(&mut pending, may_evict) else {
-                return Some(self.go_live(pending, plan, epoch));
-            };
-            self.refusal = Some((failure, plan.rounded));
+            if plan.check != Check::File || self.widen(&mut watch, plan) {
+                // Nothing is evicted for the sake of more than was asked for.
+                let may_evict = self.may_evict && !plan.is_widened();
+                let Err(failure) = self.call_registrar(&mut pending, may_evict) else {
+                    return Some(self.go_live(pending, plan, watch, epoch));
+                };
+                self.refusal = Some((failure, plan.rounded));
+            }
             let mut state = self.cache.store.lock();
             state.abandon(pending);
             if !plan.is_widened() {
@@ -258,6 +268,13 @@ impl<'a> Miss<'a> {
             state.forfeit_credit(plan);
             plan.may_merge = false;
         }
+    }
+
+    /// A watch on a file covers only its own pages, so a merge needs a wider one.
+    #[inline(never)]
+    fn widen(&self, watch: &mut Watch, plan: &Plan<'_>) -> bool {
+        let mut renew = || self.cache.monitors.watch(plan.range()).map(|wider| *watch = wider);
+        plan.range() == plan.rounded || renew().is_ok()
     }
 
     /// Completes `plan`, makes room for it, and puts its pending entry in the table. The error is a
@@ -345,7 +362,7 @@ impl<'a> Miss<'a> {
 
     /// Lets hits have a new registration, unless an event has got in the way.
     #[inline]
-    fn go_live(&self, pending: Pending, plan: &Plan<'_>, epoch: u64) -> Hold {
+    fn go_live(&self, pending: Pending, plan: &Plan<'_>, watch: Watch, epoch: u64) -> Hold {
         let (store, entry) = (self.cache.store, pending.entry());
         if plan.is_exempt && self.cache.is_locked(self.request) {
             store.lock().end_exemption(entry);
@@ -353,7 +370,7 @@ impl<'a> Miss<'a> {
         let is_intact =
             !self.request.is_on_device() || self.cache.finish_on_device(entry, self.request);
         let hold = match if is_intact && store.epoch() == epoch {
-            pending.go_live()
+            pending.go_live(watch)
         } else {
             Err(pending)
         } {

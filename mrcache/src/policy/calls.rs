@@ -8,6 +8,7 @@ use crate::index::{Entry, Hold};
 use crate::registrar::{Failure, Registrar, RegistrarError, Request};
 use crate::terms::{Error, ErrorKind};
 use mrcache_process::heap::NoMemory;
+use mrcache_watch::Watch;
 use std::ptr::NonNull;
 
 /// A registrar of any type. Every entry that it is given belongs to a cache that was opened on it.
@@ -99,7 +100,8 @@ impl Pending {
 
     /// Lets hits have the registered entry, unless an event has hit it first.
     #[inline]
-    pub(crate) fn go_live(self) -> Result<Hold, Self> {
+    pub(crate) fn go_live(self, watch: Watch) -> Result<Hold, Self> {
+        self.entry().record().watch.set(watch);
         if self.has_key && self.entry().life().go_live() { Ok(self.hold) } else { Err(self) }
     }
 
@@ -168,7 +170,9 @@ impl Task {
         }
         mrcache_log::debug!(%range, "deregistering");
         // SAFETY: nobody else can reach the key.
-        unsafe { registrar.deregister(entry) }.map_err(|failure| {
+        let outcome = unsafe { registrar.deregister(entry) };
+        drop(entry.record().watch.take());
+        outcome.map_err(|failure| {
             let error =
                 failure.into_error(ErrorKind::RegistrarFailed, "cannot be deregistered").on(range);
             mrcache_log::warn!(%error, "a deregistration failed");

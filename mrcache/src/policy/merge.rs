@@ -73,6 +73,12 @@ impl<'a> Plan<'a> {
         self.extent.range != self.rounded || self.extent.access != self.request.access()
     }
 
+    /// The bytes that it registers.
+    #[inline]
+    pub(crate) fn range(&self) -> AddrRange {
+        self.extent.range
+    }
+
     /// Whether there may be entries that it makes needless.
     #[inline]
     pub(crate) fn may_replace(&self) -> bool {

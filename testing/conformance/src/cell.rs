@@ -98,9 +98,8 @@ impl Cell {
         }
         enter_process(self.allocator, WATCHDOG)?;
         self.set.restrict();
-        let Scenario { way, route } = self.scenario;
-        let mut trial =
-            Trial::new(self.backend, self.set, route, way.is_on_a_file(), self.expected());
+        let route = self.scenario.route;
+        let mut trial = Trial::new(self.backend, self.set, route, self.expected());
         match trial.open() {
             Err(Setback::Skip(why))
                 if trial.expected == Outcome::Refused && why.contains("did not hear") =>

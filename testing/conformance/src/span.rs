@@ -43,10 +43,12 @@ impl Span {
         Self::vacant_buffer().fill(Route::Unheard)
     }
 
-    /// A buffer that maps the start of `file`, with `MAP_SHARED` or `MAP_PRIVATE`. The file stays
-    /// open, so that a cache can check it.
+    /// A buffer that maps the start of `file`, with `MAP_SHARED` or `MAP_PRIVATE`. For the latter
+    /// the file stays open, so that a cache can map it again.
     pub(crate) fn of_file(file: &File, sharing: c_int) -> io::Result<Self> {
-        std::mem::forget(file.try_clone()?);
+        if sharing == MAP_PRIVATE {
+            std::mem::forget(file.try_clone()?);
+        }
         Self::vacant_buffer().map(Route::Unheard, sharing | MAP_FIXED_NOREPLACE, Some(file))
     }
 

@@ -14,7 +14,6 @@ pub(crate) struct Trial {
     /// A race is given longer to show a gap that is known to be there.
     pub(crate) expected: Outcome,
     pub(crate) set: &'static MonitorSet,
-    is_on_a_file: bool,
     backend: &'static Backend,
     subject: Option<Box<dyn Subject>>,
 }
@@ -33,10 +32,9 @@ impl Trial {
         backend: &'static Backend,
         set: &'static MonitorSet,
         route: Route,
-        is_on_a_file: bool,
         expected: Outcome,
     ) -> Self {
-        Self { route, expected, set, is_on_a_file, backend, subject: None }
+        Self { route, expected, set, backend, subject: None }
     }
 
     /// Opens the cache, after closing any that is open.
@@ -59,9 +57,6 @@ impl Trial {
         let subject = self.subject();
         subject.flush()?;
         let witness = subject.witness(span)?;
-        if self.is_on_a_file && self.set.is_default() {
-            testkit::let_the_clock_tick();
-        }
         let hits = subject.counters().hits;
         let is_cached = || subject.counters().hits > hits;
         let mut refusal = None;

@@ -108,10 +108,6 @@ impl Way {
         Self { since: (major, minor), ..self }
     }
 
-    pub(crate) fn is_on_a_file(&self) -> bool {
-        matches!(self.memory, Memory::Shmem | Memory::DiskFile)
-    }
-
     /// What the promise comes to on a given kernel. `Stale` is a known gap.
     pub(crate) fn expected(&self, route: Route, set: &MonitorSet, linux: Linux) -> Outcome {
         let hooked = set.has_hooks() && route.is_heard_by_hooks()
@@ -124,7 +120,9 @@ impl Way {
             true if set.is_default() => (5, 19),
             true => (5, 15),
         };
-        let is_left_to_hooks = set.is_default() && set.has_hooks() && hooked;
+        // In shared memory, a second mapping shows the discards that the hooks do not hear.
+        let is_shown = route == Route::Uring && self.memory == Memory::Shmem;
+        let is_left_to_hooks = set.is_default() && set.has_hooks() && (hooked || is_shown);
         let watched = set.has_userfaultfd()
             && self.memory.has_userfaultfd(linux)
             && linux >= oldest
@@ -132,14 +130,13 @@ impl Way {
         let is_cached = if set.is_strict() {
             watched && matches!(self.memory, Memory::Anonymous | Memory::Hugetlb)
         } else if set.is_default() {
-            (is_left_to_hooks || watched)
-                && !matches!(self.memory, Memory::SharedAnonymous | Memory::SystemV)
+            is_left_to_hooks || watched
         } else {
             set.has_hooks() || watched || set.needs_ucx() || set.name == "manual"
         };
         let is_noticed = match self.sign {
             _ if self.forks && linux < (5, 12) => true,
-            Sign::Reported => hooked || watched,
+            Sign::Reported => hooked || watched || is_left_to_hooks,
             Sign::ReportedLate => hooked || watched && is_sole,
             Sign::Replaced => hooked || watched && (set.is_default() || set.is_strict()),
             Sign::CallOnly => hooked,

@@ -72,7 +72,6 @@ pub fn hit_on_file(contender: &Contender) -> Result<Vec<f64>> {
     let mapped =
         unsafe { libc::mmap(pages.addr as _, REQUEST, rights, flags, file.as_raw_fd(), 0) };
     ensure!(mapped != libc::MAP_FAILED, "the file cannot be mapped");
-    testkit::let_the_clock_tick();
     let requests = [pages.addr; 1000];
     let hits = || best(50, requests.len(), || contender.use_all(&requests, REQUEST));
     contender.expect_misses(1, || Ok(vec![hits()?]))

@@ -1,7 +1,6 @@
 #![doc = include_str!("../README.md")]
 
 mod cc;
-mod clock;
 mod heap;
 mod memory;
 mod process;
@@ -9,7 +8,6 @@ mod seccomp;
 mod watchdog;
 
 pub use cc::{cc, scratch_dir, workspace_root};
-pub use clock::let_the_clock_tick;
 pub use heap::{FailingHeap, with_each_allocation_failing, with_memory};
 pub use memory::{Pages, page_size};
 pub use process::{
