@@ -18,8 +18,6 @@ pub use subscribers::inline::InlineSubscriber;
 pub use subscribers::notify::notify;
 pub use subscribers::subscription::{Subscription, subscribe, subscribe_inline};
 
-#[doc(hidden)]
-pub use subscribers::queue::EventQueue;
 // `register_monitor!` expands to these.
 #[doc(hidden)]
 pub use {inventory, monitor::registry::Registered};

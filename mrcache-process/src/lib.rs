@@ -31,7 +31,10 @@ pub use os::descriptors::{for_each_descriptor, status_of};
 pub use os::heap;
 pub use os::hmm::{may_use_hmm, note_hmm};
 pub use os::kernel::read_words;
-pub use os::kernel::{keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap, read_file};
+pub use os::kernel::{
+    fork_moves_pinned_pages, keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap,
+    read_file,
+};
 pub use os::limits::{lock_limit, shared_limit};
 pub use os::lines::{for_each_line, size_in_file};
 pub use os::maps::{Mapping, for_each_mapping, parse_line};

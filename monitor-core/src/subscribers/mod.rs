@@ -9,5 +9,5 @@ mod intervals;
 mod list;
 mod member;
 pub(crate) mod notify;
-pub(crate) mod queue;
+mod queue;
 pub(crate) mod subscription;

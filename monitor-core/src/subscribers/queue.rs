@@ -1,4 +1,4 @@
-//! The fixed queue from the event path to one thread that delivers. `push` never waits.
+//! The fixed queue from the event path to the dispatch thread. `push` never waits.
 //!
 //! Each cell has a turn number. It equals a producer's position when the cell is free for that
 //! position, and is one more when the event in it is complete. Events that find the queue full are
@@ -21,7 +21,7 @@ struct Cell {
 }
 
 /// Any number of threads may push at once, and only one may drain.
-pub struct EventQueue {
+pub(super) struct EventQueue {
     cells: Vec<Cell>,
     /// How many positions producers have taken, and how many of those have been delivered.
     pushed: AtomicUsize,
@@ -33,15 +33,15 @@ pub struct EventQueue {
 
 impl EventQueue {
     /// An empty queue.
-    pub fn new() -> Result<Self, NoMemory> {
+    pub(super) fn new() -> Result<Self, NoMemory> {
         let cell = |turn| Cell { turn: AtomicUsize::new(turn), ..Cell::default() };
         let (pushed, delivered, losses, losses_delivered) = Default::default();
         let cells = heap::collect((0..CAPACITY).map(cell))?;
         Ok(Self { cells, pushed, delivered, losses, losses_delivered })
     }
 
-    /// Adds an event. The caller is on the event path, as an inline subscriber is.
-    pub fn push(&self, event: Event) {
+    /// Adds an event. The caller is one of the event path's readers.
+    pub(super) fn push(&self, event: Event) {
         let mut position = self.pushed.load(Relaxed);
         let cell = loop {
             let cell = &self.cells[position % CAPACITY];
@@ -53,8 +53,8 @@ impl EventQueue {
                 Err(now) => position = now,
             }
         };
-        cell.start.store(event.range().start(), Release);
-        cell.len.store(event.range().len(), Release);
+        cell.start.store(event.range().start(), Relaxed);
+        cell.len.store(event.range().len(), Relaxed);
         cell.cause.store(event.cause() as usize, Relaxed);
         cell.turn.store(position + 1, SeqCst);
     }
@@ -65,7 +65,7 @@ impl EventQueue {
     }
 
     /// Delivers until the queue is empty. Only one thread may call it, and not on the event path.
-    pub fn drain(&self, mut deliver: impl FnMut(Event)) {
+    pub(super) fn drain(&self, mut deliver: impl FnMut(Event)) {
         while !self.is_empty() {
             let (position, losses) = (self.delivered.load(SeqCst), self.losses.load(SeqCst));
             let when_complete = || {
@@ -93,7 +93,7 @@ impl EventQueue {
     }
 
     /// Whether the delivery of every event has returned.
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.delivery_of_all()()
     }
 
@@ -105,19 +105,11 @@ impl EventQueue {
         }
     }
 
-    /// Whether an event whose delivery has not returned may overlap `range`.
-    pub fn may_overlap(&self, range: AddrRange) -> bool {
-        // A cell that is reused meanwhile gives nonsense, but its event has then been delivered.
-        let may_overlap = |at| self.event_at(at).is_none_or(|event| event.range().overlaps(range));
-        self.losses_delivered.load(SeqCst) != self.losses.load(SeqCst)
-            || (self.delivered.load(SeqCst)..self.pushed.load(SeqCst)).any(may_overlap)
-    }
-
     /// The event at `position`, if it is complete.
     fn event_at(&self, position: usize) -> Option<Event> {
         let cell = &self.cells[position % CAPACITY];
         (cell.turn.load(Acquire) == position + 1).then(|| {
-            let range = AddrRange::saturating(cell.start.load(Acquire), cell.len.load(Acquire));
+            let range = AddrRange::saturating(cell.start.load(Relaxed), cell.len.load(Relaxed));
             Event::new(range, Cause::from_index(cell.cause.load(Relaxed)))
         })
     }
@@ -140,21 +132,11 @@ mod tests {
     fn drained(queue: &EventQueue) -> Vec<Event> {
         let mut events = Vec::new();
         queue.drain(|event| {
-            assert!(queue.may_overlap(event.range()));
+            assert!(!queue.is_empty());
             events.push(event);
         });
-        assert!(!queue.may_overlap(AddrRange::ALL));
+        assert!(queue.is_empty());
         events
-    }
-
-    #[test]
-    fn an_event_overlaps_only_its_own_range_in_every_lap() {
-        let queue = EventQueue::new().unwrap();
-        for page in 0..3 * CAPACITY {
-            queue.push(event(page));
-            assert!(!queue.may_overlap(event(page + 1).range()));
-            assert_eq!(drained(&queue), [event(page)]);
-        }
     }
 
     #[test]
@@ -165,7 +147,6 @@ mod tests {
         for lose in [&overflow as &dyn Fn(), &abandon] {
             lose();
             queue.push(event(1));
-            assert!(queue.may_overlap(event(9 * CAPACITY).range()));
             assert_eq!(drained(&queue), [Event::ANYTHING]);
             queue.push(event(2));
             assert_eq!(drained(&queue), [event(2)]);

@@ -102,7 +102,7 @@ impl Pass {
 
     /// A pass, unless a fork is under way or the process is exiting. It never waits.
     pub fn if_open() -> Option<Self> {
-        Self::unless_forking().filter(|_| !is_exiting())
+        Some(Self::take()).filter(|_| is_open())
     }
 
     /// A pass, once no fork is under way, or the call `is_urgent`, or `most` has gone by.
@@ -126,8 +126,12 @@ impl Drop for Pass {
     }
 }
 
-/// Whether some thread is inside libc's `fork`.
-pub fn is_forking() -> bool {
+/// Whether no fork is under way, and the process is not exiting.
+pub fn is_open() -> bool {
+    !is_forking() && !is_exiting()
+}
+
+fn is_forking() -> bool {
     gate().forks.load(SeqCst) != 0
 }
 

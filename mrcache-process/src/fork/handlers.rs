@@ -11,13 +11,14 @@ use crate::lockfree::listeners::Listeners;
 use crate::os::heap::NoMemory;
 use crate::sync::wait_at_most;
 use std::io;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 /// No handler can be taken out again, so a program that opens caches for ever stops adding them.
 const MOST_RENEWALS: usize = 1024;
 static RENEWALS: AtomicUsize = AtomicUsize::new(0);
+static OWES_EXIT_HANDLER: AtomicBool = AtomicBool::new(false);
 
 static LISTENERS: Listeners<ForkStage> = Listeners::new();
 /// It is not zero during a fork. In a child it never is, as nothing says when the last handler ends.
@@ -56,9 +57,16 @@ pub fn renew_handlers() -> io::Result<()> {
 }
 
 /// Gets the gate ahead of the exit handlers that have been added since [`renew_handlers`]. It suits
-/// a request, and returns `false` if a later one should try again.
-pub fn renew_exit_handler() -> bool {
-    RENEWALS.load(Relaxed) >= MOST_RENEWALS || at_exit_in_request(before_exit)
+/// a request: if a fork is under way, the end of that fork does it.
+pub fn renew_exit_handler() {
+    OWES_EXIT_HANDLER.store(RENEWALS.load(Relaxed) < MOST_RENEWALS, SeqCst);
+    add_owed_exit_handler();
+}
+
+fn add_owed_exit_handler() {
+    if OWES_EXIT_HANDLER.load(SeqCst) && at_exit_in_request(before_exit) {
+        OWES_EXIT_HANDLER.store(false, SeqCst);
+    }
 }
 
 pub(super) fn add_fork_handlers() -> Result<(), NoMemory> {
@@ -105,10 +113,12 @@ extern "C" fn in_parent() {
     LISTENERS.call(ForkStage::InParent);
     gate().end_fork();
     _ = UNFINISHED_FORKS.fetch_update(SeqCst, SeqCst, |forks| forks.checked_sub(1));
+    add_owed_exit_handler();
 }
 
 extern "C" fn in_child() {
     wipe();
+    OWES_EXIT_HANDLER.store(false, SeqCst); // The lock of libc's list may have been inherited.
     LISTENERS.call(ForkStage::InChild);
 }
 

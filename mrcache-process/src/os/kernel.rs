@@ -23,6 +23,12 @@ pub fn mprotect_moves_pinned_pages() -> bool {
     kernel_version() < Some((5, 19))
 }
 
+/// Whether a fork can move the parent off its pinned pages. Before Linux 5.12 it may share them with
+/// the child, and the parent's next write then goes to a copy that is not pinned.
+pub fn fork_moves_pinned_pages() -> bool {
+    kernel_version() < Some((5, 12))
+}
+
 /// A file that is open for reading. libc's own `open`, `read` and `close` are cancellation points,
 /// which neither a hook nor a call into the library may add.
 pub(crate) struct RawFile(libc::c_long);

@@ -1,4 +1,4 @@
-//! What the lock-free protocols stand on: atomics, barriers, threads, and memory that is never
+//! What the lock-free protocols stand on: atomics, barriers, and memory that is never
 //! unmapped. The model checker supplies its own copy of all but the links and the lists.
 
 pub(crate) mod barrier;
@@ -7,5 +7,4 @@ pub(crate) mod link;
 pub(crate) mod list;
 pub(crate) mod pool;
 pub(crate) mod sync;
-pub(crate) mod thread;
 pub(crate) mod time;

@@ -140,16 +140,35 @@ impl Drop for Numbers {
     }
 }
 
-/// Maps zeroes, by preference far from the program's own mappings. In a hole that the program
-/// has just left, our memory would make a dangling request succeed.
+/// Where our own mappings begin: somewhat below the place at which the kernel puts the program's.
+///
+/// In a hole that the program has just left, our memory would make a dangling request succeed. Far
+/// from the kernel's choices, it could be in the way of a heap at a fixed address. Here no program can
+/// count on an address, since the kernel moves its choices by more than that from run to run.
+fn first_address() -> usize {
+    static FIRST: AtomicUsize = AtomicUsize::new(0);
+    if FIRST.load(Relaxed) == 0 {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: the kernel chooses the address, and the page is ours to unmap.
+        unsafe {
+            let chosen = libc::mmap(std::ptr::null_mut(), 1, libc::PROT_NONE, flags, -1, 0);
+            if chosen != libc::MAP_FAILED {
+                libc::munmap(chosen, 1);
+                let first = (chosen.addr() - chosen.addr() / 1024) & !(LARGEST_CHUNK - 1);
+                _ = FIRST.compare_exchange(0, first, Relaxed, Relaxed);
+            }
+        }
+    }
+    FIRST.load(Relaxed)
+}
+
+/// Maps zeroes, by preference just after our last mapping.
 fn map(len: usize) -> io::Result<usize> {
-    const AREA: usize = 1 << 45;
     static USED: AtomicUsize = AtomicUsize::new(0);
-    let randomised = ((&raw const USED) as usize) << 9 & (AREA / 16 - 1) & !(LARGEST_CHUNK - 1);
     let step =
         |used: usize| used.next_multiple_of(if len == LARGEST_CHUNK { len } else { 1 }) + len;
     let before = USED.fetch_update(Relaxed, Relaxed, |used| Some(step(used))).unwrap_or_default();
-    let hint = AREA + randomised + step(before) - len;
+    let hint = first_address() + step(before) - len;
     let (protection, flags) =
         (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: without `MAP_FIXED` the address is only a hint, and nothing is replaced.

@@ -1,7 +1,7 @@
 //! A cheap clock, and waits that end.
 #![expect(unsafe_code, reason = "`std` has no coarse clock")]
 
-use mrcache_process::nap;
+use mrcache_process::wait_at_most;
 use std::time::{Duration, Instant};
 
 /// The time since some fixed moment. It moves only at the kernel's tick, every few milliseconds,
@@ -22,19 +22,7 @@ pub(crate) fn timed<T>(is_exact: bool, call: impl FnOnce() -> T) -> (T, Duration
     (result, exact.map_or_else(|| now().saturating_sub(coarse), |start| start.elapsed()))
 }
 
-/// Asks until it `is_done` or [`now`] has reached the deadline, and returns whether it is done.
-/// The first questions follow each other quickly, and later ones a millisecond apart.
-pub(crate) fn wait_until(deadline: Duration, mut is_done: impl FnMut() -> bool) -> bool {
-    let mut rounds = 0_u64;
-    while !is_done() {
-        if now() >= deadline {
-            return false;
-        }
-        match rounds {
-            ..16 => std::thread::yield_now(),
-            _ => nap(Duration::from_micros(rounds.min(1000))),
-        }
-        rounds += 1;
-    }
-    true
+/// As [`wait_at_most`], for several waits that share one deadline by [`now`].
+pub(crate) fn wait_by(deadline: Duration, is_done: impl FnMut() -> bool) -> bool {
+    wait_at_most(deadline.saturating_sub(now()), is_done)
 }

@@ -7,6 +7,7 @@ use crate::policy::Reclaimer;
 use crate::policy::{CacheState, Task};
 use monitor_core::DeviceMonitor;
 use mrcache_process::Thread;
+use mrcache_process::gate::{self, Pass};
 use mrcache_watch::device_monitors;
 use std::io;
 use std::time::Duration;
@@ -46,7 +47,7 @@ fn run(store: &'static Store) {
     let is_stopped = |state: &CacheState| state.reclaimer != Reclaimer::Background;
     let needs_rounds = |state: &CacheState| state.needs_sweeps() || state.needs_polling();
     let is_urgent = |state: &CacheState| is_stopped(state) || state.demand.is_some();
-    while !is_stopped(&store.lock()) && !store.shared().is_exiting() {
+    while !is_stopped(&store.lock()) && !gate::is_exiting() {
         let has_rounds = needs_rounds(&store.lock());
         let has_work = || {
             let state = store.lock();
@@ -68,7 +69,7 @@ fn run(store: &'static Store) {
 /// Does what there is to do now, and passes the gate anew for each call. `None` if that is shut.
 fn pass(store: &'static Store) -> Option<()> {
     if store.lock().needs_sweeps() {
-        store.shared().pass_gate(|| device_monitors().for_each(DeviceMonitor::sweep))?;
+        past_gate(|| device_monitors().for_each(DeviceMonitor::sweep))?;
     }
     let mut state = store.lock();
     store.recover(&mut state);
@@ -91,6 +92,10 @@ fn pass(store: &'static Store) -> Option<()> {
         state.finish();
         has_run
     };
-    while store.shared().pass_gate(&mut step)? {}
+    while past_gate(&mut step)? {}
     Some(())
+}
+
+fn past_gate<T>(call: impl FnOnce() -> T) -> Option<T> {
+    Pass::if_open().map(|_pass| call())
 }

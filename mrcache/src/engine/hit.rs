@@ -1,6 +1,6 @@
 //! The hits that need more than the table's first hint and the thread's next slot.
 
-use super::host::THREAD_END;
+use super::host::leave_seats_at_thread_end;
 use super::instance::Instance;
 use super::options::AcquireOptions;
 use super::release::release;
@@ -110,7 +110,7 @@ impl Instance {
             self.store.lock().scanner.keep_up_this_thread();
             return seat;
         }
-        self.index().seats().vacancy().filter(|_| THREAD_END.arm())?;
+        self.index().seats().vacancy().filter(|_| leave_seats_at_thread_end())?;
         self.store.lock().scanner.seat_this_thread()
     }
 }

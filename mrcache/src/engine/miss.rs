@@ -18,7 +18,7 @@ use super::options::AcquireOptions;
 use super::release::release;
 use super::retry::Retry;
 use super::store::Locked;
-use crate::base::time::{now, timed, wait_until};
+use crate::base::time::{now, timed, wait_by};
 use crate::index::Hold;
 use crate::policy::{Conflict, Pending, Plan, Reclaimer};
 use crate::registrar::{Failure, Request, Shortage, note_device_registration};
@@ -407,7 +407,7 @@ impl<'a> Miss<'a> {
         let patience =
             Duration::from_secs(1 + (entry.range().len() >> 30) as u64).min(LONGEST_WAIT);
         let deadline = *deadline.get_or_insert_with(|| now() + patience);
-        let has_ended = wait_until(deadline, || !entry.state().is_pending());
+        let has_ended = wait_by(deadline, || !entry.state().is_pending());
         if entry.state().is_live() && entry.record().serves_part(self.request.range()) {
             return self.cache.accept(other, self.cache.seat(), self.request, self.options);
         }

@@ -6,11 +6,11 @@
 
 use super::process::{may_wait, reclaim, stores, wait_for_tasks};
 use super::store::Store;
-use crate::base::time::{now, wait_until};
+use crate::base::time::{now, wait_by};
 use crate::policy::Reclaimer;
 use crate::policy::{Need, Victims};
 use crate::terms::{Error, ErrorKind};
-use mrcache_process::{event_readers, let_reader_finish};
+use mrcache_process::{event_readers, gate, let_reader_finish, wait_at_most};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -44,7 +44,7 @@ pub(super) fn demand(store: &'static Store, need: Need) -> bool {
     let has_thread = state.reclaimer == Reclaimer::Background && !store.is_background();
     drop(state);
     store.raise_alarm();
-    has_thread && store.shared().is_gate_open()
+    has_thread && gate::is_open()
 }
 
 /// Waits until a store has done what it can for the demands so far, and returns whether it has.
@@ -53,7 +53,7 @@ pub(super) fn wait_for(store: &'static Store, deadline: Duration) -> bool {
         let state = store.lock();
         state.demand.is_none() || state.reclaimer != Reclaimer::Background
     };
-    wait_until(deadline, is_met) && wait_for_tasks(store, deadline)
+    wait_by(deadline, is_met) && wait_for_tasks(store, deadline)
 }
 
 /// Gets room for `cost` under the shared limit from the caches that have the most of it.
@@ -93,7 +93,7 @@ pub(crate) fn reclaim_everywhere() -> Result<(), Error> {
     let reclaim_in = |store: &'static Store| {
         let reclaimer = store.lock().reclaimer;
         match reclaimer {
-            _ if store.shared().is_exiting() => Ok(()),
+            _ if gate::is_exiting() => Ok(()),
             Reclaimer::Background => have_reclaimed(store),
             Reclaimer::Callers => reclaim(store, true),
             Reclaimer::Closed => Ok(()),
@@ -123,7 +123,7 @@ fn have_reclaimed(store: &'static Store) -> Result<(), Error> {
         is_done || is_closed
     };
     if !is_done() && may_wait() {
-        while !wait_until(now() + LONG_WAIT, is_done) {
+        while !wait_at_most(LONG_WAIT, is_done) {
             if mem::replace(&mut begun, store.lock().backlog.begun()) == begun {
                 let message = "a cache's registrar has not returned from a call for a second";
                 return Err(Error::new(ErrorKind::StillHeld, message));

@@ -6,7 +6,7 @@ use super::store::Store;
 use super::tasks::next_demanded;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::time::{now, wait_until};
+use crate::base::time::{now, wait_by};
 use crate::index::Entry;
 use crate::policy::{CacheState, Reclaimer};
 use crate::record::StoreId;
@@ -41,11 +41,6 @@ fn members(chain: &Link<Store>) -> impl Iterator<Item = &'static Store> + use<> 
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
 
-/// What the caches share, unless the process has never had one.
-pub(super) fn shared() -> Option<&'static Shared> {
-    PROCESS.peek().map(|process| &process.shared)
-}
-
 /// Every store, open or not.
 pub(super) fn stores() -> impl Iterator<Item = &'static Store> {
     PROCESS.peek().into_iter().flat_map(|process| &process.chains).flat_map(members)
@@ -77,7 +72,7 @@ pub(super) fn may_wait() -> bool {
 /// Waits until the tasks that are under way in `store` have ended, and returns whether they have.
 pub(super) fn wait_for_tasks(store: &'static Store, deadline: Duration) -> bool {
     let begun = store.lock().backlog.begun();
-    wait_until(deadline, || store.lock().backlog.has_ended(begun))
+    wait_by(deadline, || store.lock().backlog.has_ended(begun))
 }
 
 /// Deregisters the retired entries that nobody holds, and what is idle beyond the limits. It leaves

@@ -7,7 +7,6 @@ use super::shared::Shared;
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::Arena;
-use crate::base::thread::thread_pointer;
 use crate::base::time::now;
 use crate::config::Config;
 use crate::index::{Entry, Index};
@@ -16,6 +15,7 @@ use crate::record::StoreId;
 use crate::terms::{Counters, Error};
 use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, Event, InlineSubscriber};
+use mrcache_process::this_thread;
 use mrcache_process::{Bell, fence_after_rmw, is_generation};
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -169,12 +169,12 @@ impl Store {
 
     /// Says that the calling thread is the background thread, or that it is ending.
     pub(super) fn set_background(&self, is_running: bool) {
-        self.signals.background.store(if is_running { thread_pointer() } else { 0 }, Relaxed);
+        self.signals.background.store(if is_running { this_thread() } else { 0 }, Relaxed);
     }
 
     /// Whether the caller is the background thread.
     pub(super) fn is_background(&self) -> bool {
-        self.signals.background.load(Relaxed) == thread_pointer()
+        self.signals.background.load(Relaxed) == this_thread()
     }
 
     #[inline]

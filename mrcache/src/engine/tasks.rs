@@ -8,6 +8,7 @@
 use super::store::{Locked, Progress};
 use crate::policy::{CacheState, Need, Reclaimer, Task, Victims};
 use monitor_core::support::is_inside_subscriber;
+use mrcache_process::gate;
 
 /// A thread that is inside this many tasks begins no more of its own accord.
 const DEEPEST: usize = 2;
@@ -33,7 +34,7 @@ impl Locked {
     pub(super) fn run(&mut self, mut task: Task) {
         let (store, only_notifies) = (self.store, !task.deregisters());
         let has_failed = self.unlocked(|progress| {
-            let result = task.run(|| !store.is_background() || store.shared().is_gate_open());
+            let result = task.run(|| !store.is_background() || gate::is_open());
             result.map_err(|error| _ = progress.failure.get_or_insert(error)).is_err()
         });
         let has_deregistered = task.deregisters();
@@ -52,10 +53,8 @@ impl Locked {
         if self.is_too_deep() {
             return;
         }
-        // A subscriber runs on a thread of the library's too, which an exit must wait for and stop.
-        let shared = self.store.shared();
-        let at_work = is_inside_subscriber().then(|| shared.begin_work());
-        while !(at_work.is_some() && shared.is_exiting())
+        // A subscriber runs on a thread of the library's too, which an exit must stop.
+        while !(gate::is_exiting() && is_inside_subscriber())
             && let Some(task) = next(self)
         {
             self.run(task);

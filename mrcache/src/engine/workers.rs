@@ -10,7 +10,8 @@ use super::release::release;
 use crate::index::Hold;
 use crate::registrar::Request;
 use crate::terms::{Error, ErrorKind};
-use mrcache_process::{Bell, Thread, generation, heap, is_generation, nap};
+use mrcache_process::gate::{self, Pass};
+use mrcache_process::{Bell, Thread, generation, heap, is_generation};
 use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::OwnedFd;
@@ -23,6 +24,8 @@ use std::time::Duration;
 
 /// The sizes at which the second class and each later one begin.
 const CLASSES: [usize; 4] = [1 << 20, 16 << 20, 256 << 20, 4 << 30];
+/// A fork's handler may be waiting for a lock whose holder waits for the request, so this is short.
+const WAIT_FOR_FORK: Duration = Duration::from_millis(100);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -103,9 +106,11 @@ struct Queue {
     bell: Bell,
 }
 
+type Worker = (Arc<Queue>, Thread);
+
 /// The queue and the thread of each class that has had a request.
 #[derive(Default)]
-pub(super) struct Workers([Mutex<Option<(Arc<Queue>, Thread)>>; CLASSES.len() + 1]);
+pub(super) struct Workers([Mutex<Option<Worker>>; CLASSES.len() + 1]);
 
 /// A worker's way to its cache. It may be followed only while the worker's queue is open.
 struct Borrowed(NonNull<Instance>);
@@ -190,16 +195,14 @@ fn work(queue: &Queue, cache: &Borrowed) {
         // SAFETY: the queue was open, so the cache is there until it has joined this thread. If the
         // waker closes it on this very thread, the loop finds the queue closed.
         let cache = unsafe { cache.0.as_ref() };
-        let shared = cache.store.shared();
-        while job.outcome.is_wanted() {
-            match shared.pass_gate(|| cache.acquire(&mut job.request, &job.options)) {
-                Some(outcome) => {
-                    job.outcome.end(outcome);
-                    break;
-                }
-                None if shared.is_exiting() => return,
-                None => nap(Duration::from_millis(1)),
+        if job.outcome.is_wanted() {
+            let pass = Pass::after_forks(WAIT_FOR_FORK, || false);
+            if gate::is_exiting() {
+                return;
             }
+            let outcome = cache.acquire(&mut job.request, &job.options);
+            drop(pass);
+            job.outcome.end(outcome);
         }
     }
 }

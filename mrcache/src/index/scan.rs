@@ -20,7 +20,7 @@ use super::state::AfterRelease;
 use crate::base::barrier;
 use crate::base::pool::Arena;
 use crate::base::sync::{IDLE_SCANS, step};
-use crate::base::thread::thread_pointer;
+use mrcache_process::this_thread;
 use std::sync::atomic::Ordering::Acquire;
 use std::{iter, ptr};
 
@@ -107,7 +107,7 @@ impl Scanner {
         };
         self.used.set(number, true);
         self.wake(number);
-        Some(seats.at(number).take(thread_pointer(), ring))
+        Some(seats.at(number).take(this_thread(), ring))
     }
 
     /// Wakes the calling thread's seat, and gives it a longer ring if it needs one.
@@ -287,7 +287,7 @@ impl Scanner {
     /// Otherwise it needs none unless another thread's seat is awake.
     #[inline(never)]
     fn scan(&mut self, is_deep: bool, pairs_with_releases: bool) {
-        let (seats, thread, mut has_company) = (self.seats, thread_pointer(), false);
+        let (seats, thread, mut has_company) = (self.seats, this_thread(), false);
         for seat in self.awake.members().map(|at| seats.at(at)) {
             has_company |= ![0, thread].contains(&seat.owner());
             if seat.idle_scans() >= IDLE_SCANS {

@@ -2,7 +2,7 @@
 
 use super::seat::{OwnSeat, Seat};
 use crate::base::sync::{PROBES, SEAT_BITS};
-use crate::base::thread::thread_pointer;
+use mrcache_process::this_thread;
 use std::ops::Range;
 
 pub(super) const SEATS: usize = (1 << SEAT_BITS) + PROBES - 1;
@@ -32,14 +32,14 @@ impl Seats {
     /// The thread's seat, in the usual case that it has its first choice.
     #[inline(always)]
     pub(super) fn first_choice(&'static self) -> Option<OwnSeat> {
-        let thread = thread_pointer();
+        let thread = this_thread();
         self.at(Self::choices(thread).start).as_owned_by(thread)
     }
 
     /// The thread's seat, and its number.
     #[inline]
     pub(super) fn numbered(&'static self) -> Option<(usize, OwnSeat)> {
-        let thread = thread_pointer();
+        let thread = this_thread();
         Self::choices(thread).find_map(|at| Some((at, self.at(at).as_owned_by(thread)?)))
     }
 
@@ -51,6 +51,6 @@ impl Seats {
 
     /// The number of a seat that the thread could take.
     pub(crate) fn vacancy(&'static self) -> Option<usize> {
-        Self::choices(thread_pointer()).find(|at| self.at(*at).owner() == 0)
+        Self::choices(this_thread()).find(|at| self.at(*at).owner() == 0)
     }
 }

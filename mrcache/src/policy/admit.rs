@@ -4,11 +4,11 @@ use super::CacheState;
 use super::calls::Pending;
 use super::merge::Plan;
 use crate::base::barrier;
-use crate::base::thread::thread_pointer;
 use crate::index::{Coverage, Entry, Hold, Sampling};
 use crate::record::Record;
 use crate::registrar::Request;
 use crate::terms::{AccessSet, Uncached, UncachedReason};
+use mrcache_process::this_thread;
 use mrcache_watch::Check;
 use std::io;
 
@@ -32,7 +32,7 @@ impl CacheState {
         loop {
             let Err(existing) = self.choose_extent(plan) else { return Ok(()) };
             if existing.state().is_pending()
-                && existing.record().calls.thread.get() == thread_pointer()
+                && existing.record().calls.thread.get() == this_thread()
             {
                 return Err(Conflict::Own);
             }
@@ -89,7 +89,7 @@ impl CacheState {
         record.begin(request, check, served);
         record.calls.needs_deregister.set(true);
         record.calls.needs_retired.set(true);
-        record.calls.thread.set(thread_pointer());
+        record.calls.thread.set(this_thread());
         let plain = if request.is_plain() { served } else { AccessSet::default() };
         let needs_check = !check.is_quick() || !barrier::is_asymmetric();
         entry.begin(Coverage { range, plain, sampling, needs_check });

@@ -7,9 +7,9 @@
 use super::budget::Budget;
 use super::calls::Task;
 use super::queue::Queue;
-use crate::base::thread::thread_pointer;
 use crate::index::{Entry, Scanner};
 use crate::record::QueueName;
+use mrcache_process::this_thread;
 
 /// How many retired entries are sorted at once.
 const BATCH: usize = 64;
@@ -86,7 +86,7 @@ impl Backlog {
     pub(super) fn begin(&mut self, entry: &'static Entry) {
         self.begun += 1;
         entry.record().calls.task.set(self.begun);
-        entry.record().calls.thread.set(thread_pointer());
+        entry.record().calls.thread.set(this_thread());
         self.running.push_back(entry);
     }
 
@@ -109,7 +109,7 @@ impl Backlog {
     /// How many tasks the calling thread is inside. It is more than one if a registrar calls back.
     #[inline]
     pub(crate) fn depth(&self) -> usize {
-        self.running().filter(|entry| entry.record().calls.thread.get() == thread_pointer()).count()
+        self.running().filter(|entry| entry.record().calls.thread.get() == this_thread()).count()
     }
 
     /// Whether any task is under way.

@@ -2,9 +2,9 @@
 
 use super::CacheState;
 use super::calls::Task;
-use crate::base::time::{now, wait_until};
 use crate::index::Entry;
 use monitor_core::AddrRange;
+use mrcache_process::wait_at_most;
 use mrcache_process::{Grace, event_readers};
 use std::ptr;
 use std::time::Duration;
@@ -40,7 +40,7 @@ impl CacheState {
         self.collect(usize::MAX);
         while let Some(suspect) = retired_in(AddrRange::ALL, &|_| true) {
             let mut grace = Grace::default();
-            if !wait_until(now() + PATIENCE, || event_readers().poll(&mut grace)) {
+            if !wait_at_most(PATIENCE, || event_readers().poll(&mut grace)) {
                 return false;
             }
             self.collect(usize::MAX);

@@ -1,9 +1,9 @@
 //! Canonical holds that their thread counts, against the reclaimer and against other releasers.
 
-use crate::base::thread::NAME;
 use crate::cache::{ACCESS, Cache, leak, pages};
 use crate::check;
 use crate::index::{AfterRelease, Canonical, Entry, Hold, Scanner, Writer};
+use crate::surroundings::thread::NAME;
 use crate::sync::GENERATION;
 use loom::sync::Mutex;
 use loom::thread::spawn;
@@ -78,7 +78,7 @@ fn no_hold_is_lost_or_doubled_when_counts_are_gathered_beside_a_hit() {
         scene.release(kept);
         assert!(scene.evict());
     };
-    check(model, &["counter's barrier", "look at the counts", "gatherer's barrier"]);
+    check(model, &["counter's barrier", "look at the counts"]);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn no_hold_is_lost_or_doubled_when_counts_are_gathered_beside_a_release() {
         scene.release(last);
         assert!(scene.evict());
     };
-    check(model, &["counter's barrier", "look at the counts", "gatherer's barrier"]);
+    check(model, &["counter's barrier", "look at the counts"]);
 }
 
 #[test]

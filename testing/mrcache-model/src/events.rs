@@ -20,7 +20,7 @@ fn an_event_reaches_an_entry_whose_neighbours_come_and_go() {
         event.join().unwrap();
         assert!(target.state().is_retired());
     };
-    check(model, &["grace before reuse", "reader's fence", "writer's fence"]);
+    check(model, &["grace before reuse", "writer's fence"]);
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Holders against the thread that has the cache's lock, which reclaims and evicts.
 
 use crate::base::barrier::HAS_MEMBARRIER;
-use crate::base::thread::NAME;
 use crate::cache::{ACCESS, Cache, leak, pages};
 use crate::check;
 use crate::index::{AfterRelease, Entry, Hold, Scanner, Writer};
+use crate::surroundings::thread::NAME;
 use crate::sync::GENERATION;
 use loom::thread::{JoinHandle, spawn};
 use std::cell::Cell;
@@ -165,7 +165,7 @@ fn a_counted_hit_needs_no_barrier() {
             user.hit()
         })
     };
-    check(model, &["look at the count"]);
+    check(model, &[]);
 }
 
 #[test]
@@ -194,7 +194,7 @@ fn eviction_takes_no_entry_that_a_hit_has_put_in_a_slot_again() {
         scene.evict();
         user.join().unwrap();
     };
-    check(model, &["look at the samples", "look at the count", "recheck", "reclaimer's barrier"]);
+    check(model, &["look at the samples", "recheck", "reclaimer's barrier"]);
 }
 
 /// The second scan puts the seat to sleep, and the one for the eviction passes over it.
@@ -209,9 +209,28 @@ fn against_sleep(holder: fn(&User) -> Option<Hold>) {
 
 #[test]
 fn nothing_stays_unseen_in_a_seat_that_falls_asleep() {
-    check(
-        || against_sleep(User::quick_hit),
-        &["quick look at the seat", "note on a sleeping seat"],
-    );
+    check(|| against_sleep(User::quick_hit), &["quick look at the seat"]);
     check(|| against_sleep(User::hit), &["look at the seat"]);
+}
+
+/// The first scans put the seat to sleep, and the later ones pass over it.
+fn holding_through_many_scans(thread: usize) {
+    let mut scene = Scene::new();
+    let user = User { cache: scene.cache, requeued: Cell::new(0) };
+    let own = NAME.with(|name| name.replace(thread));
+    let hold = user.hit().unwrap();
+    NAME.with(|name| name.set(own));
+    for _ in 0..5 {
+        scene.scan();
+        scene.evict();
+    }
+    let user = spawn(move || user.finish(hold));
+    scene.evict();
+    user.join().unwrap();
+}
+
+#[test]
+fn a_handle_that_is_held_for_long_is_not_forgotten() {
+    check(|| holding_through_many_scans(SEATED), &["note on a sleeping seat"]);
+    check(|| holding_through_many_scans(SEATED + 1), &["look at the count"]);
 }

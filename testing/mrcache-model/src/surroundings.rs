@@ -95,7 +95,7 @@ pub(crate) mod thread {
         pub(crate) static NAME: Cell<usize> = Cell::new(1);
     }
 
-    pub(crate) fn thread_pointer() -> usize {
+    pub(crate) fn this_thread() -> usize {
         NAME.with(Cell::get)
     }
 }

@@ -98,6 +98,27 @@ static void a_cache_opens_and_caches_under_such_a_limit(void) {
     CHECK_EQ(key_of(cache, pages, PAGE), key_of(cache, pages, PAGE));
 }
 
-CASES(CASE(a_busy_cache), CASE(a_cache_and_a_subscription),
+enum { TIB_BITS = 40 };
+
+static int can_reserve(uintptr_t tib) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
+    void *start = (void *)(tib << TIB_BITS);
+    size_t len = (size_t)1 << TIB_BITS;
+    return mmap(start, len, PROT_NONE, flags, -1, 0) == start && !munmap(start, len);
+}
+
+/* Such a program chooses a place far from those that the kernel does. */
+static void a_program_may_put_a_heap_at_a_fixed_address_afterwards(void) {
+    static ledger_t ledger;
+    long kernels = (uintptr_t)map_at(NULL, PAGE) >> TIB_BITS, was_free[127], count = 0;
+    for (long tib = 0; tib < 127; tib++) was_free[tib] = labs(tib - kernels) > 1 && can_reserve(tib);
+    busy_cache(&ledger);
+    for (long tib = 0; tib < 127; tib++)
+        if (was_free[tib]) count++, CHECK(can_reserve(tib));
+    CHECK(count > 100);
+}
+
+CASES(CASE(a_program_may_put_a_heap_at_a_fixed_address_afterwards),
+      CASE(a_busy_cache), CASE(a_cache_and_a_subscription),
       CASE(a_registrar_frees_its_keys_under_such_a_limit), CASE(caches_that_open_and_close_in_turn),
       CASE(a_cache_opens_and_caches_under_such_a_limit))
