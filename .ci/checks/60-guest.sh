@@ -17,3 +17,9 @@ link=(--locked -p verbs-reg --features link)
 cargo clippy "${link[@]}" --all-targets -- -D warnings
 cargo test "${link[@]}"
 cargo xtask guest --test "${link[@]}" --test verbs -- --ignored lifetime:: device_memory:: every_set_of_rights
+
+# The example on another binding checks what arrives, too.
+sideway=(--locked -p examples --features sideway --example sideway_tokio)
+cargo clippy "${sideway[@]}" -- -D warnings
+cargo build "${sideway[@]}"
+cargo xtask guest -- "${CARGO_TARGET_DIR:-target}/debug/examples/sideway_tokio"

@@ -3,6 +3,7 @@
 //! An entry keeps its record through all of its lives. The record is plain data, and each part of
 //! the cache has its own fields in it.
 
+use crate::base::kept::KeptBuffers;
 use crate::base::sync::{AtomicU32, AtomicU64, AtomicUsize};
 use crate::registrar::{Identity, Request};
 use crate::terms::{Access, AccessSet, Uncached};
@@ -41,6 +42,8 @@ pub(crate) struct Record<E: 'static, S: 'static> {
     pub(crate) watch: Cell<Watch>,
     /// Why the cache will not keep the registration, if that was known from the start.
     pub(crate) uncached: Cell<Option<Uncached>>,
+    /// Any holder may add to these, and the deregistration takes them.
+    pub(crate) kept_buffers: KeptBuffers,
 
     pub(crate) seen: Seen,
     pub(crate) links: Links<E>,
@@ -70,6 +73,7 @@ impl<E, S> Record<E, S> {
             check,
             watch,
             uncached,
+            kept_buffers: KeptBuffers::default(),
             seen,
             links,
             recency,

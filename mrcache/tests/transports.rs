@@ -157,6 +157,19 @@ fn registrations_keep_to_the_declared_alignment_and_length() {
 }
 
 #[test]
+fn a_request_that_outlives_its_descriptor_exports_no_other_file() {
+    let ((cache, probe), file) = (open(""), dmabuf(1 << 20));
+    // SAFETY: the file is open during the call.
+    let options = unsafe { PLAIN.dmabuf(file.as_raw_fd(), 0) };
+    let handle = cache.acquire_with(page(0), 1, SEND, options).unwrap();
+    let kept = probe.get().live[handle.key()];
+    assert!(kept.export_dmabuf().is_ok());
+    // SAFETY: both descriptors are ours.
+    assert!(unsafe { libc::dup2(dmabuf(1 << 20).as_raw_fd(), file.as_raw_fd()) } >= 0);
+    assert!(kept.export_dmabuf().is_err());
+}
+
+#[test]
 fn alignment_never_reaches_beyond_the_callers_dmabuf() {
     let (cache, _) = open_declaring(Capabilities::new().alignment(4 * page_size()), "");
     // It lies on the pages from 2 to 13.
@@ -258,31 +271,6 @@ fn evict_takes_one_idle_entry_at_a_time_and_retired_ones_first() {
     assert!(!cache.evict().unwrap() && held.iter().all(|handle| !handle.is_retired()));
     drop(held);
     assert_eq!([0; 3].map(|_| cache.evict().unwrap()), [true, true, false]);
-}
-
-#[test]
-fn an_owned_buffer_crosses_threads_and_awaits_and_is_given_back() {
-    fn spawnable<F: Future + Send + 'static>(task: F) -> F {
-        task
-    }
-    let (cache, probe) = open("max_entries=0");
-    let mut owned = cache.acquire_owned(vec![1_u32; 5000], RECEIVE).unwrap();
-    assert!(owned.handle().range().contains(AddrRange::of(&owned)) && probe.is_live(*owned.key()));
-    let task = spawnable(async move {
-        std::future::ready(()).await;
-        owned[7] = 2;
-        owned.into_buffer()
-    });
-    let finish =
-        || std::pin::pin!(task).poll(&mut std::task::Context::from_waker(std::task::Waker::noop()));
-    let std::task::Poll::Ready(buffer) = std::thread::spawn(finish).join().unwrap() else {
-        panic!()
-    };
-    assert_eq!((buffer[7], probe.live()), (2, 0));
-
-    probe.on_register(|_| Err(RegistrarError::new(libc::EIO, "")));
-    let refused = cache.acquire_owned(Arc::<[u32]>::from(buffer), SEND).unwrap_err();
-    assert_eq!((refused.error.kind(), refused.buffer[7]), (ErrorKind::RegistrarFailed, 2));
 }
 
 #[test]

@@ -149,11 +149,14 @@ impl Registrar for Uring {
 
     /// A fixed buffer is always pinned for both reading and writing, so it has every right.
     fn capabilities(&self) -> Capabilities {
-        Capabilities::new()
+        let declared = Capabilities::new()
             .most_registrations(self.slots)
             .nested_rights()
             .unpin_at_fork()
-            .pins_pages()
+            .pins_pages();
+        // A request keeps its buffer's pages until it completes. On our own ring none is left running.
+        let is_callers = self.inherited_or_ours().own.is_none();
+        if is_callers { declared.lingering_transfers() } else { declared }
     }
 }
 

@@ -102,6 +102,29 @@ fn the_key_is_the_buffer_index_on_the_callers_ring_which_is_left_as_it_was() {
 }
 
 #[test]
+fn a_read_that_outlives_its_dropped_buffer_on_the_callers_ring_reaches_no_other() {
+    with_io_uring(|| {
+        const LEN: usize = 16 << 10;
+        let (mut ring, (reader, mut writer)) = (IoUring::new(2).unwrap(), io::pipe().unwrap());
+        let cache = cache_on(Uring::on_ring(&ring, 8), "");
+        let mut owned = cache.acquire_owned(vec![0_u8; LEN], Access::LOCAL_WRITE).unwrap();
+        let (file, index) = (Fd(reader.as_raw_fd()), owned.key().index());
+        let read = opcode::ReadFixed::new(file, owned.as_mut_ptr(), LEN as u32, index).build();
+        // SAFETY: that is what `Owned` promises.
+        unsafe { ring.submission().push(&read) }.unwrap();
+        ring.submit().unwrap();
+        drop(owned);
+        cache.flush().unwrap();
+
+        let others: Vec<Vec<u8>> = (0..20).map(|_| vec![1; LEN]).collect();
+        writer.write_all(&[2; LEN]).unwrap();
+        ring.submit_and_wait(1).unwrap();
+        assert!(ring.completion().next().unwrap().result() > 0, "deregistering does not stop it");
+        assert!(others.iter().all(|other| other == &[1; LEN]));
+    });
+}
+
+#[test]
 fn a_bad_slot_count_or_descriptor_is_named() {
     with_io_uring(|| {
         for slots in [0, 16385, usize::MAX] {

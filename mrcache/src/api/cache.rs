@@ -1,7 +1,6 @@
 //! The cache as its user sees it.
 
 use super::handle::Handle;
-use super::owned::{Owned, Refused};
 use crate::base::link::NonEmptyLink;
 use crate::config::Config;
 use crate::engine::{AcquireOptions, Instance, join_host, release};
@@ -10,7 +9,6 @@ use crate::registrar::{Failure, Registrar, Request};
 use crate::terms::{Access, Counters, Error, ErrorKind};
 use monitor_core::{AddrRange, page_size};
 use mrcache_process::{Published, heap, let_reader_finish, with_stack_room};
-use stable_deref_trait::StableDeref;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -71,24 +69,11 @@ impl<R: Registrar> Cache<R> {
         })
     }
 
-    /// Takes a buffer, such as a `Vec`, a `Box<[T]>` or an `Arc<[T]>`, and keeps it together with a
-    /// handle on its registration. On failure it gives the buffer back.
-    #[inline]
-    pub fn acquire_owned<T, B>(&self, buffer: B, access: Access) -> Result<Owned<R, B>, Refused<B>>
-    where
-        B: StableDeref<Target = [T]>,
-    {
-        match self.acquire(&buffer, access) {
-            Ok(handle) => Ok(Owned::new(handle, buffer)),
-            Err(error) => Err(Refused { error, buffer }),
-        }
-    }
-
     /// A handle on a registration that covers `buffer`, and perhaps more.
     ///
-    /// The handle does not borrow the buffer. Keeping the memory alive for as long as a device
-    /// uses it is up to the code that posts the transfer; [`acquire_owned`](Self::acquire_owned)
-    /// has the compiler do that.
+    /// The slice only names the bytes, as a raw pointer would, and the handle does not borrow it. The
+    /// code that posts a transfer must keep the memory alive, and let a device write only to what
+    /// nobody else reads. [`acquire_owned`](Self::acquire_owned) has the compiler see to that.
     #[inline]
     pub fn acquire<T>(&self, buffer: &[T], access: Access) -> Result<Handle<R>, Error> {
         self.acquire_addr(buffer.as_ptr() as usize, size_of_val(buffer), access)

@@ -1,7 +1,7 @@
 //! What the cache lends.
 #![expect(unsafe_code, reason = "a handle knows its key's type, and can be carried as a word")]
 
-use crate::engine::{canonical, is_inherited, release, revoke};
+use crate::engine::{canonical, is_inherited, release, retire_and_release, revoke};
 use crate::index::Hold;
 use crate::registrar::Registrar;
 use crate::terms::{Access, Error, Uncached};
@@ -85,6 +85,12 @@ impl<R: Registrar> Handle<R> {
         Self::new(canonical(self.into_hold()))
     }
 
+    /// Retires the registration, and has `buffer` dropped once that has been deregistered.
+    pub(super) fn retire_keeping(self, buffer: impl Send + 'static) {
+        self.hold.entry().record().kept_buffers.add(buffer);
+        retire_and_release(self.into_hold());
+    }
+
     #[inline]
     fn into_hold(self) -> Hold {
         // SAFETY: the handle is never dropped, so this is the only use of its hold.
@@ -133,3 +139,34 @@ impl<R: Registrar> fmt::Debug for Handle<R> {
             .finish_non_exhaustive()
     }
 }
+
+/// A doctest that converts a `$wrapper` of a registrar to one of that registrar's supertype.
+#[cfg(doctest)]
+macro_rules! converting {
+    ($outcome:literal, $wrapper:literal) => {
+        concat!(
+            "```",
+            $outcome,
+            "
+use mrcache::{Registrar, RegistrarError, Request};
+struct Of<T>(T);
+impl<T: Send + Sync + 'static> Registrar for Of<T> {
+    type Key = ();
+    fn register(&self, _: &Request) -> Result<(), RegistrarError> { Ok(()) }
+    fn deregister(&self, _: ()) -> Result<(), RegistrarError> { Ok(()) }
+}
+use ",
+            $wrapper,
+            " as Wrapper;
+fn convert(it: Wrapper<Of<fn(&u8)>>) -> Wrapper<Of<fn(&'static u8)>> { it }
+```"
+        )
+    };
+}
+
+/// That supertype could have another type of key.
+#[cfg(doctest)]
+#[doc = converting!("", "std::boxed::Box")]
+#[doc = converting!("compile_fail,E0308", "mrcache::Handle")]
+#[doc = converting!("compile_fail,E0308", "mrcache::Cache")]
+struct Invariance;

@@ -1,6 +1,7 @@
 //! The cache and its handles as their user sees them, generic over the registrar.
 
 mod acquiring;
+mod buffer;
 mod cache;
 mod classify;
 mod freed;
@@ -8,6 +9,7 @@ mod handle;
 mod owned;
 
 pub use acquiring::Acquiring;
+pub use buffer::{Buffer, Spare};
 pub use cache::{Attempt, Cache};
 pub use classify::classify;
 pub use freed::reclaim_freed;

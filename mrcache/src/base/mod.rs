@@ -2,6 +2,7 @@
 //! unmapped. The model checker supplies its own copy of all but the links and the lists.
 
 pub(crate) mod barrier;
+pub(crate) mod kept;
 pub(crate) mod key;
 pub(crate) mod link;
 pub(crate) mod list;

@@ -323,6 +323,7 @@ impl Config {
         })
     }
 
+    #[inline]
     pub(crate) fn declared(&self) -> Capabilities {
         self.declared.unwrap_or_default()
     }

@@ -21,5 +21,5 @@ pub(crate) use host::join_host;
 pub(crate) use instance::Instance;
 pub(crate) use neighbours::reclaim_everywhere;
 pub use options::AcquireOptions;
-pub(crate) use release::{canonical, is_inherited, release, revoke};
+pub(crate) use release::{canonical, is_inherited, release, retire_and_release, revoke};
 pub(crate) use workers::Outcome;

@@ -57,6 +57,12 @@ pub(crate) fn canonical(hold: Hold) -> Hold {
     }
 }
 
+/// Lets go of a hold, and has its entry deregistered as soon as the other holds have gone.
+pub(crate) fn retire_and_release(hold: Hold) {
+    store_of(hold.entry()).inspect(|store| store.retire(hold.entry()));
+    release(hold);
+}
+
 /// Lets go of a hold, and succeeds if that has deregistered it.
 pub(crate) fn revoke(hold: Hold) -> Result<(), Error> {
     let (range, store) = (hold.entry().range(), store_of(hold.entry()));

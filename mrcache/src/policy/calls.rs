@@ -55,7 +55,13 @@ impl<R: Registrar> AnyRegistrar for R {
     unsafe fn deregister(&self, entry: &Entry) -> Result<(), Failure> {
         // SAFETY: the caller's promise, and `register` stored a key of this type.
         let key: R::Key = unsafe { entry.key().take() };
-        Failure::catch(|| Registrar::deregister(self, key))
+        let buffers = entry.record().kept_buffers.take();
+        Failure::catch(|| {
+            Registrar::deregister(self, key)?;
+            // No device can reach them any more. After a failure one may, so they are leaked.
+            buffers.for_each(drop);
+            Ok(())
+        })
     }
 
     fn locks_device_memory(&self) -> bool {

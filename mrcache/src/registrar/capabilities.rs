@@ -14,6 +14,7 @@ pub struct Capabilities {
     most_registrations: usize,
     lock_charges: usize,
     has_nested_rights: bool,
+    has_lingering_transfers: bool,
     unpins_at_fork: bool,
     pins_pages: bool,
     has_wide_remote_rights: bool,
@@ -53,6 +54,12 @@ impl Capabilities {
     /// A registration can do all that one with fewer rights can. This makes `rights=any` the default.
     pub const fn nested_rights(self) -> Self {
         Self { has_nested_rights: true, ..self }
+    }
+
+    /// A transfer that has been posted can still reach the memory after `deregister`, as in io_uring.
+    /// An [`Owned`](crate::Owned) that is dropped then leaks its buffer, which could never be freed safely.
+    pub const fn lingering_transfers(self) -> Self {
+        Self { has_lingering_transfers: true, ..self }
     }
 
     /// The registrar may be called from a fork handler, because neither it nor its callers hold
@@ -110,6 +117,11 @@ impl Capabilities {
 
     pub(crate) fn has_nested_rights(self) -> bool {
         self.has_nested_rights
+    }
+
+    #[inline]
+    pub(crate) fn has_lingering_transfers(self) -> bool {
+        self.has_lingering_transfers
     }
 
     pub(crate) fn unpins_at_fork(self) -> bool {

@@ -4,7 +4,7 @@
 use monitor_core::{AddrRange, DmaBuf};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 /// A dma-buf, and where it lies in the caller's addresses.
 #[derive(Clone, Copy)]
@@ -64,9 +64,17 @@ impl Lent {
     }
 
     /// A descriptor of its own for the registrar, with the offset of `addr`.
+    ///
+    /// A registrar may keep a copy of its request, and by then the number may name another file.
+    /// That one is not even duplicated, because closing it would drop the program's locks on it.
     pub(super) fn duplicate(self, addr: usize) -> Option<DmaBuf> {
-        // SAFETY: the caller of `AcquireOptions::dmabuf` keeps it open while the request is in use.
-        let fd = unsafe { BorrowedFd::borrow_raw(self.fd?) }.try_clone_to_owned().ok()?;
-        Some(DmaBuf::new(fd, (addr as u64).wrapping_sub(self.base)))
+        let is_same = |fd: RawFd| Self::identify(fd, 0, 0).is_ok_and(|now| now.file == self.file);
+        let lent = self.fd.filter(|fd| is_same(*fd))?;
+        // SAFETY: the call takes any number, and returns a new descriptor or -1.
+        let fd = unsafe {
+            let fd = libc::fcntl(lent, libc::F_DUPFD_CLOEXEC, 3);
+            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))?
+        };
+        is_same(fd.as_raw_fd()).then(|| DmaBuf::new(fd, (addr as u64).wrapping_sub(self.base)))
     }
 }

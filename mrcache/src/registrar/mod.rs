@@ -29,6 +29,8 @@ pub trait Registrar: Send + Sync + 'static {
     fn register(&self, request: &Request) -> Result<Self::Key, RegistrarError>;
 
     /// Undoes a registration that no handle holds. It is not tried again after a failure.
+    /// After a success no device reaches the memory through the key, unless the registrar declares
+    /// [lingering transfers](Capabilities::lingering_transfers).
     fn deregister(&self, key: Self::Key) -> Result<(), RegistrarError>;
 
     /// Says, once and before `deregister`, that a cached registration will serve no new request.

@@ -132,7 +132,8 @@ impl Request {
     /// The range as a dma-buf: the caller's own, or else one that the device's driver exports.
     pub fn export_dmabuf(&self) -> Result<DmaBuf, Refusal> {
         if let Some(lent) = self.extras.dmabuf {
-            let refusal = Refusal::new("the caller's dma-buf descriptor cannot be duplicated");
+            let refusal =
+                Refusal::new("the caller's dma-buf descriptor is closed, or cannot be duplicated");
             return lent.duplicate(self.range.start()).ok_or(refusal);
         }
         let (monitor, allocation) =

@@ -17,7 +17,8 @@ pub enum ErrorKind {
     NullAddress,
     /// The registrar refused, and part of the range is not mapped.
     Unmapped,
-    /// The registrar refused, and the memory is read-only or inaccessible.
+    /// The memory is read-only or inaccessible, and the registrar refused; or a right to write was
+    /// asked for an owned buffer that is shared.
     Protected,
     /// Pinning would exceed `RLIMIT_MEMLOCK`, even with every idle entry evicted.
     LockLimit,

@@ -3,6 +3,7 @@
 #![allow(unexpected_cfgs, reason = "the expansion of `register_monitor!` names a newer target")]
 
 mod calls;
+mod cancelling;
 mod declared;
 mod device_memory;
 mod fork_init;
