@@ -10,8 +10,8 @@ use mrcache_process::{generation, is_generation};
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// There is a list for each number of fine units below a page, and for each of 1 to 16 pages.
-const LISTS: usize = PAGE / FINE + 16;
+/// There is a list for each number of fine units below a page, and for each of 1 to 32 pages.
+const LISTS: usize = PAGE / FINE + 32;
 /// The most that one list keeps.
 const LIST_BYTES: usize = 256 << 10;
 

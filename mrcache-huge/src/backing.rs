@@ -4,9 +4,9 @@
 //! three other ways. Each fills only *blocks*, the aligned places of a huge page, that lie wholly in
 //! the range and have no page yet. The pin would have made those resident anyway.
 //!
-//! The work goes in rounds that grow. A way is dropped once it has failed, or has been slower in one
-//! round than small pages would have been. Whatever is left gets the page faults that the pin would
-//! have taken, but on several threads.
+//! The work goes in rounds that grow, and none takes more huge pages than are free, so the kernel
+//! has nothing to compact. A way is dropped once it has failed. Whatever is left gets the page faults
+//! that the pin would have taken, but on several threads.
 
 use crate::machine::Machine;
 use crate::sys::{self, Advice, Mover, Numa, OwnMapping};
@@ -20,8 +20,9 @@ const FIRST_ROUND: usize = 16 << 20;
 const LARGEST_ROUND: usize = 256 << 20;
 /// A thread is worth starting for this much.
 const SHARE: usize = 4 << 20;
-/// So many small pages are faulted in to learn what they cost.
-const SAMPLE: usize = 32;
+/// Moving a huge page takes a few microseconds. It takes longer than this only if the kernel moves
+/// small pages: because it had no huge one, or because discarded pages have left their page table.
+const SLOW_MOVE: Duration = Duration::from_micros(100);
 
 /// The part of a request that lies in one mapping.
 #[derive(Clone, Copy)]
@@ -60,22 +61,23 @@ enum Way {
 
 impl Backing {
     pub(crate) fn back(self, span: Span) {
-        if span.wants_huge_pages {
-            self.put_huge_pages(span);
-        }
         let (huge, mut blocks) = (self.machine.huge, Blocks::of(span, self.machine.huge));
+        if span.wants_huge_pages {
+            self.put_huge_pages(span, &mut blocks);
+        }
         while self.threads > 1
             && let Some(run) = blocks.untouched_run(usize::MAX)
             && self.in_parts(run, huge, |part| sys::advise(part, span.touch())).is_ok()
         {}
     }
 
-    fn put_huge_pages(self, span: Span) -> Option<()> {
-        let huge = self.machine.huge;
-        let has_policy = has_policy(span.pages.start())?;
-        let mut blocks = Blocks::of(span, huge);
+    fn put_huge_pages(self, span: Span, blocks: &mut Blocks) -> Option<()> {
+        let (huge, has_policy) = (self.machine.huge, has_policy(span.pages.start())?);
         let first = blocks.untouched_run(huge)?;
-        let (cost_of_a_block, node) = sample(first, span.touch())?;
+        // One page shows which node the others would go to.
+        sys::advise(AddrRange::saturating(first.start(), page_size()), span.touch()).ok()?;
+        let node = sys::numa(Numa::NodeOfPage, first.start());
+        let node = node.map_or_else(current_node, |node| node as usize);
         let mut free = self.machine.free_bytes(node).checked_sub(huge)?;
 
         // Only collapsing asks whether this mapping may have huge pages, so it comes first.
@@ -88,15 +90,15 @@ impl Backing {
         let mut round = FIRST_ROUND;
         while self.may_collapse || !matches!(way, Way::Collapse) {
             let run = blocks.untouched_run(round.max(huge).min(free))?;
-            let start = sys::thread_time();
-            let is_filled = self.fill(&way, run).is_ok();
-            let allowed = cost_of_a_block * (run.len() / huge) as u32;
-            (free, round) = (free - run.len(), LARGEST_ROUND.min(4 * round));
-            if !is_filled || sys::thread_time().saturating_sub(start) > allowed {
-                // A move is slow where discarded pages have left their page table: it splits the
-                // huge page. Collapsing does not mind that.
+            round = LARGEST_ROUND.min(4 * round);
+            if self.fill(&way, run).is_err() {
+                blocks.next = run.start();
                 let Way::Move(_) = way else { break };
                 (way, round) = (Way::Collapse, FIRST_ROUND);
+            }
+            free -= run.len();
+            if round == LARGEST_ROUND && blocks.next + huge <= blocks.end {
+                free = self.machine.free_bytes(node); // Other processes take them too.
             }
         }
         Some(())
@@ -111,7 +113,11 @@ impl Backing {
                 self.in_parts(zeroes.range(), huge, |part| {
                     sys::advise(part, Advice::PopulateWrite)
                 })?;
-                mover.move_zeroes(zeroes, run.start())
+                let (start, allowed) =
+                    (sys::thread_time(), SLOW_MOVE * (run.len() / huge + 4) as u32);
+                mover.move_zeroes(zeroes, run.start())?;
+                let is_slow = sys::thread_time().saturating_sub(start) > allowed;
+                if is_slow { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) }
             }
             Way::Collapse => collapse(run, huge, Advice::PopulateWrite),
             Way::CollapseShared => {
@@ -155,17 +161,6 @@ fn collapse(run: AddrRange, huge: usize, touch: Advice) -> io::Result<()> {
         Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => Ok(()),
         outcome => outcome,
     }
-}
-
-/// Faults in a few pages of a block. Returns what all of them would cost, and the node they went to.
-fn sample(block: AddrRange, touch: Advice) -> Option<(Duration, usize)> {
-    let (first, page) = (block.start(), page_size());
-    // The first fault also makes page tables.
-    sys::advise(AddrRange::saturating(first, page), touch).ok()?;
-    let start = sys::thread_time();
-    sys::advise(AddrRange::saturating(first + page, SAMPLE * page), touch).ok()?;
-    let cost = sys::thread_time().saturating_sub(start) * (block.len() / page / SAMPLE) as u32;
-    Some((cost, sys::numa(Numa::NodeOfPage, first).map_or_else(current_node, |it| it as usize)))
 }
 
 /// Whether the mapping has a NUMA policy of its own. `None` means that its pages are to be

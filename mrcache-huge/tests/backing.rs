@@ -120,7 +120,7 @@ fn back(scope: Scope, range: AddrRange) {
     assert!(HugePages::new(scope, true, true).prepare(range).is_none());
 }
 
-/// Backing gives up when it is slow, which a busy machine can make it.
+/// The kernel leaves out a block whose page is busy, and other processes take the free huge pages.
 fn assert_sometimes(attempt: impl Fn() -> bool) {
     assert!((0..20).any(|_| attempt()), "it was never backed");
 }

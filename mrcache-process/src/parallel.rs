@@ -32,7 +32,14 @@ pub fn in_parallel(
             .take_while(|job| *job < jobs)
             .for_each(work)
     };
-    let cpus = if others > 0 { nearby_cpus() } else { None };
+    let mut cpus = if others > 0 { nearby_cpus() } else { None };
+    // A new thread often starts on its creator's processor, and is moved only after milliseconds.
+    // SAFETY: the number is within the set.
+    unsafe {
+        if let Some(cpus) = cpus.as_mut().filter(|cpus| libc::CPU_COUNT(cpus) as usize > others) {
+            libc::CPU_CLR(libc::sched_getcpu() as usize % (8 * size_of_val(cpus)), cpus);
+        }
+    }
     let body = || {
         // SAFETY: the set has that size.
         cpus.inspect(|cpus| _ = unsafe { libc::sched_setaffinity(0, size_of_val(cpus), cpus) });
