@@ -3,7 +3,9 @@
 mod calls;
 mod chart;
 mod contenders;
+mod misses;
 mod report;
+mod savings;
 mod workloads;
 
 use crate::shell::root;
@@ -11,13 +13,42 @@ use anyhow::{Context, Result, bail};
 use contenders::{Contenders, Who};
 use std::fs;
 use std::path::PathBuf;
-use workloads::{Row, SECTIONS};
+use workloads::{Row, Section};
 
-pub const USAGE: &str = "usage: cargo xtask bench [--ucx PREFIX] [--rounds N] [--write | WORD...]
+pub const USAGE: &str = "usage: cargo xtask bench [--ucx PREFIX] [--rounds N] [--write] [WORD...]
   WORD     run only the rows whose label has one of these
-  --write  put the figures and the chart in docs/performance.md";
-const MARKERS: [&str; 2] =
-    ["<!-- figures: written by the benchmark -->\n", "<!-- end of figures -->"];
+  --write  put the figures and the charts in docs/performance.md; the words must choose all of its
+           rows for misses, all of its other rows, or both";
+
+/// A part of docs/performance.md, which is measured and written as a whole.
+struct Part {
+    /// The page has it between `<!-- NAME: written by the benchmark -->` and `<!-- end of NAME -->`.
+    name: &'static str,
+    sections: &'static [Section],
+    chart: (&'static str, fn(&Results) -> String),
+}
+
+const PARTS: [Part; 2] = [
+    Part { name: "misses", sections: misses::SECTIONS, chart: ("performance.svg", savings::draw) },
+    Part { name: "figures", sections: workloads::SECTIONS, chart: ("hits.svg", chart::draw) },
+];
+
+impl Part {
+    fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.sections.iter().flat_map(|section| section.rows)
+    }
+
+    fn write(&self, report: &str, results: &Results) -> Result<()> {
+        let (docs, name) = (root().join("docs"), self.name);
+        let start = format!("<!-- {name}: written by the benchmark -->\n");
+        let (end, text) =
+            (format!("<!-- end of {name} -->"), fs::read_to_string(docs.join("performance.md"))?);
+        let ((before, _), (_, after)) = (text.split_once(&start).zip(text.split_once(&end)))
+            .context("docs/performance.md has lost its markers")?;
+        fs::write(docs.join("performance.md"), [before, &start, report, &end, after].concat())?;
+        Ok(fs::write(docs.join(self.chart.0), self.chart.1(results))?)
+    }
+}
 
 /// One start of the worker. Several rows may read their figures from it.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +91,7 @@ pub fn run(args: &[String]) -> Result<()> {
     let is_wanted =
         |row: &&Row| words.is_empty() || words.iter().any(|word| row.label.contains(word));
     let mut results = Results::default();
-    for section in SECTIONS {
+    for section in PARTS.iter().flat_map(|part| part.sections) {
         for job in section.rows.iter().filter(is_wanted).flat_map(|row| section.jobs(row)).flatten()
         {
             if results.0.iter().all(|(other, _)| *other != job) {
@@ -68,8 +99,9 @@ pub fn run(args: &[String]) -> Result<()> {
             }
         }
     }
-    if results.0.is_empty() || write && !words.is_empty() {
-        bail!("the words must match some rows, and `--write` needs all of them\n{USAGE}");
+    let parts = || PARTS.iter().filter(|part| part.rows().any(|row| is_wanted(&row)));
+    if results.0.is_empty() || write && !parts().flat_map(Part::rows).all(|row| is_wanted(&row)) {
+        bail!("the words must match some rows, and `--write` needs whole parts\n{USAGE}");
     }
 
     let contenders = Contenders::build(ucx, results.0.iter().map(|(job, _)| job.who))?;
@@ -88,16 +120,13 @@ pub fn run(args: &[String]) -> Result<()> {
                 .for_each(|(lowest, figure)| *lowest = lowest.min(figure));
         }
     }
-    let report = report::write(&results, rounds, contenders.ucx_version.as_deref());
-    print!("{report}");
-    if write {
-        let page = root().join("docs/performance.md");
-        let text = fs::read_to_string(&page)?;
-        let parts = text.split_once(MARKERS[0]).zip(text.split_once(MARKERS[1]));
-        let ((before, _), (_, after)) =
-            parts.context("docs/performance.md has lost its markers")?;
-        fs::write(page, [before, MARKERS[0], &report, MARKERS[1], after].concat())?;
-        fs::write(root().join("docs/performance.svg"), chart::draw(&results))?;
+    for part in parts() {
+        let report =
+            report::write(&results, part.sections, rounds, contenders.ucx_version.as_deref());
+        print!("{report}");
+        if write {
+            part.write(&report, &results)?;
+        }
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
 #include "contender.h"
+#include "pins.h"
 
 #include <mrcache.h>
 #include <stdio.h>
@@ -8,14 +9,14 @@ static mrcache_t *cache;
 static int reg(void *context, const mrcache_request_t *request, void **key)
 {
     (void)context;
-    *key = (void *)count_registration(request->len);
+    *key = (void *)pin_or_count((uintptr_t)request->addr, request->len);
     return 0;
 }
 
 static int dereg(void *context, void *key)
 {
     (void)context;
-    count_deregistration((size_t)key);
+    unpin_or_count((size_t)key);
     return 0;
 }
 
@@ -25,6 +26,19 @@ int contender_open(const char *options, size_t max_entries)
     char limited[256];
     snprintf(limited, sizeof limited, "%s,max_bytes=inf,max_entries=%zu", options, max_entries);
     return mrcache_open(&registrar, max_entries ? limited : options, &cache);
+}
+
+/* As `contender_new_buffers`, from the registered allocator. */
+size_t contender_allocated_buffers(size_t count, size_t len, size_t written)
+{
+    static mrcache_allocator_t *allocator;
+    size_t keys = 0;
+    if (!allocator) mrcache_allocator_open(cache, MRCACHE_ACCESS_LOCAL_WRITE, 0, &allocator);
+    for (mrcache_buffer_t *buffer; count-- && !mrcache_alloc(allocator, len, &buffer); mrcache_free(buffer)) {
+        memset(mrcache_buffer_addr(buffer), 1, written);
+        keys += mrcache_key(mrcache_buffer_handle(buffer)) != NULL;
+    }
+    return keys;
 }
 
 static inline void *acquire(uintptr_t addr, size_t len, int writes)

@@ -1,4 +1,5 @@
 #include "contender.h"
+#include "pins.h"
 
 #include <ucm/api/ucm.h>
 #include <ucs/memory/rcache.h>
@@ -15,14 +16,14 @@ static ucs_status_t reg(void *context, ucs_rcache_t *rcache, void *arg, ucs_rcac
                         uint16_t flags)
 {
     (void)context, (void)rcache, (void)arg, (void)flags;
-    ((region_t *)region)->key = count_registration(region->super.end - region->super.start);
+    ((region_t *)region)->key = pin_or_count(region->super.start, region->super.end - region->super.start);
     return UCS_OK;
 }
 
 static void dereg(void *context, ucs_rcache_t *rcache, ucs_rcache_region_t *region)
 {
     (void)context, (void)rcache;
-    count_deregistration(((region_t *)region)->key);
+    unpin_or_count(((region_t *)region)->key);
 }
 
 static void merge(void *context, ucs_rcache_t *rcache, void *arg, ucs_rcache_region_t *region)

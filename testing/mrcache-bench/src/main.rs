@@ -10,6 +10,8 @@ mod hits;
 mod kept;
 mod library;
 mod mappings;
+mod nics;
+mod pins;
 mod scale;
 mod transfers;
 
@@ -62,6 +64,12 @@ fn main() -> Result<()> {
         "array" => scale::plain_array(size)?,
         "handles" => scale::handles(options, size)?,
         "driver-calls" => mappings::driver_calls(options, size)?,
+        _ if let Some(memory) = workload.strip_prefix("first-") => {
+            pins::first(name, options, memory, size)?
+        }
+        "new-filled" => pins::new_buffers(name, options, size, true)?,
+        "new-small" => pins::new_buffers(name, options, size, false)?,
+        "nics" => nics::register_with(size)?,
         "transfer" => transfers::transfer(options, size, name == "bare")?,
         _ => bail!("there is no workload `{workload}`"),
     };

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #undef ibv_reg_mr
 #undef ibv_get_device_list
@@ -49,6 +50,11 @@ static int is_meeting;
 
 void stand_in_meet(unsigned count) { is_meeting = !pthread_barrier_init(&meeting, NULL, count); }
 
+/* From now on each call takes this long, for the benchmark. */
+static unsigned delay;
+
+void stand_in_sleep(unsigned microseconds) { delay = microseconds; }
+
 static pthread_t first_caller;
 static int calls_from_other_threads;
 
@@ -79,6 +85,7 @@ __attribute__((format(printf, 1, 2))) static int called(const char *format, ...)
     vsnprintf(line, sizeof line, format, args);
     va_end(args);
 
+    if (delay) usleep(delay);
     if (is_meeting) pthread_barrier_wait(&meeting);
     int error = 0;
     pthread_mutex_lock(&lock);

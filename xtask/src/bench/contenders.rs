@@ -59,6 +59,13 @@ impl Contenders {
             fs::copy(target_dir().join("release/mrcache-bench"), dir.join(name))?;
         }
 
+        if Path::new("/usr/include/infiniband/verbs.h").exists() {
+            let mut cc = Command::new("cc");
+            cc.args(["-O2", "-shared", "-fPIC", "-Wl,-soname,libibverbs.so.1"]);
+            cc.arg(root().join("verbs-reg/tests/verbs/stand_in.c"));
+            shell::run(cc.arg("-o").arg(dir.join("libibverbs.so.1")))?;
+        }
+
         let is_named = ucx.is_some();
         let places = ucx.map_or_else(usual_places, |prefix| vec![prefix]);
         let found = places.iter().find_map(|prefix| Some((prefix, ucx_version(prefix)?)));

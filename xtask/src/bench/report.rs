@@ -1,11 +1,11 @@
 //! The figures as Markdown tables.
 
 use super::Results;
-use super::workloads::{Base, Row, SECTIONS, Section};
+use super::workloads::{Base, Row, Section};
 use std::fs;
 
 /// The row's figure in each column.
-fn figures(results: &Results, section: &Section, row: &Row) -> Vec<Option<f64>> {
+pub fn figures(results: &Results, section: &Section, row: &Row) -> Vec<Option<f64>> {
     section.jobs(row).map(|job| results.get(job?, row.figure)).collect()
 }
 
@@ -25,21 +25,30 @@ pub fn ratio(
     Some((figures[top]? - base) / Some(figures[bottom]? - base).filter(|added| *added > 0.0)?)
 }
 
-pub fn write(results: &Results, rounds: u32, ucx_version: Option<&str>) -> String {
+pub fn write(
+    results: &Results,
+    sections: &[Section],
+    rounds: u32,
+    ucx_version: Option<&str>,
+) -> String {
     let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
     let processors = read("/proc/cpuinfo");
     let model =
         processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let kernel = read("/proc/sys/kernel/osrelease");
+    let huge_pages = read("/sys/kernel/mm/transparent_hugepage/enabled");
+    let huge_pages = huge_pages.split(['[', ']']).nth(1).unwrap_or("never");
     let mut text = format!(
-        "Best of {rounds} rounds on {} CPUs ({}), Linux {}, UCX {}. Where a row is marked *, its ratios\n\
-         compare what each cache adds to the bare figure.\n",
+        "Best of {rounds} rounds on {} CPUs ({}), Linux {}, UCX {}. Transparent huge pages are `{huge_pages}`.\n",
         std::thread::available_parallelism().map_or(0, usize::from),
         model.map_or(std::env::consts::ARCH, |(_, model)| model),
         kernel.split(['-', '\n']).next().unwrap_or_default(),
         ucx_version.unwrap_or("not found"),
     );
-    for section in SECTIONS {
+    if sections.iter().flat_map(|it| it.rows).any(|row| matches!(row.base, Base::Subtracted(_))) {
+        text += "Where a row is marked *, its ratios compare what each cache adds to the bare figure.\n";
+    }
+    for section in sections {
         let headings = section
             .columns
             .iter()

@@ -33,11 +33,11 @@ pub const fn row(label: &'static str, workload: &'static str, size: usize) -> Ro
 }
 
 impl Row {
-    const fn figure(self, figure: usize) -> Self {
+    pub const fn figure(self, figure: usize) -> Self {
         Self { figure, ..self }
     }
 
-    const fn base(self, base: Base) -> Self {
+    pub const fn base(self, base: Base) -> Self {
         Self { base, ..self }
     }
 }
