@@ -10,18 +10,22 @@ use crate::library::{self, has_prefix};
 use crate::loads::{self, Mark};
 use crate::{Driver, refusal};
 use monitor_core::Refusal;
+use mrcache_process::gate::Pass;
 use mrcache_process::heap::{self, NoMemory};
 use mrcache_process::{Bell, Library, PerProcess, Published, Thread, generation, is_generation};
-use mrcache_process::{keep_library_loaded, nap, wait_at_most, with_stack_room};
+use mrcache_process::{keep_library_loaded, nap, read_file, wait_at_most, with_stack_room};
 use std::ffi::CStr;
+use std::io::Write;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::Duration;
 
-/// How long one request waits for the thread. The loader may be waiting for a lock of the caller's.
-const PATIENCE: Duration = Duration::from_millis(400);
+/// How long a request waits for the thread if that is asleep: the loader may be waiting for a lock
+/// of the caller's. If it only lacks a processor, the request waits up to `ROUNDS` times as long.
+const PATIENCE: Duration = Duration::from_millis(200);
+const ROUNDS: usize = 25;
 
 /// Why it cannot be told yet whether there is a driver.
 #[derive(Clone, Copy)]
@@ -67,13 +71,25 @@ pub(crate) struct Search<D> {
 #[derive(Default)]
 struct Opener {
     is_started: AtomicBool,
+    /// The kernel's ID of the thread, once it runs.
+    id: AtomicI64,
     bell: Bell,
     /// The numbers of the last search that was asked for, and of the last that has ended.
     asked: AtomicU64,
     answered: AtomicU64,
     lacked_memory: AtomicBool,
-    /// A request has waited in vain for the search that is under way, so no other does.
-    is_stuck: AtomicBool,
+    /// The last search for which a request has waited in vain. No other waits until it has ended.
+    stuck_at: AtomicU64,
+}
+
+impl Opener {
+    /// Also `true` if the kernel does not say.
+    fn is_asleep(&self) -> bool {
+        let (id, mut path, mut text) = (self.id.load(SeqCst), [0; 48], [0; 64]);
+        _ = write!(&mut path[..], "/proc/self/task/{id}/stat");
+        let path = CStr::from_bytes_until_nul(&path).unwrap_or_default();
+        id != 0 && read_file(path, &mut text).map_or(true, |stat| stat.contains(") S "))
+    }
 }
 
 impl<D: Driver> Search<D> {
@@ -207,8 +223,11 @@ impl<D: Driver> Search<D> {
         let ticket = opener.asked.fetch_add(1, SeqCst) + 1;
         opener.bell.ring();
         let is_answered = || self.found().is_some() || opener.answered.load(SeqCst) >= ticket;
-        if !wait_at_most(PATIENCE, || is_answered() || opener.is_stuck.load(SeqCst)) {
-            opener.is_stuck.store(true, SeqCst);
+        let is_stuck = || opener.stuck_at.load(SeqCst) > opener.answered.load(SeqCst);
+        let wait = || wait_at_most(PATIENCE, || is_answered() || is_stuck());
+        _ = (0..ROUNDS).any(|_| wait() || opener.is_asleep());
+        if !is_answered() {
+            opener.stuck_at.fetch_max(ticket, SeqCst);
         }
         match (is_answered(), self.found()) {
             (_, Some(driver)) => Ok(Some(driver)),
@@ -233,6 +252,7 @@ impl<D: Driver> Search<D> {
     /// The body of the opener's thread.
     fn serve(&self) {
         let Some(opener) = self.opener.peek() else { return };
+        opener.id.store(thread_id(), SeqCst);
         let is_asked = || opener.asked.load(SeqCst) != opener.answered.load(SeqCst);
         while self.found().is_none() {
             opener.bell.sleep_unless(is_asked, None);
@@ -246,14 +266,23 @@ impl<D: Driver> Search<D> {
             }
             let ticket = opener.asked.load(SeqCst);
             // `dl_iterate_phdr` comes last, since a caller's callback or a fork may hold it up.
-            let open = |path: &CStr| self.bind(Library::loaded(path).ok_or(NoMemory));
+            let open = |path: &CStr| {
+                // A request is waiting, and a fork's handler may be waiting for its caller.
+                let _pass = Pass::unless_forking();
+                self.bind(Library::loaded_at_once(path).ok_or(NoMemory))
+            };
             let lacked_memory = match self.search_list(open) {
                 Some(outcome) => matches!(outcome, Break(Err(NoMemory))),
                 None => self.search_here().is_err(),
             };
             opener.lacked_memory.store(lacked_memory, SeqCst);
             opener.answered.store(ticket, SeqCst);
-            opener.is_stuck.store(false, SeqCst);
         }
     }
+}
+
+#[expect(unsafe_code)]
+fn thread_id() -> i64 {
+    // SAFETY: no preconditions. glibc 2.17 has no function for the call.
+    unsafe { libc::syscall(libc::SYS_gettid) }
 }

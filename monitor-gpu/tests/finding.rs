@@ -9,6 +9,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
@@ -169,7 +170,7 @@ fn a_late_driver_is_opened_while_another_thread_lists_the_libraries() {
     testkit::isolated(|| {
         MONITOR.prepare();
         let _driver = load(build("liblate-1.so", "entry"));
-        let is_open = || testkit::eventually("it is open", || MONITOR.classify(1) == Ok(None));
+        let is_open = || assert_eq!(MONITOR.classify(1), Ok(None));
         while_listing(|| {
             testkit::in_fork(is_open);
             is_open();
@@ -189,6 +190,28 @@ fn a_driver_that_cannot_be_opened_yet_is_not_taken_for_absent() {
             assert!(refusal.contains("the dynamic loader is busy"), "{refusal}");
         });
         testkit::eventually("it is open", || MONITOR.classify(1) == Ok(None));
+    });
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_late_driver_is_opened_while_a_fork_waits_for_the_caller() {
+    static GATE: Barrier = Barrier::new(2);
+    extern "C" fn before_fork() {
+        GATE.wait();
+        GATE.wait();
+    }
+    testkit::isolated(|| {
+        let driver = build("liblate-1.so", "entry");
+        // SAFETY: the handler is the program's own. It is older than ours, and so runs after them.
+        unsafe { libc::pthread_atfork(Some(before_fork), None, None) };
+        MONITOR.prepare();
+        let _driver = load(driver);
+        let forker = std::thread::spawn(|| testkit::in_fork(|| {}));
+        GATE.wait();
+        assert_eq!(MONITOR.classify(1), Ok(None));
+        GATE.wait();
+        forker.join().unwrap();
     });
 }
 

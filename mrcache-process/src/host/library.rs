@@ -55,10 +55,15 @@ impl Library {
     /// The library of that name or path, if the process has loaded it, privately or not. It is
     /// also `None` if the loader lacks memory.
     pub fn loaded(name: &CStr) -> Option<Self> {
+        without_forks(|| Self::loaded_at_once(name).ok_or(NoMemory)).ok()
+    }
+
+    /// As [`loaded`](Self::loaded), without waiting for a fork that is under way. It maps nothing
+    /// and runs nothing, so there is little that such a fork could copy half done.
+    pub fn loaded_at_once(name: &CStr) -> Option<Self> {
         let flags = RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
         // SAFETY: the name is a C string. With `RTLD_NOLOAD` nothing is loaded or run.
-        let open = || probe(|| unsafe { libc::dlopen(name.as_ptr(), flags) }).ok_or(NoMemory);
-        without_forks(open).ok().map(|handle| Self(handle.as_ptr()))
+        probe(|| unsafe { libc::dlopen(name.as_ptr(), flags) }).map(|handle| Self(handle.as_ptr()))
     }
 
     /// The address of a symbol of this library or of one that it depends on, if there is one.
