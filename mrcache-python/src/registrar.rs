@@ -149,6 +149,10 @@ impl Registrar for Backend {
     fn locks_device_memory(&self) -> bool {
         matches!(self, Self::Verbs(verbs) if verbs.locks_device_memory())
     }
+
+    fn uses_only_dmabufs(&self) -> bool {
+        matches!(self, Self::Verbs(verbs) if verbs.uses_only_dmabufs())
+    }
 }
 
 /// Calls into Python. An exception is kept for the caller, and the cache learns its `errno`.

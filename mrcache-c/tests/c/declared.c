@@ -62,7 +62,7 @@ static void options_reach_the_registrar_and_bad_ones_are_named(void) {
     CHECK(!close(file));
     REFUSED(mrcache_find(cache, pages, 1, 0, &options, &handle), MRCACHE_ERR_DEVICE, "dma-buf");
     CHECK_EQ(mrcache_last_errno(), EBADF);
-    options.flags = 4;
+    options.flags = 1u << 15;
     REFUSED(mrcache_find(cache, pages, 1, 0, &options, &handle), MRCACHE_ERR_BAD_ARGUMENT, "flags");
     options.struct_size = 8;
     REFUSED(mrcache_find(cache, pages, 1, 0, &options, &handle), MRCACHE_ERR_STRUCT_SIZE, "options");
