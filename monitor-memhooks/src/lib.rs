@@ -7,6 +7,7 @@
 // - `hook` runs in place of a hooked call, and publishes the events. It is the event path.
 // - `patch` finds the code that needs hooks, and puts them in.
 // - `survey` looks through all other code for system calls of its own, and has them patched.
+//   The hooks call it, through a pointer, when the loader maps a library.
 // - `monitor` decides when to patch, and checks that the hooks work.
 
 use monitor_core::Monitor;

@@ -73,15 +73,17 @@ impl Registrar for NoPins {
 }
 
 fn open(config: Config, page: AddrRange) -> Result<Opened, mrcache::Error> {
-    /// Each request reads more of the process's code, and this many read gigabytes of it.
-    const REQUESTS: usize = 100;
     let cache = Cache::new(NoPins, config)?;
     let first =
         || mrcache::available_monitors().find(|it| cache.monitors().next() == Some(it.name()));
     let blind_spot = || first().and_then(Monitor::blind_spot);
     let request = || cache.acquire_addr(page.start(), page.len(), Access::LOCAL_WRITE);
-    let is_unread = |_: &usize| blind_spot().is_some_and(|it| it.unheard() == Unheard::NotKnownYet);
-    (0..REQUESTS).take_while(is_unread).try_for_each(|_| request().map(drop))?;
+    let is_unread = || blind_spot().is_some_and(|it| it.unheard() == Unheard::NotKnownYet);
+    // A request sets the search of the process's code going, which may have gigabytes to read.
+    for _ in (0..6000).take_while(|_| is_unread()) {
+        request()?;
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
     Ok(Opened {
         uncached: request()?.uncached().map(|why| why.to_string()),
         monitors: cache.monitors().collect(),

@@ -23,7 +23,8 @@ pub enum Unheard {
     Discards,
     /// Any call that changes pages.
     Anything,
-    /// The monitor has not found out yet. Each `watch` takes it further.
+    /// The monitor has not found out yet. Requests are served uncached meanwhile. So are hits, while
+    /// the monitor has raised a [`Doubt`](crate::support::Doubt).
     NotKnownYet,
 }
 

@@ -74,8 +74,9 @@ pub trait Monitor: Sync {
         None
     }
 
-    /// Looks into a [`Doubt`](crate::support::Doubt) that this monitor has raised, or waits for the
-    /// thread that is doing so. It is called before a hit, with no lock held, whoever has raised
+    /// Looks into a [`Doubt`](crate::support::Doubt) that this monitor has raised, or has another
+    /// thread do so and answers [`NotKnownYet`](crate::Unheard::NotKnownYet) meanwhile.
+    /// It is called before a hit, with no lock held, whoever has raised
     /// the doubt, and also on a monitor that was never started.
     fn resolve_doubt(&self) {}
 

@@ -1,5 +1,8 @@
 //! The system calls that are hooked.
 
+use monitor_core::Unheard;
+use std::sync::atomic::AtomicBool;
+
 /// A hooked system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Call {
@@ -17,6 +20,9 @@ pub(crate) enum Call {
     PkeyMprotect,
     /// It changes no page itself, but makes a ring through which advice can be given.
     IoUringSetup,
+    /// It is the only sign of a ring that was made before the hooks, and has neither a descriptor
+    /// nor a mapping.
+    IoUringEnter,
     /// The multiplexer through which POWER's libc makes System V calls.
     #[cfg(target_arch = "powerpc64")]
     Ipc,
@@ -26,11 +32,11 @@ pub(crate) enum Call {
 pub(crate) const NUMBER_LIMIT: usize = 512;
 
 /// Indexed by number. The stubs read it, to let other calls pass.
-pub(crate) static IS_HOOKED: [bool; NUMBER_LIMIT] = {
-    let mut table = [false; NUMBER_LIMIT];
+pub(crate) static IS_HOOKED: [AtomicBool; NUMBER_LIMIT] = {
+    let mut table = [const { AtomicBool::new(false) }; NUMBER_LIMIT];
     let mut number = 0;
     while number < NUMBER_LIMIT {
-        table[number] = Call::from_number(number).is_some();
+        table[number] = AtomicBool::new(Call::from_number(number).is_some());
         number += 1;
     }
     table
@@ -56,11 +62,18 @@ pub(crate) enum Effect {
     Anything,
 }
 
+impl From<Effect> for Unheard {
+    fn from(effect: Effect) -> Self {
+        if effect == Effect::Discards { Self::Discards } else { Self::Anything }
+    }
+}
+
 impl Call {
-    pub(crate) fn effect(self) -> Effect {
+    pub(crate) fn effect(self) -> Option<Effect> {
         match self {
-            Self::Madvise | Self::ProcessMadvise | Self::IoUringSetup => Effect::Discards,
-            _ => Effect::Anything,
+            Self::IoUringEnter => None,
+            Self::Madvise | Self::ProcessMadvise | Self::IoUringSetup => Some(Effect::Discards),
+            _ => Some(Effect::Anything),
         }
     }
 
@@ -80,6 +93,7 @@ impl Call {
             libc::SYS_mprotect => Self::Mprotect,
             PKEY_MPROTECT => Self::PkeyMprotect,
             libc::SYS_io_uring_setup => Self::IoUringSetup,
+            libc::SYS_io_uring_enter => Self::IoUringEnter,
             #[cfg(target_arch = "powerpc64")]
             libc::SYS_ipc => Self::Ipc,
             _ => return None,

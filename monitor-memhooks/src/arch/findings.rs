@@ -13,8 +13,18 @@ pub(crate) struct Function {
     pub(crate) has_landing_pads: bool,
 }
 
-/// Finds the function around an offset in the code that is being surveyed.
-pub(crate) type FunctionAt<'a> = &'a dyn Fn(usize) -> Option<Function>;
+/// A section of code, which is read from its file as it is needed.
+pub(crate) trait Code {
+    /// The bytes at these offsets, as far as the section reaches.
+    fn bytes(&self, offsets: Range<usize>) -> &[u8];
+
+    /// The function around an offset, as the unwind table has it.
+    fn function_at(&self, offset: usize) -> Option<Function>;
+
+    /// Whether Go's linker has made the object, whose functions are then in no unwind table.
+    #[cfg(target_arch = "x86_64")]
+    fn has_go(&self) -> bool;
+}
 
 /// The system calls in some code that may change pages.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -40,19 +50,25 @@ impl Findings {
         self.makes_rings
     }
 
-    /// Adds the call at `offset`, which can be patched at any one of the `choices`.
+    /// Adds the call at `offset`, which can be patched at any one of the `choices`. The first
+    /// of them `has_room` if a whole jump fits there.
     pub(super) fn add(
         &mut self,
         offset: usize,
         numbers: Numbers,
         choices: impl IntoIterator<Item = Site>,
+        has_room: bool,
     ) -> Result<(), NoMemory> {
-        let Some(effect) = numbers.effect else { return Ok(()) };
+        if numbers.effect.is_none() {
+            // A patch that may well be left out must not fail, so it needs room for a whole jump.
+            let site = choices.into_iter().next().filter(|_| numbers.enters_rings && has_room);
+            return heap::extend(&mut self.sites, site);
+        }
         self.makes_rings |= numbers.makes_rings;
         let before = self.sites.len();
         heap::extend(&mut self.sites, choices)?;
-        if self.sites.len() == before && self.unpatchable.is_none_or(|(worst, _)| worst < effect) {
-            self.unpatchable = Some((effect, offset));
+        if self.sites.len() == before && self.unpatchable.map(|it| it.0) < numbers.effect {
+            self.unpatchable = numbers.effect.zip(Some(offset));
         }
         Ok(())
     }
@@ -63,6 +79,7 @@ impl Findings {
 pub(super) struct Numbers {
     effect: Option<Effect>,
     makes_rings: bool,
+    enters_rings: bool,
     exits: bool,
     is_brk: bool,
 }
@@ -70,13 +87,14 @@ pub(super) struct Numbers {
 impl Numbers {
     /// A call whose number cannot be told.
     pub(super) const UNKNOWN: Self =
-        Self { effect: Some(Effect::Anything), makes_rings: false, exits: false, is_brk: false };
+        Self { effect: Some(Effect::Anything), makes_rings: false, enters_rings: false, exits: false, is_brk: false };
 
     pub(super) fn with(self, number: usize) -> Self {
         let call = Call::from_number(number);
         Self {
-            effect: self.effect.max(call.map(Call::effect)),
+            effect: self.effect.max(call.and_then(Call::effect)),
             makes_rings: self.makes_rings || call == Some(Call::IoUringSetup),
+            enters_rings: self.enters_rings || call == Some(Call::IoUringEnter),
             is_brk: self.is_brk || call == Some(Call::Brk),
             exits: self.exits || number == libc::SYS_exit as usize,
         }

@@ -5,6 +5,7 @@
 
 use super::call::{IS_HOOKED, NUMBER_LIMIT};
 use std::mem::offset_of;
+use std::sync::atomic::AtomicBool;
 
 /// A system call's registers, as the stub has saved them.
 #[repr(C)]
@@ -45,13 +46,13 @@ pub(crate) struct Link {
     /// What the stub calls: `intercept`, or a function that keeps more registers around that.
     entry: Intercept,
     intercept: Intercept,
-    is_hooked: &'static [bool; NUMBER_LIMIT],
+    is_hooked: &'static [AtomicBool; NUMBER_LIMIT],
     /// The address after the system call.
     resume: usize,
     next: Option<&'static Link>,
 }
 
-/// Changes whenever `Link`, `Request` or the set of hooked calls does.
+/// Changes whenever `Link` or `Request` does. A copy passes on the calls that it does not know.
 const MAGIC: [u8; 16] = *b"mrcache hook v2\0";
 
 impl Link {
@@ -61,7 +62,6 @@ impl Link {
     #[cfg(target_arch = "x86_64")]
     pub(super) const INTERCEPT_AT: usize = offset_of!(Self, intercept);
     pub(super) const IS_HOOKED_AT: usize = offset_of!(Self, is_hooked);
-    #[cfg(not(target_arch = "x86_64"))]
     pub(super) const RESUME_AT: usize = offset_of!(Self, resume);
 
     pub(crate) fn new(
@@ -85,6 +85,12 @@ impl Link {
             (addr.is_multiple_of(align_of::<Self>()) && *(addr as *const [u8; 16]) == MAGIC)
                 .then(|| &*(addr as *const Self))
         }
+    }
+
+    /// The address after the system call.
+    #[inline(always)]
+    pub(crate) fn resume(&self) -> usize {
+        self.resume
     }
 
     /// The link of the copy that had the site before this one's did.

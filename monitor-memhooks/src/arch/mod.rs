@@ -5,7 +5,7 @@ pub(crate) mod findings;
 pub(crate) mod link;
 
 use call::Call;
-use findings::{Findings, FunctionAt};
+use findings::{Code, Findings};
 use mrcache_process::heap::NoMemory;
 use std::ops::Range;
 
@@ -22,8 +22,6 @@ mod words;
 pub(crate) use native::DIVERSION_LEN;
 /// How many bytes of a wrapper's entry another patcher's jump is sure to start in.
 pub(crate) use native::ENTRY_LEN;
-/// What the stub calls at a site in such code, if it must keep more registers there than in libc.
-pub(crate) use native::careful_entry;
 /// Makes a system call, and returns its result or the negated error. It is not itself a site.
 pub(crate) use native::enter_kernel;
 /// The only addresses that the jump at a site can lead to, given its original bytes and their
@@ -31,14 +29,17 @@ pub(crate) use native::enter_kernel;
 pub(crate) use native::forced_targets;
 /// Makes what was stored to a range visible to the fetching of instructions.
 pub(crate) use native::make_fetchable;
-/// Saves the registers that a system call keeps, and calls the link's `intercept`.
-pub(crate) use native::stub;
 /// The code that a site jumps to, given its original bytes, their address, and the code's own.
 pub(crate) use native::trampoline;
 /// The length of a debugger's breakpoint, and whether some bytes of that length are one.
 pub(crate) use native::{BREAKPOINT_LEN, is_breakpoint};
-/// The length and reach of the jump at a site, its encoding, and the inverse of that.
-pub(crate) use native::{JUMP_LEN, JUMP_REACH, jump, jump_target};
+/// The reach of the jump at a site, and where the bytes of a patched site lead, given their address.
+pub(crate) use native::{JUMP_REACH, jump_target};
+/// The link for a site, given its original bytes and their address, and the hook.
+pub(crate) use native::link_for;
+/// Turns the original bytes of a site at one address into a jump to another, and says how many
+/// of them that takes.
+pub(crate) use native::put_jump;
 /// Bounds on the sizes of hugetlb pages.
 pub(crate) use native::{LARGEST_HUGE_PAGE, SMALLEST_HUGE_PAGE};
 
@@ -50,17 +51,28 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
     }
 }
 
-/// The system calls that start `within` a part of some code other than libc's.
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "nothing is decoded"))]
+/// Adds the system calls that start `within` a part of some code other than libc's.
 pub(crate) fn survey(
-    code: &[u8],
+    code: &dyn Code,
     within: Range<usize>,
-    function_at: FunctionAt<'_>,
-) -> Result<Findings, NoMemory> {
+    findings: &mut Findings,
+) -> Result<(), NoMemory> {
     cfg_select! {
-        target_arch = "x86_64" => native::survey(code, within, function_at),
-        _ => native::ISA.survey(code, within),
+        target_arch = "x86_64" => native::survey(code, within, findings),
+        _ => native::ISA.survey(code, within, findings),
     }
+}
+
+/// What the code around a site takes for granted, and so what its hook has to keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only libc is patched"))]
+pub(crate) enum Origin {
+    /// A function of libc's, which has no wide vector in a register.
+    Libc,
+    /// Any other code on an ordinary stack.
+    Program,
+    /// Go's runtime, whose stacks have no room for a hook.
+    Go,
 }
 
 /// A run of instructions that ends in a system call. Offsets are into the code searched.
@@ -68,10 +80,11 @@ pub(crate) fn survey(
 pub(crate) struct Site {
     /// The first instruction, which the jump replaces.
     pub(crate) at: usize,
-    /// Just past the system call.
+    /// Just past the system call, or past the instruction after it if that gives way.
     pub(crate) end: usize,
     /// This is `None` in `syscall()`, where the caller chooses, and in code other than libc's.
     pub(crate) call: Option<Call>,
+    pub(crate) origin: Origin,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -1,9 +1,9 @@
 //! What aarch64 and ppc64le share: every instruction is one aligned little-endian word, so the
 //! system call itself gives way to the jump.
 
-use super::findings::{Findings, Numbers};
-use super::link::Intercept;
-use super::{SearchError, Site, Trampoline, occurrences};
+use super::findings::{Code, Findings, Numbers};
+use super::link::{Intercept, Link};
+use super::{Origin, SearchError, Site, Trampoline, occurrences};
 use crate::arch::call::Call;
 use monitor_core::AddrRange;
 use mrcache_process::heap::{self, NoMemory};
@@ -44,9 +44,20 @@ pub(crate) struct Isa {
 /// This follows the call in `enter_kernel`, in every copy of this library. Surveys pass over that.
 const OWN_MARK: u32 = u32::from_le_bytes(*b"mrch");
 
-/// The stub keeps every register already.
-pub(crate) fn careful_entry() -> Option<Intercept> {
-    None
+/// The one stub keeps every register.
+pub(crate) fn link_for(
+    _: Origin,
+    original: &[u8],
+    addr: usize,
+    hook: Intercept,
+    next: Option<&'static Link>,
+) -> Result<Link, NoMemory> {
+    Ok(Link::new(super::native::stub as *const () as usize, hook, hook, addr + original.len(), next))
+}
+
+pub(crate) fn put_jump(site: &mut [u8], from: usize, to: usize) -> usize {
+    site[..WORD].copy_from_slice(&super::native::jump(from, to));
+    WORD
 }
 
 /// Every instruction has room for a jump.
@@ -84,7 +95,7 @@ impl Isa {
                 Some(Meaning::Number(number)) if Call::from_number(number).is_some() => {
                     let call = Call::from_number(number);
                     let reached = self.calls_reached(code, offset)?;
-                    let site = |at| Site { at, end: at + WORD, call };
+                    let site = |at| Site { at, end: at + WORD, call, origin: Origin::Libc };
                     heap::extend(&mut sites, reached.into_iter().map(site))?;
                 }
                 Some(Meaning::NumberFromArgument) => {
@@ -105,19 +116,25 @@ impl Isa {
     /// Nothing is patched outside libc on these processors, so this only tells which calls matter.
     /// A call is harmless if the instructions that run straight into it load a number that is not
     /// hooked, and no path from the load of a hooked one joins them.
-    pub(super) fn survey(&self, code: &[u8], within: Range<usize>) -> Result<Findings, NoMemory> {
-        let mut findings = Findings::default();
-        let searched = &code[within.start..code.len().min(within.end + WORD - 1)];
+    pub(super) fn survey(
+        &self,
+        code: &dyn Code,
+        within: Range<usize>,
+        findings: &mut Findings,
+    ) -> Result<(), NoMemory> {
+        let searched = code.bytes(within.start..within.end + WORD - 1);
         for encoding in self.system_calls {
             let needle = encoding.to_le_bytes();
-            for call in occurrences(searched, &needle).map(|at| within.start + at) {
-                let is_ours = (1..=4).any(|n| word_at(code, call + n * WORD) == Some(OWN_MARK));
-                if call % WORD == 0 && !is_ours {
-                    findings.add(call, self.numbers(code, call)?, [])?;
+            let calls = occurrences(searched, &needle).map(|at| within.start + at);
+            for offset in calls.filter(|offset| offset % WORD == 0) {
+                let call = offset.min(2 * NEIGHBOURHOOD);
+                let around = code.bytes(offset - call..offset + 2 * NEIGHBOURHOOD);
+                if !(1..=4).any(|n| word_at(around, call + n * WORD) == Some(OWN_MARK)) {
+                    findings.add(offset, self.numbers(around, call)?, [], false)?;
                 }
             }
         }
-        Ok(findings)
+        Ok(())
     }
 
     fn numbers(&self, code: &[u8], call: usize) -> Result<Numbers, NoMemory> {

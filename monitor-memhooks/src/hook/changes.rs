@@ -9,9 +9,10 @@
 //! handler may jump out of the call before that notice, so the caches alone are warned beforehand.
 
 use super::pending::Pending;
-use super::{known, news, tripwire};
+use super::{known, loading, patches, tripwire, verdict};
 use crate::arch;
 use crate::arch::call::Call;
+use crate::arch::link::Link;
 use crate::sys::kernel::{self, Outcome};
 use monitor_core::support::{before_discard, before_munmap, discards, segment_at};
 use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
@@ -46,10 +47,15 @@ pub(super) fn observe(call: Pending<'_>) -> isize {
     let number = call.request().number() as u32 as libc::c_long;
     let (raw, addr, cause) = if number == libc::SYS_madvise && discards(third as i32) {
         before_discard(pages(addr, len));
-        (call.proceed(), addr, Cause::Discarded)
+        let is_patched = patches::first_in(pages(addr, len)).is_some();
+        (if is_patched { discard_around_patches(call) } else { call.proceed() }, addr, Cause::Discarded)
     } else if number == libc::SYS_munmap {
         before_unmapping(addr, len);
-        (call.proceed(), addr, Cause::Unmapped)
+        let raw = call.proceed();
+        if raw == 0 && loading::is_loaders(call.link()) {
+            patches::on_unloaded(pages(addr, len));
+        }
+        (raw, addr, Cause::Unmapped)
     } else if number == libc::SYS_mmap && flags as i32 & KIND == libc::MAP_ANONYMOUS {
         let raw = call.proceed();
         let Ok(addr) = kernel::outcome(raw) else { return raw };
@@ -72,6 +78,27 @@ fn before_unmapping(addr: usize, len: usize) {
     }
 }
 
+/// A program may trim its resident set by discarding code, which it expects to come back as it was.
+/// A patched page would come back without its patch, so it is left in place.
+#[cold]
+fn discard_around_patches(call: Pending<'_>) -> isize {
+    const MADV_DONTNEED_LOCKED: i32 = 24;
+    let &[addr, len, advice, ..] = call.request().args();
+    let (mut rest, mut result) = (pages(addr, len), 0);
+    let is_valid = addr == rest.start() && rest.end() <= isize::MAX as usize && len != 0;
+    if !is_valid || !matches!(advice as i32, libc::MADV_DONTNEED | MADV_DONTNEED_LOCKED) {
+        return call.proceed();
+    }
+    // As in the kernel, a hole is an error that does not stop the rest.
+    while !rest.is_empty() && (result == 0 || result == -libc::ENOMEM as isize) {
+        let kept = patches::first_in(rest).unwrap_or(AddrRange::saturating(rest.end(), 0));
+        let raw = call.proceed_on(between(rest.start(), kept.start()));
+        result = if raw == 0 { result } else { raw };
+        rest = between(kept.end(), rest.end());
+    }
+    result
+}
+
 #[inline(never)]
 fn observe_any(call: Pending<'_>) -> isize {
     let mut raw = 0;
@@ -80,19 +107,20 @@ fn observe_any(call: Pending<'_>) -> isize {
         kernel::outcome(raw)
     };
     match Call::from_number(call.request().number()) {
-        Some(kind) => observe_other(kind, call.request().args(), proceed),
+        Some(kind) => observe_other(kind, call.request().args(), call.link(), proceed),
         None => _ = proceed(),
     }
     raw
 }
 
-fn observe_other(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
+fn observe_other(call: Call, args: &[usize; 6], link: &Link, proceed: Proceed<'_>) {
+    const IORING_ENTER_REGISTERED_RING: usize = 1 << 4;
     let &[a, b, c, d, _, _] = args;
     match call {
         Call::ProcessMadvise if discards(d as i32) => process_madvise(b, c, proceed),
         // `observe` has taken those that change pages.
         Call::Munmap | Call::Madvise | Call::ProcessMadvise => _ = proceed(),
-        Call::Mmap => mmap(args, proceed),
+        Call::Mmap => mmap(args, link, proceed),
         Call::Mremap => mremap(args, proceed),
         Call::Brk => brk(a, proceed),
         Call::Shmat => shmat(a, b, c, proceed),
@@ -101,8 +129,14 @@ fn observe_other(call: Call, args: &[usize; 6], proceed: Proceed<'_>) {
         Call::Mprotect | Call::PkeyMprotect => mprotect(pages(a, b), c, proceed),
         Call::IoUringSetup => {
             if proceed().is_ok() && !is_making_harmless_ring() {
-                news::on_ring_made();
+                verdict::on_ring();
             }
+        }
+        Call::IoUringEnter => {
+            if d & IORING_ENTER_REGISTERED_RING != 0 {
+                verdict::on_ring();
+            }
+            _ = proceed();
         }
         #[cfg(target_arch = "powerpc64")]
         Call::Ipc => ipc(args, proceed),
@@ -168,7 +202,7 @@ fn around(range: AddrRange, cause: Cause, proceed: Proceed<'_>) -> Outcome {
 fn replacing(range: AddrRange, backing: Backing, proceed: Proceed<'_>) -> Outcome {
     report(range, Cause::Unmapped);
     known::unmapping(range);
-    let outcome = proceed();
+    let outcome = tripwire::around_replacing(range, proceed);
     match outcome {
         Ok(_) => report_mapped(range, backing),
         Err(_) => report(range, Cause::Unmapped),
@@ -177,7 +211,8 @@ fn replacing(range: AddrRange, backing: Backing, proceed: Proceed<'_>) -> Outcom
 }
 
 #[inline(never)]
-fn mmap(&[addr, len, protection, flags, fd, _]: &[usize; 6], proceed: Proceed<'_>) {
+fn mmap(args: &[usize; 6], link: &Link, proceed: Proceed<'_>) {
+    let &[addr, len, protection, flags, fd, _] = args;
     let has = |flag: i32| flags as i32 & flag != 0;
     let (is_file, is_fixed) = (!has(libc::MAP_ANONYMOUS), has(libc::MAP_FIXED));
     let huge_page = if is_file {
@@ -199,15 +234,13 @@ fn mmap(&[addr, len, protection, flags, fd, _]: &[usize; 6], proceed: Proceed<'_
     } else {
         proceed().inspect(|&addr| report_mapped(pages(addr, len), backing))
     };
+    // What is shared can be written at any time, as generated code is, so reading it is no use.
     if is_file
+        && !has(libc::MAP_SHARED)
         && protection as i32 & libc::PROT_EXEC != 0
         && let Ok(addr) = outcome
     {
-        tripwire::on_code_mapped(fd as u32);
-        // What is shared can be written at any time, as generated code is, so reading it is no use.
-        if !has(libc::MAP_SHARED) {
-            news::on_code_mapped(addr);
-        }
+        loading::on_code_mapped(pages(addr, len), args, link);
     }
 }
 
@@ -243,7 +276,7 @@ fn mremap(&[old, old_len, new_len, flags, target, _]: &[usize; 6], proceed: Proc
 
     known::unmapping(source);
     report(target, Cause::Unmapped);
-    match around(source, Cause::Unmapped, proceed) {
+    match around(source, Cause::Unmapped, &mut || tripwire::around_replacing(target, proceed)) {
         Ok(new) if may_move => report_mapped(pages(new, new_len), backing),
         Ok(new) => report_mapped(
             between(new.saturating_add(old_len), new.saturating_add(new_len)),
@@ -312,7 +345,7 @@ fn process_madvise(vector: usize, count: usize, proceed: Proceed<'_>) {
         }
     }
     span.inspect(|span| before_discard(*span));
-    _ = proceed();
+    _ = tripwire::around_replacing(span.unwrap_or_default(), proceed);
     match span {
         Some(span) if count > BATCH => report(span, Cause::Discarded),
         _ => {

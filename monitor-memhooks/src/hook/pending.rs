@@ -2,6 +2,7 @@
 
 use crate::arch;
 use crate::arch::link::{Link, Request};
+use monitor_core::AddrRange;
 
 /// A call that the program was about to make.
 #[derive(Clone, Copy)]
@@ -22,6 +23,18 @@ impl<'a> Pending<'a> {
     #[inline(always)]
     pub(super) fn request(self) -> &'a Request {
         self.request
+    }
+
+    #[inline(always)]
+    pub(super) fn link(self) -> &'a Link {
+        self.link
+    }
+
+    /// Makes the call on a `part` of the range that its first two arguments name.
+    pub(super) fn proceed_on(self, part: AddrRange) -> isize {
+        let mut args = *self.request.args();
+        (args[0], args[1]) = (part.start(), part.len());
+        Pending { request: &Request::new(self.request.number(), args), link: self.link }.proceed()
     }
 
     /// Makes the call, and returns the kernel's raw result. It must be used exactly once.

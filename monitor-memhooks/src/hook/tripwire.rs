@@ -3,17 +3,19 @@
 //! The guard is looked at only on a miss, and a cache may go on hitting for ever. So whatever
 //! may bring unhooked code into use retires every entry, which makes the next request a miss.
 
-use crate::sys::kernel;
+use super::patches;
+use crate::sys::kernel::Outcome;
 use monitor_core::{AddrRange, Event, notify};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-/// The bounds of libc, the loader, and libpthread where that is separate. Unused ones are zero.
+/// The bounds of the code of libc and of the loader. Unused ones are zero.
 static COVERED: [[AtomicUsize; 2]; 8] = [const { [const { AtomicUsize::new(0) }; 2] }; 8];
 
-/// Rises when a library that needs hooks has been mapped, when the protection of covered code is
-/// about to change, and when it has. The guard holds only while it stands still.
+/// Rises before and after each change that may take a patch away. The guard holds only while it
+/// stands still.
 static TRIPS: AtomicU64 = AtomicU64::new(0);
+static HAS_LOST_PATCHES: AtomicBool = AtomicBool::new(false);
 
 /// Makes a change to the protection of `code` trip the wire.
 pub(crate) fn cover(code: AddrRange) {
@@ -29,30 +31,35 @@ pub(crate) fn cover(code: AddrRange) {
 /// Another patcher makes libc writable before it writes, and read-only again afterwards.
 #[inline(never)]
 pub(super) fn on_protection_change(range: AddrRange) {
-    let overlaps = |[start, end]: &[AtomicUsize; 2]| {
-        range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end()
+    if covers(range) {
+        trip();
+    }
+}
+
+/// Whether `range` has some of the code that stays loaded.
+pub(super) fn covers(range: AddrRange) -> bool {
+    COVERED.iter().any(|[start, end]| range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end())
+}
+
+/// Makes a call that puts other pages in the place of those in `range`.
+#[inline(always)]
+pub(super) fn around_replacing(range: AddrRange, proceed: &mut dyn FnMut() -> Outcome) -> Outcome {
+    let is_patched = patches::first_in(range).is_some();
+    let lose = || {
+        if is_patched {
+            HAS_LOST_PATCHES.store(true, Release);
+            trip();
+        }
     };
-    if COVERED.iter().any(overlaps) {
-        trip();
-    }
+    lose();
+    let outcome = proceed();
+    lose();
+    outcome
 }
 
-/// `dlmopen` brings in a second libc.
-#[inline(never)]
-pub(super) fn on_code_mapped(fd: u32) {
-    if kernel::path_of(fd, &mut [0; 512]).is_none_or(needs_hooks) {
-        trip();
-    }
-}
-
-/// Whether the library at `path` makes memory calls on libc's behalf. Safe on the event path.
-///
-/// Old glibc has wrappers in libpthread. UCX diverts `brk` to an instruction of its own.
-pub(crate) fn needs_hooks(path: &[u8]) -> bool {
-    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "libucm.so"]
-        .iter()
-        .any(|prefix| name.starts_with(prefix.as_bytes()))
+/// Whether patched pages have been replaced since this was last asked.
+pub(crate) fn has_lost_patches() -> bool {
+    HAS_LOST_PATCHES.swap(false, Acquire)
 }
 
 fn trip() {

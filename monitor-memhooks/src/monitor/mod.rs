@@ -1,15 +1,16 @@
 //! Installing the hooks, and installing them again when libc's code changes.
 //!
-//! Every step may be repeated, by several threads at once. Only listing and patching take a lock.
+//! Every step may be repeated, by several threads at once. Only the first start asks the dynamic
+//! loader anything, so a request can mend the hooks whatever locks its caller holds.
 
 mod guard;
 mod instrumentation;
 mod selftest;
 
-use crate::hook::{self, known, news, tripwire};
+use crate::hook::{self, known, loading, tripwire, unread, verdict};
 use crate::patch;
 use crate::patch::text::{self, Text};
-use crate::survey::{self, Budget};
+use crate::survey;
 use crate::sys::loader::{uncancellable, with_code_at_rest};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
@@ -20,6 +21,7 @@ use monitor_core::{
 use mrcache_process::{
     Mapping, Published, heap, keep_library_loaded, nap, with_stack_room,
 };
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 const STOPPED: &str = "the hooks on libc are not installed, or could not be renewed after a change";
@@ -30,12 +32,20 @@ pub(crate) struct Memhooks;
 /// ever freed: there is one for each change to libc's code.
 static GUARD: Published<Guard> = Published::empty();
 static RESIDENT: Published<Resident> = Published::empty();
+/// Whether a start has run to its end, in this process or in the one that it was forked from.
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 /// The code that stays loaded. Its files are read only once, as they may be replaced later.
 struct Resident {
     texts: Vec<Text>,
-    /// Whether the texts hold more than libc and the loader, and so have to be surveyed as well.
-    is_static: bool,
+    wrappers: Wrappers,
+}
+
+impl Resident {
+    /// The code that needs no search. In a static program the texts hold more than libc.
+    fn hooked(&self) -> &[Text] {
+        if self.wrappers.is_static() { &[] } else { &self.texts }
+    }
 }
 
 impl Monitor for Memhooks {
@@ -56,17 +66,24 @@ impl Monitor for Memhooks {
             Some(guard) if guard.holds() => {}
             broken => renew(broken)?,
         }
-        catch_up(Budget::START);
+        if let Some(resident) = RESIDENT.get().filter(|_| !HAS_STARTED.load(SeqCst)) {
+            uncancellable(|| survey::while_opening(resident.hooked()));
+            HAS_STARTED.store(true, SeqCst);
+        }
         Ok(())
+    }
+
+    fn start_in_request(&self) -> Result<(), Refusal> {
+        if HAS_STARTED.load(SeqCst) { self.start() } else { Err(Refusal::new(STOPPED)) }
     }
 
     fn watch(&self, _: AddrRange, role: Role) -> Result<(), Unwatchable> {
         if role != Role::Backup {
-            survey::note_reliance();
+            verdict::note_reliance();
         }
         match GUARD.get() {
             Some(guard) if guard.holds() || mend(guard) => {
-                catch_up(Budget::REQUEST);
+                catch_up();
                 Ok(())
             }
             _ => Err(Unwatchable::stopped(STOPPED)),
@@ -74,11 +91,11 @@ impl Monitor for Memhooks {
     }
 
     fn resolve_doubt(&self) {
-        catch_up(Budget::REQUEST);
+        catch_up();
     }
 
     fn blind_spot(&self) -> Option<BlindSpot> {
-        survey::blind_spot()
+        verdict::blind_spot()
     }
 
     fn known_mappings(&self) -> Option<&dyn KnownMappings> {
@@ -86,14 +103,11 @@ impl Monitor for Memhooks {
     }
 }
 
-/// Surveys what has come into the process, if anything has.
+/// Sees to it that unread code is being read.
 #[inline]
-fn catch_up(budget: Budget) {
-    if (!news::is_surveyed() || news::holds_up_hits())
-        && let Some(resident) = RESIDENT.get()
-    {
-        let hooked = if resident.is_static { &[] } else { &resident.texts[..] };
-        with_stack_room(|| uncancellable(|| survey::step(hooked, budget)));
+fn catch_up() {
+    if let Some(resident) = RESIDENT.get().filter(|_| HAS_STARTED.load(SeqCst)) {
+        survey::catch_up(resident.hooked());
     }
 }
 
@@ -130,45 +144,40 @@ fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
 }
 
 fn install() -> Result<Guard, Refusal> {
+    let Resident { texts, wrappers } = RESIDENT.get().map_or_else(find_resident, Ok)?;
+    let trips = wait_for_other_patchers(texts)?;
+    // SAFETY: these stay loaded.
+    with_code_at_rest(|mappings| Ok(unsafe { patch::apply(texts, &wrappers.entries(), mappings) }?))?;
+    if tripwire::has_lost_patches() {
+        unread::add_all();
+    }
+
+    // The self-test vouches only for the bytes that were there before it began.
+    let guard = Guard::new(texts, wrappers, trips)?;
+    selftest::run(wrappers)?;
+    Ok(guard)
+}
+
+/// Does all that is needed only once. It takes the dynamic loader's lock.
+fn find_resident() -> Result<&'static Resident, Refusal> {
     instrumentation::refuse_if_present()?;
     keep_library_loaded()?;
     let wrappers = Wrappers::find()?;
     hook::learn_about_the_kernel();
-    let resident = resident(&wrappers)?;
-    resident.iter().for_each(|text| tripwire::cover(text.range()));
-    let trips = wait_for_other_patchers(resident)?;
-
-    let entries = wrappers.entries();
-    // SAFETY: these stay loaded, and we have the lock.
-    with_code_at_rest(|mappings| Ok(unsafe { patch::apply(resident, &entries, mappings) }?))?;
-    // Now that the loader is hooked, a library that this list misses trips the wire.
-    with_code_at_rest(|mappings| {
-        let others = text::others(mappings, resident)?;
-        // SAFETY: these were listed under the lock, which we still have.
-        Ok(unsafe { patch::apply(&others, &entries, mappings) }?)
-    })?;
-
-    // The self-test vouches only for the bytes that were there before it began.
-    let guard = Guard::new(resident, &wrappers, trips)?;
-    selftest::run(&wrappers)?;
-    Ok(guard)
-}
-
-fn resident(wrappers: &Wrappers) -> Result<&'static [Text], Refusal> {
-    if let Some(resident) = RESIDENT.get() {
-        return Ok(&resident.texts);
-    }
-    with_code_at_rest(|mappings| match RESIDENT.get() {
-        Some(resident) => Ok(&resident.texts[..]),
-        None => {
-            let mut texts = text::resident(mappings, wrappers.anchors())?;
-            for text in texts.iter_mut().filter(|_| wrappers.is_static()) {
-                survey::drop_doubtful_sites(text, mappings)?;
-            }
-            let resident = heap::boxed(Resident { texts, is_static: wrappers.is_static() })?;
-            Ok(&RESIDENT.get_or_set(resident).texts[..])
+    let texts = with_code_at_rest(|mappings| {
+        let mut texts = text::resident(mappings, wrappers.anchors())?;
+        for text in texts.iter_mut().filter(|_| wrappers.is_static()) {
+            survey::drop_doubtful_sites(text, mappings)?;
         }
-    })
+        Ok(texts)
+    })?;
+    for code in texts.iter().map(Text::range) {
+        tripwire::cover(code);
+        if wrappers.loader().is_some_and(|addr| code.contains(AddrRange::saturating(addr, 1))) {
+            loading::follow_loader(code, survey::while_loading)?;
+        }
+    }
+    Ok(RESIDENT.get_or_set(heap::boxed(Resident { texts, wrappers })?))
 }
 
 /// Another patcher changes one wrapper after another, and the first change sends every thread

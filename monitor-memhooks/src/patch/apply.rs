@@ -6,9 +6,9 @@
 //! executable. A jump changes only one instruction, so a thread may be anywhere at that moment.
 
 use super::text::{Original, Text, is_shortage};
-use crate::arch;
 use crate::arch::link::Link;
-use crate::hook;
+use crate::arch::{self, Origin};
+use crate::hook::{self, patches};
 use crate::refusal::{because, named};
 use crate::sys::file::File;
 use crate::sys::hardening::hardening_of;
@@ -29,7 +29,7 @@ struct Pending<'a> {
     next: Option<&'static Link>,
 }
 
-/// Why nothing was patched.
+/// Why some code was not searched or patched.
 #[derive(Debug)]
 pub(crate) enum Failure {
     /// The process has run out of memory or descriptors, which may pass.
@@ -43,6 +43,12 @@ impl From<NoMemory> for Failure {
     }
 }
 
+impl Failure {
+    pub(crate) fn of(error: &io::Error, why: Refusal) -> Self {
+        if is_shortage(error) { Self::Shortage(why) } else { Self::Lasting(why) }
+    }
+}
+
 impl From<Failure> for Refusal {
     fn from((Failure::Shortage(why) | Failure::Lasting(why)): Failure) -> Self {
         why
@@ -52,46 +58,50 @@ impl From<Failure> for Refusal {
 /// Pages to replace.
 struct Swap<'a> {
     text: &'a Text,
-    addr: usize,
+    pages: AddrRange,
     patched: Code,
     unpatched: Code,
 }
 
-/// Hooks whichever sites are not hooked yet. Another patcher may have diverted the `entries`.
+/// Hooks whichever sites are not hooked yet, and says whether there were any. Another patcher may
+/// have diverted the `entries`, or have left some of the `mappings` writable.
 ///
 /// # Safety
 ///
-/// The caller has the loader's lock, and the texts are among the `mappings` read under it.
+/// The texts stay mapped, and no other thread swaps their pages meanwhile.
 pub(crate) unsafe fn apply(
     texts: &[Text],
     entries: &[usize],
     mappings: &[Mapping<'_>],
-) -> Result<(), Failure> {
+) -> Result<bool, Failure> {
     let (mut trampolines, mut swaps) = (Vec::new(), Vec::new());
     for text in texts {
         let pending = pending_sites(text, entries)?;
         if !pending.is_empty() {
-            build_trampolines(text, &pending, mappings, &mut trampolines)
+            let (mut built, first) = (Vec::new(), swaps.len());
+            let sample = build_trampolines(text, &pending, &mut built)
                 .and_then(|jumps| prepare(text, &jumps, mappings, &mut swaps))
                 .map_err(|error| denied(text, &error))?;
+            let pages = swaps[first].pages.hull(swaps[swaps.len() - 1].pages);
+            heap::extend(&mut trampolines, built.into_iter().map(|code| (pages, sample, code)))?;
         }
     }
     let mut done = Vec::new();
     done.try_reserve_exact(swaps.len()).map_err(NoMemory::from)?;
-    for Swap { text, addr, patched, unpatched } in swaps {
+    // Once a jump has been live, a thread may be in its trampoline until the code is unloaded.
+    trampolines.into_iter().try_for_each(|(pages, sample, code)| patches::add(pages, sample, code))?;
+    for Swap { text, pages, patched, unpatched } in swaps {
         // SAFETY: the pages differ only in whole instructions, and a jump does what it replaces.
-        if let Err(error) = unsafe { patched.replace(addr) } {
+        if let Err(error) = unsafe { patched.replace(pages.start()) } {
             for (addr, unpatched) in done {
                 // SAFETY: likewise. Should this fail too, the hooks that stay are harmless.
                 _ = unsafe { Code::replace(unpatched, addr) };
             }
             return Err(denied(text, &error));
         }
-        // Once a jump has been live, a thread may be in its trampoline at any later time.
-        trampolines.drain(..).for_each(std::mem::forget);
-        done.push((addr, unpatched));
+        done.push((pages.start(), unpatched));
     }
-    Ok(())
+    Ok(!done.is_empty())
 }
 
 fn denied(text: &Text, error: &io::Error) -> Failure {
@@ -104,7 +114,7 @@ fn denied(text: &Text, error: &io::Error) -> Failure {
     let what = if is_libc { "libc" } else { "the system calls" };
     let (path, shown) = (named(text.path()), heap::shown(error));
     let why = because(format_args!("cannot patch {what} in {path}: {shown}{hint}"));
-    if is_shortage(error) { Failure::Shortage(why) } else { Failure::Lasting(why) }
+    Failure::of(error, why)
 }
 
 fn pending_sites<'a>(text: &'a Text, entries: &[usize]) -> Result<Vec<Pending<'a>>, Failure> {
@@ -161,42 +171,41 @@ fn link_behind(instruction: &[u8], addr: usize) -> Option<&'static Link> {
     unsafe { Link::at(link) }
 }
 
-/// Where a jump goes, and its bytes.
-type Jump = (usize, [u8; arch::JUMP_LEN]);
+/// The bytes that a jump changes, and what it makes of them.
+type Jump = (AddrRange, [u8; arch::LONGEST_TRAMPOLINE]);
 
 /// Builds a trampoline for each call, and returns the jumps that lead to them.
 fn build_trampolines(
     text: &Text,
     pending: &[Pending<'_>],
-    mappings: &[Mapping<'_>],
     trampolines: &mut Vec<Code>,
 ) -> io::Result<Vec<Jump>> {
     let base = text.range().start();
     let len = (pending.len() * SLOT).next_multiple_of(page_size());
-    let mut slots = Scratch::near(text.range(), len, mappings)?;
+    let mut slots = Scratch::near(text.range(), len)?;
     let mut jumps = Vec::new();
     for (index, &Pending { choices, next }) in pending.iter().enumerate() {
-        let build = |(site, original): &Original, memory: &mut Scratch, offset: usize| {
+        let build = |&(site, mut bytes): &Original, memory: &mut Scratch, offset: usize| {
+            let (addr, original) = (base + site.at, &mut bytes[..site.end - site.at]);
             let link = memory.range().start() + offset;
             let entry = link + size_of::<Link>();
+            let contents = arch::link_for(site.origin, original, addr, hook::intercept, next)?;
             // SAFETY: an aligned place in our own writable mapping.
-            unsafe {
-                (link as *mut Link).write(hook::link(base + site.end, next, text.is_foreign()))
-            };
-            let code = arch::trampoline(&original[..site.end - site.at], base + site.at, entry);
-            memory.write(offset + size_of::<Link>(), code.bytes());
-            (base + site.at, arch::jump(base + site.at, entry))
+            unsafe { (link as *mut Link).write(contents) };
+            memory.write(offset + size_of::<Link>(), arch::trampoline(original, addr, entry).bytes());
+            let len = arch::put_jump(original, addr, entry);
+            Ok::<_, NoMemory>((AddrRange::saturating(addr, len), bytes))
         };
         let mut jump = None;
         for choice @ (site, original) in choices {
-            if let Some(window) = arch::forced_targets(original, base + site.at) {
-                let Some(mut page) = Scratch::within(window, base + site.at, mappings)? else {
+            if let Some(window) = arch::forced_targets(&original[..site.end - site.at], base + site.at) {
+                let Some(mut page) = Scratch::within(window, base + site.at)? else {
                     continue;
                 };
-                jump = Some(build(choice, &mut page, 0));
+                jump = Some(build(choice, &mut page, 0)?);
                 heap::push(trampolines, page.into_code(0)?)?;
             } else {
-                jump = Some(build(choice, &mut slots, index * SLOT));
+                jump = Some(build(choice, &mut slots, index * SLOT)?);
             }
             break;
         }
@@ -206,31 +215,45 @@ fn build_trampolines(
     Ok(jumps)
 }
 
-/// Makes the copies of the pages that have the `jumps` in them.
+/// Makes the copies of the pages that have the `jumps` in them. Returns the address of a word that
+/// they change, and its new value.
+///
+/// In libc and the loader whole mappings are copied, so that the list of mappings stays as it was.
+/// gperftools' leak checker aborts if the loader's has been split.
 fn prepare<'a>(
     text: &'a Text,
     jumps: &[Jump],
     mappings: &[Mapping<'_>],
     swaps: &mut Vec<Swap<'a>>,
-) -> io::Result<()> {
+) -> io::Result<[usize; 2]> {
     let file = match File::open(text.path()) {
         Err(error) if is_shortage(&error) => return Err(error),
         other => other.ok(),
     };
     let hardening = hardening_of(text.range().start())?;
-    let pages_of = |addr: usize| AddrRange::saturating(addr, arch::JUMP_LEN).to_pages();
-    for run in jumps.chunk_by(|a, b| pages_of(a.0).overlaps(pages_of(b.0))) {
-        let pages = run.iter().fold(pages_of(run[0].0), |all, jump| all.hull(pages_of(jump.0)));
+    let is_libc = text.sites().iter().all(|(site, _)| site.origin == Origin::Libc);
+    let pages_of = |(changed, _): &Jump| {
+        let holders = mappings.iter().filter(|it| is_libc && it.range.overlaps(*changed));
+        holders.filter_map(|it| it.range.intersection(text.range())).fold(changed.to_pages(), AddrRange::hull)
+    };
+    let mut sample = [0; 2];
+    for run in jumps.chunk_by(|a, b| pages_of(a).overlaps(pages_of(b))) {
+        let pages = pages_of(&run[0]).hull(pages_of(&run[run.len() - 1]));
         let copy = || copy_of(text, file.as_ref(), pages);
         let (mut patched, unpatched) = (copy()?, copy()?);
-        run.iter().for_each(|(addr, jump)| patched.write(addr - pages.start(), jump));
+        for (changed, bytes) in run {
+            patched.write(changed.start() - pages.start(), &bytes[..changed.len()]);
+        }
+        let word = run[0].0.start() / size_of::<u32>() * size_of::<u32>();
+        let value = patched.bytes()[word - pages.start()..].first_chunk().copied();
+        sample = [word, u32::from_ne_bytes(value.unwrap_or_default()) as usize];
         // Whoever left the pages writable may count on that.
         let is_open = |mapping: &Mapping<'_>| mapping.writable && mapping.range.overlaps(pages);
         let extra = hardening | if mappings.iter().any(is_open) { libc::PROT_WRITE } else { 0 };
         let (patched, unpatched) = (patched.into_code(extra)?, unpatched.into_code(extra)?);
-        heap::push(swaps, Swap { text, addr: pages.start(), patched, unpatched })?;
+        heap::push(swaps, Swap { text, pages, patched, unpatched })?;
     }
-    Ok(())
+    Ok(sample)
 }
 
 /// Where it can, the copy is a mapping of the same file, so that profilers and other copies of
@@ -239,7 +262,14 @@ fn copy_of(text: &Text, file: Option<&File>, pages: AddrRange) -> io::Result<Scr
     let offset = text.offset() + (pages.start() - text.range().start()) as u64;
     let named = file.and_then(|file| Scratch::of_file(file, offset, pages.len()).ok());
     let mut copy = named.map_or_else(|| Scratch::anonymous(pages.len()), Ok)?;
-    read_loaded(pages.start(), copy.bytes());
+    let mut loaded = [0; 4096];
+    for (index, page) in copy.bytes().chunks_mut(loaded.len()).enumerate() {
+        read_loaded(pages.start() + index * loaded.len(), &mut loaded);
+        // A page that is not written to stays shared with the file.
+        if *page != loaded {
+            page.copy_from_slice(&loaded);
+        }
+    }
     Ok(copy)
 }
 

@@ -2,8 +2,8 @@
 //!
 //! Sites are looked for in the file, where no other patcher or debugger has been.
 
-use crate::arch::{self, SearchError, Site};
-use crate::hook::tripwire::needs_hooks;
+use super::Failure;
+use crate::arch::{self, Origin, SearchError, Site};
 use crate::refusal::{because, failed, named};
 use crate::sys::file::File;
 use crate::sys::maps::segments;
@@ -21,8 +21,6 @@ pub(crate) struct Text {
     offset: u64,
     /// Sites with one end are choices, of which one is enough.
     sites: Vec<Original>,
-    /// Whether it is code other than libc's, the loader's and their like.
-    is_foreign: bool,
 }
 
 /// A site, with its original bytes and then zeroes.
@@ -53,18 +51,6 @@ pub(crate) fn resident(
         let code = file.as_mut().map(|file| &*file.bytes());
         let code = code.filter(|code| code.get(..256) == loaded.get(..256)).unwrap_or(loaded);
         heap::push(&mut texts, Text::new(&segment, code)?)?;
-    }
-    Ok(texts)
-}
-
-/// The other segments that need hooks. Only the loader's lock keeps them loaded.
-pub(crate) fn others(mappings: &[Mapping<'_>], resident: &[Text]) -> Result<Vec<Text>, Refusal> {
-    let mut texts = Vec::new();
-    for segment in segments(mappings).filter(|segment| needs_hooks(segment.name)) {
-        if !resident.iter().any(|text| text.range.overlaps(segment.range)) {
-            let mut file = read_file(&segment).map_err(|error| unreadable(&segment, &error))?;
-            heap::push(&mut texts, Text::new(&segment, file.bytes())?)?;
-        }
     }
     Ok(texts)
 }
@@ -104,41 +90,35 @@ impl Text {
     }
 
     /// Finds the sites in `code`, which is what the `segment` held when it was loaded.
-    pub(crate) fn new(segment: &Mapping<'_>, code: &[u8]) -> Result<Self, Refusal> {
+    pub(crate) fn new(segment: &Mapping<'_>, code: &[u8]) -> Result<Self, Failure> {
         let found = arch::find_sites(code).map_err(|error| match error {
             SearchError::NoMemory => heap::NoMemory.into(),
-            SearchError::UnknownCode { offset } => because(format_args!(
+            SearchError::UnknownCode { offset } => Failure::Lasting(because(format_args!(
                 "{} makes a memory call at offset {:#x} in a way that cannot be patched",
                 named(segment.name),
                 segment.offset + offset as u64,
-            )),
+            ))),
         })?;
-        Ok(Self { is_foreign: false, ..Self::foreign(segment, 0, code, &found)? })
+        let mut text = Self::without_sites(segment)?;
+        found.iter().try_for_each(|site| text.add(*site, 0, &code[site.at..site.end]))?;
+        Ok(text)
     }
 
-    /// Sites in `code` other than libc's, which lies `start` bytes into the `segment`.
-    pub(crate) fn foreign(
-        segment: &Mapping<'_>,
-        start: usize,
-        code: &[u8],
-        sites: &[Site],
-    ) -> Result<Self, NoMemory> {
-        let sites = heap::collect(sites.iter().map(|site| {
-            let mut original = [0; _];
-            original[..site.end - site.at].copy_from_slice(&code[site.at..site.end]);
-            (Site { at: start + site.at, end: start + site.end, ..*site }, original)
-        }))?;
+    pub(crate) fn without_sites(segment: &Mapping<'_>) -> Result<Self, NoMemory> {
         let path = heap::collect(segment.name.iter().copied())?;
-        Ok(Self { range: segment.range, path, offset: segment.offset, sites, is_foreign: true })
+        Ok(Self { range: segment.range, path, offset: segment.offset, sites: Vec::new() })
+    }
+
+    /// Adds a site with these `bytes`, whose offsets count from `start` bytes into the segment.
+    pub(crate) fn add(&mut self, site: Site, start: usize, bytes: &[u8]) -> Result<(), NoMemory> {
+        let mut original = [0; _];
+        original[..bytes.len()].copy_from_slice(bytes);
+        heap::push(&mut self.sites, (Site { at: start + site.at, end: start + site.end, ..site }, original))
     }
 
     /// Makes it count as code other than libc's, and drops each site that is not to be kept.
     pub(crate) fn narrow(&mut self, mut keep: impl FnMut(&Site) -> bool) {
-        self.is_foreign = true;
         self.sites.retain(|(site, _)| keep(site));
-    }
-
-    pub(crate) fn is_foreign(&self) -> bool {
-        self.is_foreign
+        self.sites.iter_mut().for_each(|(site, _)| site.origin = Origin::Program);
     }
 }

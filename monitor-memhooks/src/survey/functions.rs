@@ -1,10 +1,12 @@
 //! Where an object's functions lie, as its unwind table says.
 
+use super::image::Image;
 use crate::arch::findings::Function;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
 use mrcache_process::heap::{self, NoMemory};
 use object::LittleEndian as Le;
 use object::elf::{self, ProgramHeader64};
+use object::read::ReadRef;
 use object::read::elf::ProgramHeader;
 use std::ops::Range;
 
@@ -18,24 +20,18 @@ fn extent(entry: &Entry<'_>) -> Extent {
 }
 
 pub(super) struct Functions<'a> {
-    file: &'a [u8],
-    headers: &'a [ProgramHeader64<Le>],
-    /// The address of the linker's index to the table. A static program may have none.
-    index: Option<u64>,
+    image: &'a Image<'a>,
+    /// The linker's index to the table. A static program may have none.
+    index: Option<&'a ProgramHeader64<Le>>,
     /// Without that index, every function, sorted.
     listed: Vec<Extent>,
 }
 
 impl<'a> Functions<'a> {
-    /// The `table` is the address and the bytes of the section `.eh_frame`, if the file lists it.
-    pub(super) fn of(
-        file: &'a [u8],
-        headers: &'a [ProgramHeader64<Le>],
-        table: Option<(u64, &[u8])>,
-    ) -> Result<Self, NoMemory> {
-        let index = headers.iter().find(|it| it.p_type(Le) == elf::PT_GNU_EH_FRAME);
+    pub(super) fn of(image: &'a Image<'a>) -> Result<Self, NoMemory> {
+        let index = image.program_headers(elf::PT_GNU_EH_FRAME).next();
         let mut listed = Vec::new();
-        if let (None, Some((addr, bytes))) = (index, table) {
+        if index.is_none() && let Some((addr, bytes)) = image.section(b".eh_frame") {
             let (bases, table) =
                 (BaseAddresses::default().set_eh_frame(addr), EhFrame::new(bytes, LittleEndian));
             let mut entries = table.entries(&bases);
@@ -48,7 +44,7 @@ impl<'a> Functions<'a> {
             }
             listed.sort_unstable();
         }
-        Ok(Self { file, headers, index: index.map(|it| it.p_vaddr(Le)), listed })
+        Ok(Self { image, index, listed })
     }
 
     /// The function around an offset in `section`, which is a stretch of the file. The result is
@@ -69,9 +65,10 @@ impl<'a> Functions<'a> {
         Some(Function { code: start..end, has_landing_pads })
     }
 
-    fn look_up(&self, index: u64, addr: u64) -> Option<Extent> {
-        let bases = BaseAddresses::default().set_eh_frame_hdr(index);
-        let index = EhFrameHdr::new(self.bytes_from(index)?, LittleEndian).parse(&bases, 8).ok()?;
+    fn look_up(&self, index: &ProgramHeader64<Le>, addr: u64) -> Option<Extent> {
+        let bases = BaseAddresses::default().set_eh_frame_hdr(index.p_vaddr(Le));
+        let index = EhFrameHdr::new(index.data(Le, self.image).ok()?, LittleEndian);
+        let index = index.parse(&bases, 8).ok()?;
         let table = index.eh_frame_ptr().direct().ok()?;
         let (bases, table) =
             (bases.set_eh_frame(table), EhFrame::new(self.bytes_from(table)?, LittleEndian));
@@ -80,12 +77,13 @@ impl<'a> Functions<'a> {
     }
 
     fn loads(&self) -> impl Iterator<Item = &'a ProgramHeader64<Le>> {
-        self.headers.iter().filter(|it| it.p_type(Le) == elf::PT_LOAD)
+        self.image.program_headers(elf::PT_LOAD)
     }
 
     /// What is loaded from `addr` to the end of its segment.
     fn bytes_from(&self, addr: u64) -> Option<&'a [u8]> {
         let load = self.loads().find(|it| addr.wrapping_sub(it.p_vaddr(Le)) < it.p_filesz(Le))?;
-        load.data(Le, self.file).ok()?.get((addr - load.p_vaddr(Le)) as usize..)
+        let skip = addr - load.p_vaddr(Le);
+        self.image.read_bytes_at(load.p_offset(Le).checked_add(skip)?, load.p_filesz(Le) - skip).ok()
     }
 }

@@ -1,103 +1,184 @@
 //! A loaded object as its file has it: which of its bytes are code, and what it imports.
+//!
+//! The parts that are needed are copied. A mapping of the file would kill the process if the file
+//! were cut short meanwhile.
 
-use super::functions::Functions;
-use crate::patch::text::is_shortage;
 use crate::sys::file::File;
 use crate::sys::kernel;
-use crate::sys::scratch::{Scratch, View};
-use mrcache_process::Mapping;
-use mrcache_process::heap::NoMemory;
+use crate::sys::scratch::Scratch;
+use mrcache_process::{Mapping, heap};
 use object::LittleEndian as Le;
-use object::elf::{self, FileHeader64, ProgramHeader64};
-use object::read::elf::{FileHeader, SectionHeader, Sym};
+use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
+use object::read::ReadRef;
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::ops::Range;
 
-/// The bytes of an object, each at its offset in the file.
-pub(super) struct Image(View);
+/// Reads are rounded out to this.
+const BLOCK: usize = 16 << 10;
 
-impl Image {
-    /// The object that `segment` belongs to. Its file is the better source, because no patcher or
-    /// debugger has been there and it lists the sections. If that is gone, the loaded parts serve.
-    pub(super) fn of(segment: &Mapping<'_>, mappings: &[Mapping<'_>]) -> io::Result<Self> {
-        match File::open(segment.name).and_then(|file| Self::map(&file, segment)) {
-            Err(error) if !is_shortage(&error) => Self::copy(segment, mappings),
-            other => other,
-        }
-    }
+/// Where an object's bytes come from.
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a> {
+    /// No patcher or debugger has been there, and it lists the sections.
+    File(&'a File),
+    /// The file is gone, so its loaded parts serve. They are among these mappings, and map the same
+    /// file as this one. Without that there is nothing to read.
+    Memory(&'a [Mapping<'a>], Option<Mapping<'a>>),
+}
 
-    fn map(file: &File, segment: &Mapping<'_>) -> io::Result<Self> {
-        let status = file.status()?;
-        if status.st_ino != segment.inode || status.st_mode & libc::S_IFMT != libc::S_IFREG {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        Scratch::view(file, status.st_size as usize).map(Self)
-    }
+/// The bytes of an object, by their offsets in its file.
+pub(super) struct Image<'a> {
+    source: Source<'a>,
+    len: usize,
+    /// What has been read, with its offset. None of it is changed or freed before the image is.
+    parts: RefCell<Vec<(usize, Scratch)>>,
+    /// Why some bytes are missing, which makes any conclusion void.
+    error: Cell<Option<io::Error>>,
+}
 
-    fn copy(segment: &Mapping<'_>, mappings: &[Mapping<'_>]) -> io::Result<Self> {
-        let is_part = |it: &&Mapping<'_>| {
-            (it.device, it.inode) == (segment.device, segment.inode)
-                && it.readable
-                && (it.executable || !it.writable)
+/// The address of each part of a `file` that is loaded as code or constants, and its offsets.
+fn loaded<'a>(mappings: &'a [Mapping<'_>], file: Option<Mapping<'a>>) -> impl Iterator<Item = (usize, Range<usize>)> {
+    // A large writable part is an arena for generated code, and reading it would make it resident.
+    let parts = mappings.iter().filter(move |it| {
+        file.is_some_and(|file| (file.device, file.inode) == (it.device, it.inode))
+            && it.readable
+            && (!it.writable || it.executable && it.range.len() <= super::AT_ONCE)
+    });
+    parts.map(|it| (it.range.start(), it.offset as usize..it.offset as usize + it.range.len()))
+}
+
+impl<'a> Image<'a> {
+    pub(super) fn new(source: Source<'a>) -> io::Result<Self> {
+        let len = match source {
+            Source::File(file) => file.status()?.st_size as usize,
+            Source::Memory(all, file) => loaded(all, file).map(|it| it.1.end).max().unwrap_or(0),
         };
-        let parts = || mappings.iter().filter(is_part);
-        let place = |it: &Mapping<'_>| it.offset as usize..it.offset as usize + it.range.len();
-        let mut copy = Scratch::anonymous(parts().map(|it| place(it).end).max().unwrap_or(0))?;
-        for part in parts() {
-            // A mapping may reach beyond the end of its file, where there is nothing to copy.
-            match kernel::read_memory(part.range.start(), &mut copy.bytes()[place(part)]) {
-                Err(errno) if errno != libc::EFAULT => {
-                    return Err(io::Error::from_raw_os_error(errno));
+        Ok(Self { source, len, parts: RefCell::default(), error: Cell::new(None) })
+    }
+
+    /// Fails if any read has.
+    pub(super) fn check(&self) -> io::Result<()> {
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    /// Copies the bytes from `offset` on. Those that are missing stay as they are.
+    pub(super) fn copy(&self, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        let (mappings, file) = match self.source {
+            Source::File(file) => return file.read_at(offset as u64, into).map(drop),
+            Source::Memory(mappings, file) => (mappings, file),
+        };
+        for (addr, part) in loaded(mappings, file) {
+            let (start, end) = (part.start.max(offset), part.end.min(offset + into.len()));
+            if start < end {
+                // A mapping may reach beyond the end of its file, where there is nothing to copy.
+                match kernel::read_memory(addr + start - part.start, &mut into[start - offset..end - offset]) {
+                    Ok(_) | Err(libc::EFAULT) => {}
+                    Err(errno) => return Err(io::Error::from_raw_os_error(errno)),
                 }
-                _ => {}
             }
         }
-        Ok(Self(copy.into_view()))
+        Ok(())
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
-        self.0.bytes()
+    /// The bytes at these offsets, as far as the file reaches. After an error there are none.
+    pub(super) fn bytes(&self, offsets: Range<usize>) -> &[u8] {
+        let offsets = offsets.start..offsets.end.min(self.len);
+        match (!offsets.is_empty()).then(|| self.fetch(&offsets)) {
+            // SAFETY: they lie in one of the parts.
+            Some(Ok(addr)) => unsafe { std::slice::from_raw_parts(addr as _, offsets.len()) },
+            outcome => {
+                outcome.and_then(Result::err).into_iter().for_each(|it| self.error.set(Some(it)));
+                &[]
+            }
+        }
+    }
+
+    /// The address of a copy of these bytes.
+    fn fetch(&self, offsets: &Range<usize>) -> io::Result<usize> {
+        let find = |(start, copy): &(usize, Scratch)| {
+            (*start <= offsets.start && offsets.end <= start + copy.range().len())
+                .then(|| copy.range().start() + offsets.start - start)
+        };
+        let mut parts = self.parts.borrow_mut();
+        if let Some(addr) = parts.iter().find_map(find) {
+            return Ok(addr);
+        }
+        let start = offsets.start / BLOCK * BLOCK;
+        let mut copy = Scratch::anonymous(offsets.end.next_multiple_of(BLOCK) - start)?;
+        self.copy(start, copy.bytes())?;
+        let addr = copy.range().start() + offsets.start - start;
+        heap::push(&mut parts, (start, copy))?;
+        Ok(addr)
     }
 
     fn header(&self) -> Option<&FileHeader64<Le>> {
-        FileHeader64::parse(self.bytes()).ok()
+        FileHeader64::parse(self).ok()
     }
 
-    fn program_headers(&self) -> &[ProgramHeader64<Le>] {
-        self.header().and_then(|it| it.program_headers(Le, self.bytes()).ok()).unwrap_or_default()
+    pub(super) fn program_headers(&self, kind: elf::ProgramType) -> impl Iterator<Item = &ProgramHeader64<Le>> + Clone {
+        let all = self.header().and_then(|it| it.program_headers(Le, self).ok());
+        all.unwrap_or_default().iter().filter(move |it| it.p_type(Le) == kind)
     }
 
-    /// The stretches of the file that hold code, as far as it tells. Older linkers put constants in
-    /// the executable segment too, and only the list of sections keeps those apart.
-    pub(super) fn code(&self) -> impl Iterator<Item = Range<usize>> {
-        let headers = self.header().and_then(|it| it.section_headers(Le, self.bytes()).ok());
+    /// The stretches of the file that hold code and lie in `segment`, as far as the file tells.
+    /// Older linkers put constants in the executable segment too, and only the list of sections
+    /// keeps those apart.
+    pub(super) fn code(&self, segment: &Mapping<'_>) -> impl Iterator<Item = Range<usize>> + Clone {
+        let headers = self.header().and_then(|it| it.section_headers(Le, self).ok());
         let sections = headers.unwrap_or_default().iter();
         let sections = sections.filter(|it| it.sh_flags(Le).contains(elf::SHF_EXECINSTR));
         let sections = sections.filter_map(|it| it.file_range(Le));
-        let everything = sections.clone().next().is_none().then_some((0, u64::MAX));
-        let clip = |offset: u64| self.bytes().len().min(offset as usize);
-        sections.chain(everything).map(move |(at, len)| clip(at)..clip(at.saturating_add(len)))
+        let has_sections = sections.clone().next().is_some();
+        let loads = self.program_headers(elf::PT_LOAD);
+        let loads = loads.filter(move |it| !has_sections && it.p_flags(Le).contains(elf::PF_X));
+        let listed = sections.chain(loads.map(|it| it.file_range(Le)));
+        let everything = listed.clone().next().is_none().then_some((0, u64::MAX));
+        let first = segment.offset as usize;
+        let last = self.len.min(first + segment.range.len());
+        let clip = move |(at, len): (u64, u64)| first.max(at as usize)..last.min(at.saturating_add(len) as usize);
+        listed.chain(everything).map(clip).filter(|it| !it.is_empty())
     }
 
-    /// Whether the object takes a function whose name has this `prefix` from another one.
-    pub(super) fn imports(&self, prefix: &[u8]) -> bool {
-        let sections = self.header().and_then(|it| it.sections(Le, self.bytes()).ok());
-        let symbols = sections.and_then(|it| it.symbols(Le, self.bytes(), elf::SHT_DYNSYM).ok());
-        symbols.is_some_and(|symbols| {
-            let wanted = symbols.iter().filter(|symbol| symbol.is_undefined(Le));
-            wanted.flat_map(|it| symbols.symbol_name(Le, it)).any(|name| name.starts_with(prefix))
+    /// Whether the object takes from another one, or offers, a symbol whose name has this `prefix`.
+    pub(super) fn links(&self, prefix: &[u8]) -> bool {
+        let names = self.section(b".dynstr").map(|(_, bytes)| bytes).unwrap_or_default();
+        memchr::memmem::find_iter(names, prefix).any(|at| names[..at].ends_with(&[0]))
+    }
+
+    /// Whether the loader will write addresses into the code.
+    pub(super) fn has_text_relocations(&self) -> bool {
+        let tables = self.program_headers(elf::PT_DYNAMIC);
+        tables.filter_map(|it| it.dynamic(Le, self).ok()?).flatten().any(|it| {
+            it.d_tag(Le) == elf::DT_TEXTREL
+                || it.d_tag(Le) == elf::DT_FLAGS && it.d_val(Le) & elf::DF_TEXTREL.0 != 0
         })
     }
 
-    /// The object's unwind table.
-    pub(super) fn functions(&self) -> Result<Functions<'_>, NoMemory> {
-        Functions::of(self.bytes(), self.program_headers(), self.section(b".eh_frame"))
+    pub(super) fn section_header(&self, name: &[u8]) -> Option<&SectionHeader64<Le>> {
+        Some(self.header()?.sections(Le, self).ok()?.section_by_name(Le, name)?.1)
     }
 
     /// The address and the bytes of the section with this name.
-    fn section(&self, name: &[u8]) -> Option<(u64, &[u8])> {
-        let (_, section) =
-            self.header()?.sections(Le, self.bytes()).ok()?.section_by_name(Le, name)?;
-        Some((section.sh_addr(Le), section.data(Le, self.bytes()).ok()?))
+    pub(super) fn section(&self, name: &[u8]) -> Option<(u64, &[u8])> {
+        let section = self.section_header(name)?;
+        Some((section.sh_addr(Le), section.data(Le, self).ok()?))
+    }
+}
+
+impl<'a> ReadRef<'a> for &'a Image<'_> {
+    fn len(self) -> Result<u64, ()> {
+        Ok(self.len as u64)
+    }
+
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        let end = offset.checked_add(size).filter(|&end| end <= self.len as u64).ok_or(())?;
+        Some(self.bytes(offset as usize..end as usize)).filter(|it| it.len() as u64 == size).ok_or(())
+    }
+
+    fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        let bytes = self.bytes(range.start as usize..range.end as usize);
+        memchr::memchr(delimiter, bytes).map(|len| &bytes[..len]).ok_or(())
     }
 }

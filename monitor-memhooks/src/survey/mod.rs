@@ -1,253 +1,211 @@
 //! Finding out whether the process can change pages without going through libc.
 //!
-//! A survey reads all the code that is mapped from files, and patches the system calls in it that
-//! may change pages. A call that cannot be patched is a blind spot, and so is a ring of io_uring.
-//! One step reads a bounded amount, and the next goes on from there.
+//! All code that is mapped from files is read, and its system calls that may change pages are
+//! patched. A call that cannot be patched is a blind spot, and so is a ring of io_uring.
+//!
+//! No request does any of this. A library is read as the loader maps it, and what was there before
+//! as the first cache opens. Whatever is too large for that, or is not the loader's, is left to a thread.
+//! Code is patched only while the loader has it and cannot unmap it.
 
 mod functions;
 mod image;
-mod progress;
+mod rings;
+mod search;
 mod statics;
-mod verdict;
+mod thread;
 
 pub(crate) use statics::drop_doubtful_sites;
-pub(crate) use verdict::{blind_spot, note_reliance};
+pub(crate) use thread::catch_up;
 
-use crate::arch::{self, call::Effect, findings::Findings};
-use crate::hook::news::{self, News};
-use crate::hook::{known, tripwire};
+use crate::hook::unread::{self, NewCode};
+use crate::hook::verdict;
 use crate::patch::text::{Text, is_shortage};
 use crate::patch::{self, Failure};
-use crate::refusal::{failed, named};
+use crate::refusal::{because, named};
+use crate::sys::file::File;
 use crate::sys::kernel;
-use crate::sys::loader::with_loader_at_rest;
-use crate::sys::maps::{segments, with_mappings};
-use image::Image;
-use monitor_core::{AddrRange, Event, Refusal, Unheard, notify};
-use mrcache_process::{Mapping, has_advising_ring, heap};
-use progress::Progress;
-use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use crate::sys::loader::{while_loaded, with_code_at_rest};
+use crate::sys::maps::{self, segments};
+use image::{Image, Source};
+use monitor_core::{Refusal, Unheard};
+use mrcache_process::{Mapping, heap, keeping_errno, with_stack_room};
+use search::{Calls, is_like_libc, is_program, search, unreadable};
+use std::panic::catch_unwind;
+use std::slice;
 
-/// How much one step may do, in bytes of code. Other work counts as the bytes that take as long.
-#[derive(Clone, Copy)]
-pub(crate) struct Budget {
-    bytes: usize,
-    descriptors: usize,
-}
+/// How many bytes of code a `dlopen` or an opening waits for. That is enough for a program with its
+/// numerical libraries, so that its first request is cached.
+const AT_ONCE: usize = 64 << 20;
+/// The same, once requests have to wait for the thread anyway.
+const WHEN_BEHIND: usize = 1 << 20;
 
-impl Budget {
-    /// A few milliseconds' worth, which covers most programs.
-    pub(crate) const START: Self = Self { bytes: 12 << 20, descriptors: 256 };
-    /// Enough for a program with its numerical libraries, so that its first miss is kept.
-    pub(crate) const REQUEST: Self = Self { bytes: 128 << 20, descriptors: usize::MAX };
-    const FOR_EACH_OBJECT: usize = 256 << 10;
-}
-
-const THROUGH_RINGS: &str =
-    "uses io_uring, through which pages can be discarded without a system call";
-
-struct Survey {
-    progress: Progress,
-    /// The path of an object whose code sets up rings, to name it if a ring is found.
-    ring_maker: Vec<u8>,
-    /// Whether a ring may have been set up by a call that the hooks did not hear.
-    may_have_missed_ring: bool,
-}
-
-/// It is only taken under the loader's lock, so it is never contended and no fork finds it held.
-static SURVEY: Mutex<Survey> = Mutex::new(Survey {
-    progress: Progress::new(),
-    ring_maker: Vec::new(),
-    may_have_missed_ring: true,
-});
-
-/// Takes the survey one step further. The code in `hooked` is left out, because the hooks on libc
-/// cover it. If some call may have gone unheard by now, every entry is retired.
-#[cold]
-pub(crate) fn step(hooked: &[Text], budget: Budget) {
-    let (known_before, mut patched) = (verdict::reason(), Vec::new());
-    let stepped = with_loader_at_rest(|| {
-        let mut survey = SURVEY.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut outcome = Ok(());
-        news::deal_with(|news| {
-            let mut step =
-                Step { survey: &mut survey, budget, patched: &mut patched, is_clear: false };
-            let is_done = step.run(news, hooked).map_err(|why| outcome = Err(why)) == Ok(true);
-            if !(is_done && step.is_clear) {
-                step.survey.may_have_missed_ring |= !is_done;
-                known::forget();
-                notify(Event::ANYTHING);
+/// Searches and patches a library inside the loader's `mmap` of it. Returns whether that is done.
+/// It logs nothing, because a log's subscriber may take any lock.
+pub(crate) fn while_loading(code: &NewCode, fd: usize) -> bool {
+    let read = || {
+        let (mut path, file) = ([0; libc::PATH_MAX as usize], File::borrowed(fd));
+        let segment = Mapping { name: kernel::path_of(fd as u32, &mut path)?, ..code.segment() };
+        let image = Image::new(Source::File(&file)).ok()?;
+        let mut budget = if unread::is_empty() { AT_ONCE } else { WHEN_BEHIND };
+        if !spend(&mut budget, &segment, &image) {
+            return None;
+        }
+        let Calls { text, unpatchable } = search(&segment, &image).ok()?;
+        if !text.sites().is_empty() {
+            let will_change = segment.writable || image.has_text_relocations();
+            image.check().ok().filter(|()| !will_change)?;
+            // SAFETY: no other thread knows of the code yet.
+            if let Err(failure) = unsafe { patch::apply(&[text], &[], &[]) } {
+                give_up(failure).ok()?;
             }
-            is_done
-        });
-        outcome
+        }
+        report(&segment, unpatchable).ok()
+    };
+    keeping_errno(|| catch_unwind(|| with_stack_room(read))).is_ok_and(|done| done.is_some())
+}
+
+/// Reads the code that is there as the first cache opens, or has the thread do so if there is much.
+/// The code in `hooked` is left out, because the hooks on libc cover it.
+pub(crate) fn while_opening(hooked: &'static [Text]) {
+    let read = |budget| unread::take_all(|has_gaps| read_all(hooked, budget, has_gaps));
+    // After an error the thread tries again, and says what it was.
+    _ = read(AT_ONCE);
+    if !catch_up(hooked) {
+        _ = read(usize::MAX);
+    }
+}
+
+/// Reads all the code in the process, and looks for rings. Returns `false` if that is more than the
+/// `budget`. If the record `has_gaps`, some code may have come and gone without being read.
+fn read_all(hooked: &[Text], mut budget: usize, has_gaps: bool) -> Result<bool, Refusal> {
+    let is_wanted = |it: &Mapping<'_>| {
+        it.inode != 0 && !it.shared && !hooked.iter().any(|text| text.range().overlaps(it.range))
+    };
+    let mut all = Vec::new();
+    with_code_at_rest(|mappings| {
+        for it in segments(mappings).filter(is_wanted) {
+            heap::push(&mut all, (Mapping { name: &[], ..it }, heap::collect(it.name.iter().copied())?))?;
+        }
+        Ok(())
+    })?;
+    all.sort_unstable_by_key(|(segment, _)| std::cmp::Reverse(segment.range.len()));
+    let (is_bounded, mut is_done) = (budget <= AT_ONCE, true);
+    for (segment, name) in &all {
+        if !read_loaded(&Mapping { name, ..*segment }, false, &mut budget)? {
+            (is_done, budget) = (false, budget.min(WHEN_BEHIND));
+        }
+    }
+    if has_gaps {
+        verdict::flush();
+    }
+    Ok(is_done && rings::look(is_bounded)?)
+}
+
+/// Reads a mapping that the hooks have recorded.
+fn read_new(code: &NewCode, hooked: &[Text]) -> Result<(), Refusal> {
+    let segment = code.segment();
+    if !hooked.iter().any(|text| text.range().overlaps(segment.range)) {
+        let mut budget = usize::MAX;
+        read_loaded(&segment, code.is_loaders, &mut budget)?;
+    }
+    Ok(())
+}
+
+/// Deals with code that may have run already, or be gone. Returns `false` if it is more than the
+/// `budget`. Only a shortage is an error, so that the caller tries again.
+fn read_loaded(segment: &Mapping<'_>, is_loaders: bool, budget: &mut usize) -> Result<bool, Refusal> {
+    let read = |image: &Image<'_>| spend(budget, segment, image).then(|| search(segment, image)).transpose();
+    let outcome = with_image(segment, read).and_then(|calls| {
+        let Some(Calls { text, unpatchable }) = calls else { return Ok(false) };
+        let is_patched = !text.sites().is_empty() && patch_loaded(segment, &text, is_loaders)?;
+        if is_patched {
+            verdict::flush();
+            rings::may_have_missed_one();
+        }
+        report(segment, unpatchable).map(|()| true)
     });
-    // A log's subscriber may take any lock, so nothing is logged under the loader's.
-    for path in patched {
-        mrcache_log::info!(library = %named(&path), "its own system calls are patched");
-    }
-    if let Some(reason) = verdict::reason().filter(|_| verdict::reason() != known_before) {
-        mrcache_log::info!(reason, "the hooks cannot hear every call");
-    }
-    if let Err(why) = stepped {
-        mrcache_log::warn!(%why, "the program's code cannot be searched for system calls just now");
+    outcome.or_else(|failure| give_up(failure).map(|()| true))
+}
+
+/// Runs `body` on the object that `segment` belongs to.
+fn with_image<T>(
+    segment: &Mapping<'_>,
+    body: impl FnOnce(&Image<'_>) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let run = |source: Source<'_>| body(&Image::new(source).map_err(|it| unreadable(segment, &it))?);
+    let file = File::status_at(segment.name).and_then(|status| match status.st_ino == segment.inode {
+        true if status.st_mode & libc::S_IFMT == libc::S_IFREG => File::open(segment.name).map(Some),
+        true => Ok(None),
+        false => Err(std::io::ErrorKind::NotFound.into()),
+    });
+    match file {
+        Ok(Some(file)) => run(Source::File(&file)),
+        // A device, such as `/dev/zero`, holds no code but what the program generates.
+        Ok(None) => run(Source::Memory(&[], None)),
+        Err(error) if is_shortage(&error) => Err(unreadable(segment, &error)),
+        Err(_) => {
+            let read = |mappings: &[Mapping<'_>]| run(Source::Memory(mappings, find(segment, mappings)));
+            let result = maps::list(read).map_err(|it| unreadable(segment, &it))?;
+            // Nobody can tell any more what code that has gone did.
+            if !maps::list(|mappings| find(segment, mappings).is_some()).unwrap_or(false) {
+                verdict::flush();
+            }
+            result
+        }
     }
 }
 
-struct Step<'a> {
-    survey: &'a mut Survey,
-    budget: Budget,
-    /// The paths of the objects that this step has patched.
-    patched: &'a mut Vec<Vec<u8>>,
-    /// Whether all that is new is known to have made no call unheard.
-    is_clear: bool,
+/// The start of `segment` among the `mappings`, if it is still there.
+fn find<'a>(segment: &Mapping<'_>, mappings: &[Mapping<'a>]) -> Option<Mapping<'a>> {
+    let origin = |it: &Mapping<'_>| (it.range.start() as u64).wrapping_sub(it.offset);
+    // A stacked file system may show another inode here than to `fstat`.
+    let is_same_file = |it: &Mapping<'_>| it.inode == segment.inode || it.name == segment.name;
+    segments(mappings).find(|it| it.range.overlaps(segment.range) && origin(it) == origin(segment) && is_same_file(it))
 }
 
-impl Step<'_> {
-    /// Returns whether the survey is complete. After an error, a later step tries again.
-    fn run(&mut self, news: &News, hooked: &[Text]) -> Result<bool, Refusal> {
-        let mut has_taken_in = false;
-        let is_read = with_mappings(|mappings| {
-            self.is_clear = self.survey.progress.take_in(news, mappings);
-            has_taken_in = true;
-            self.read_all(mappings, hooked)
-        });
-        if !has_taken_in {
-            self.survey.progress.start_again();
-        }
-        Ok(is_read? && self.look_for_rings(news)?)
+/// Patches code that other threads may be running. Returns whether its calls may have gone unheard.
+fn patch_loaded(segment: &Mapping<'_>, text: &Text, is_loaders: bool) -> Result<bool, Failure> {
+    let first = text.range().start() + text.sites()[0].0.at;
+    let patch = |is_loaded: bool| {
+        let outcome = with_code_at_rest(|mappings| Ok(match find(segment, mappings) {
+            // SAFETY: the loader has it, and cannot unmap it meanwhile.
+            Some(now) if is_loaded && !now.writable => unsafe { patch::apply(slice::from_ref(text), &[], mappings) },
+            Some(_) if is_loaded || !is_loaders => Err(Failure::Lasting(because(format_args!(
+                "{} has system calls of its own, which cannot be patched where the program has mapped it",
+                named(segment.name)
+            )))),
+            _ => Ok(true),
+        }));
+        outcome.map_err(Failure::Shortage)?
+    };
+    let is_patched = match is_program(segment) {
+        true => patch(true)?,
+        false => while_loaded(first, segment.name, || patch(true))?.unwrap_or_else(|| patch(false))?,
+    };
+    if is_patched {
+        mrcache_log::info!(library = %named(segment.name), "it makes system calls of its own");
     }
-
-    fn read_all(&mut self, mappings: &[Mapping<'_>], hooked: &[Text]) -> Result<bool, Refusal> {
-        for segment in segments(mappings).filter(|it| it.inode != 0 && !it.shared) {
-            let unread = self.survey.progress.unread(segment.range);
-            if unread.is_empty() || hooked.iter().any(|text| text.range().overlaps(segment.range)) {
-                continue;
-            }
-            if tripwire::needs_hooks(segment.name) {
-                continue;
-            }
-            let left = self.budget.bytes.saturating_sub(Budget::FOR_EACH_OBJECT);
-            let part = AddrRange::saturating(unread.start(), unread.len().min(left));
-            self.budget.bytes = left - part.len();
-            if !part.is_empty() {
-                self.read(&segment, part, mappings)?;
-                self.survey.progress.advance(segment.range, part.end())?;
-            }
-            if part != unread {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Deals with the system calls that start in `part` of the `segment`.
-    fn read(
-        &mut self,
-        segment: &Mapping<'_>,
-        part: AddrRange,
-        mappings: &[Mapping<'_>],
-    ) -> Result<(), Refusal> {
-        let path = named(segment.name);
-        let image = match Image::of(segment, mappings) {
-            Ok(image) => image,
-            Err(error) => {
-                let why = failed(format_args!("cannot read the code of {path}"), &error);
-                return if is_shortage(&error) {
-                    Err(why)
-                } else {
-                    self.found(Unheard::Anything, why)
-                };
-            }
-        };
-        if is_program(segment) && image.imports(b"io_uring_queue_init") {
-            let why = format_args!("{path} {THROUGH_RINGS}");
-            verdict::publish(Unheard::DiscardsSoon, why)?;
-        }
-        let functions = image.functions()?;
-        let in_file = |addr: usize| segment.offset as usize + (addr - segment.range.start());
-        let overlap = |a: &Range<usize>, b: AddrRange| {
-            a.start.max(in_file(b.start()))..a.end.min(in_file(b.end()))
-        };
-        for section in image.code().map(|section| overlap(&section, segment.range)) {
-            let wanted = overlap(&section, part);
-            if wanted.is_empty() {
-                continue;
-            }
-            let code = &image.bytes()[section.clone()];
-            let within = wanted.start - section.start..wanted.end - section.start;
-            let findings = arch::survey(code, within, &|at| functions.around(&section, at))?;
-            let start = section.start - segment.offset as usize;
-            self.act_on(&findings, segment, start, code, mappings)?;
-        }
-        Ok(())
-    }
-
-    /// The findings are in `code`, which lies `start` bytes into the `segment`.
-    fn act_on(
-        &mut self,
-        findings: &Findings,
-        segment: &Mapping<'_>,
-        start: usize,
-        code: &[u8],
-        mappings: &[Mapping<'_>],
-    ) -> Result<(), Refusal> {
-        let own_path = || heap::collect(segment.name.iter().copied());
-        if findings.makes_rings() {
-            self.survey.ring_maker = own_path()?;
-        }
-        if let Some((effect, offset)) = findings.unpatchable() {
-            let unheard =
-                if effect == Effect::Discards { Unheard::Discards } else { Unheard::Anything };
-            let (path, offset) = (named(segment.name), segment.offset as usize + start + offset);
-            let why = format_args!(
-                "{path} makes a system call of its own, at offset {offset:#x}, that cannot be patched"
-            );
-            self.found(unheard, why)?;
-        }
-        if !findings.sites().is_empty() {
-            self.is_clear = false;
-            let text = Text::foreign(segment, start, code, findings.sites())?;
-            // SAFETY: the mappings were listed under the loader's lock, which is still held.
-            match unsafe { patch::apply(&[text], &[], mappings) } {
-                Ok(()) => heap::push(self.patched, own_path()?)?,
-                Err(Failure::Shortage(why)) => return Err(why),
-                Err(Failure::Lasting(why)) => self.found(Unheard::Anything, why)?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns `false` if there are too many descriptors to look through in this step.
-    fn look_for_rings(&mut self, news: &News) -> Result<bool, Refusal> {
-        if !verdict::is_worse(Unheard::Discards) {
-            return Ok(true);
-        }
-        let mut has_ring = news.has_ring();
-        if !has_ring && (self.survey.may_have_missed_ring || !self.is_clear) {
-            let found = has_advising_ring(self.budget.descriptors)
-                .map_err(|error| failed("cannot look for rings of io_uring", &error))?;
-            let Some(found) = found else { return Ok(false) };
-            (has_ring, self.survey.may_have_missed_ring) = (found, false);
-        }
-        if has_ring {
-            let maker = &self.survey.ring_maker[..];
-            let maker = named(if maker.is_empty() { b"the program" } else { maker });
-            verdict::publish(Unheard::Discards, format_args!("{maker} {THROUGH_RINGS}"))?;
-            self.is_clear &= !verdict::is_relied_on();
-        }
-        Ok(true)
-    }
-
-    fn found(&mut self, unheard: Unheard, why: impl std::fmt::Display) -> Result<(), Refusal> {
-        self.is_clear = false;
-        Ok(verdict::publish(unheard, why)?)
-    }
+    Ok(is_patched)
 }
 
-/// Whether the segment is the executable's own. A library that can set up rings is often loaded
-/// by programs that never ask it to, but a program that calls liburing itself means to have one.
-fn is_program(segment: &Mapping<'_>) -> bool {
-    segment.range.contains(AddrRange::saturating(kernel::entry_point(), 1))
+/// Takes the segment's code from the `budget`, unless there is too much of it.
+fn spend(budget: &mut usize, segment: &Mapping<'_>, image: &Image<'_>) -> bool {
+    let left = budget.checked_sub(image.code(segment).map(|section| section.len()).sum());
+    *budget = left.unwrap_or(*budget);
+    left.is_some() || is_like_libc(segment.name)
+}
+
+fn report(segment: &Mapping<'_>, unpatchable: Option<(Unheard, usize)>) -> Result<(), Failure> {
+    let Some((unheard, offset)) = unpatchable else { return Ok(()) };
+    let path = named(segment.name);
+    let why = format_args!("{path} makes a system call of its own, at offset {offset:#x}, that cannot be patched");
+    Ok(verdict::publish(unheard, why)?)
+}
+
+/// Makes a lasting failure a blind spot.
+fn give_up(failure: Failure) -> Result<(), Refusal> {
+    match failure {
+        Failure::Shortage(why) => Err(why),
+        Failure::Lasting(why) => Ok(verdict::publish(Unheard::Anything, why)?),
+    }
 }

@@ -2,19 +2,33 @@
 
 use super::kernel::try_call;
 use mrcache_process::heap::NoMemory;
-use mrcache_process::status_of;
 use std::io;
+use std::mem::ManuallyDrop;
 
 /// A file that is open for reading.
 pub(crate) struct File(usize);
 
 impl File {
     pub(crate) fn open(path: &[u8]) -> io::Result<Self> {
+        Self::open_with(path, libc::O_RDONLY)
+    }
+
+    /// What `stat` says about a path. The file is not opened, which a device would notice.
+    pub(crate) fn status_at(path: &[u8]) -> io::Result<libc::stat> {
+        Self::open_with(path, libc::O_PATH)?.status()
+    }
+
+    /// A descriptor that stays its owner's.
+    pub(crate) fn borrowed(fd: usize) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self(fd))
+    }
+
+    fn open_with(path: &[u8], flags: i32) -> io::Result<Self> {
         let mut name = Vec::new();
         name.try_reserve_exact(path.len() + 1).map_err(NoMemory::from)?;
         name.extend_from_slice(path);
         name.push(0);
-        let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
+        let flags = (flags | libc::O_CLOEXEC) as usize;
         let args = [libc::AT_FDCWD as usize, name.as_ptr() as usize, flags];
         // SAFETY: the name ends in a zero.
         unsafe { try_call(libc::SYS_openat, args) }.map(Self)
@@ -25,7 +39,7 @@ impl File {
     }
 
     pub(crate) fn status(&self) -> io::Result<libc::stat> {
-        status_of(self.0 as i32)
+        mrcache_process::status_of(self.0 as i32)
     }
 
     /// Fills `buffer` from `offset` on, or as much of it as the file has. Returns how much.

@@ -56,6 +56,16 @@ pub(crate) fn segment_size(id: usize) -> Option<usize> {
     }
 }
 
+/// What `fstat` says about an open file.
+pub(crate) fn status_of(fd: usize) -> Option<libc::stat> {
+    let mut status = MaybeUninit::<libc::stat>::zeroed();
+    // SAFETY: the structure is writable, valid as zeroes, and the kernel's on these processors.
+    unsafe {
+        call(libc::SYS_fstat, [fd, status.as_mut_ptr() as usize]).ok()?;
+        Some(status.assume_init())
+    }
+}
+
 /// The page size of a file on hugetlbfs.
 pub(crate) fn huge_page_size_of_file(fd: usize) -> Option<usize> {
     const HUGETLBFS_MAGIC: u32 = 0x9584_58f6;
@@ -128,6 +138,13 @@ pub(crate) fn stack_limit() -> Option<usize> {
 pub(crate) fn is_readable(addr: usize) -> bool {
     // SAFETY: the operation is invalid, so nothing changes.
     unsafe { call(libc::SYS_rt_sigprocmask, [usize::MAX, addr, 0, 8]) == Err(libc::EINVAL) }
+}
+
+/// Whether the aligned bytes at `addr` can be read, and hold `value`.
+pub(crate) fn holds(addr: usize, value: u32) -> bool {
+    let compare = (libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG) as usize;
+    // SAFETY: no waiter is woken or moved, so the call only compares.
+    unsafe { call(libc::SYS_futex, [addr, compare, 0, 0, addr, value as usize]) }.is_ok()
 }
 
 /// The path of an open file, or `None` if it does not fit.

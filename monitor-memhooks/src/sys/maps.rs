@@ -10,8 +10,12 @@ use std::io;
 pub(crate) fn with_mappings<T>(
     body: impl FnOnce(&[Mapping<'_>]) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
-    let cannot = |error| failed("cannot read /proc/self/maps", &error);
-    let read = |path| File::open(path).and_then(|file| file.read_all()).map_err(cannot);
+    list(body).map_err(|error| failed("cannot read /proc/self/maps", &error))?
+}
+
+/// As [`with_mappings`], for a caller that words its own errors.
+pub(crate) fn list<T>(body: impl FnOnce(&[Mapping<'_>]) -> T) -> io::Result<T> {
+    let read = |path| File::open(path).and_then(|file| file.read_all());
     // The first is empty once the main thread has exited. Under an emulator the second is the
     // emulator's own, in which none of our code is executable.
     let mut text = read(b"/proc/self/maps")?;
@@ -22,9 +26,9 @@ pub(crate) fn with_mappings<T>(
     let mut mappings = Vec::new();
     mappings.try_reserve_exact(lines().count()).map_err(heap::NoMemory::from)?;
     for line in lines() {
-        mappings.push(parse_line(line).ok_or_else(|| cannot(io::ErrorKind::InvalidData.into()))?);
+        mappings.push(parse_line(line).ok_or(io::ErrorKind::InvalidData)?);
     }
-    body(&mappings)
+    Ok(body(&mappings))
 }
 
 /// The executable mappings. Patching splits a segment, so the pieces are joined again.

@@ -2,6 +2,7 @@
 
 use super::file::File;
 use super::kernel::{self, try_call};
+use super::maps;
 use crate::arch;
 use monitor_core::{AddrRange, page_size};
 use mrcache_process::{Mapping, heap};
@@ -23,22 +24,13 @@ impl Scratch {
         Self::map(0, len, 0, file.descriptor(), offset)
     }
 
-    /// The first `len` bytes of a file, which may only be read.
-    pub(crate) fn view(file: &File, len: usize) -> io::Result<View> {
-        let (protection, flags) = (libc::PROT_READ as usize, libc::MAP_PRIVATE as usize);
-        // SAFETY: without `MAP_FIXED` nothing is replaced.
-        let addr =
-            unsafe { try_call(libc::SYS_mmap, [0, len, protection, flags, file.descriptor()]) }?;
-        Ok(View(Self(AddrRange::saturating(addr, len))))
-    }
-
-    pub(crate) fn into_view(self) -> View {
-        View(self)
-    }
-
     /// Maps one page inside `window`, and within a jump's reach of `site`. The result is `None` if
     /// there is no room.
-    pub(crate) fn within(
+    pub(crate) fn within(window: AddrRange, site: usize) -> io::Result<Option<Self>> {
+        maps::list(|mappings| Self::within_gaps(window, site, mappings))?
+    }
+
+    fn within_gaps(
         window: AddrRange,
         site: usize,
         mappings: &[Mapping<'_>],
@@ -71,7 +63,15 @@ impl Scratch {
     }
 
     /// Maps `len` bytes within a jump's reach of all of `code`.
-    pub(crate) fn near(code: AddrRange, len: usize, mappings: &[Mapping<'_>]) -> io::Result<Self> {
+    pub(crate) fn near(code: AddrRange, len: usize) -> io::Result<Self> {
+        // The kernel's own choice is mostly next to a library that it has just placed.
+        match Self::anonymous(len)? {
+            first if code.hull(first.0).len() < arch::JUMP_REACH => Ok(first),
+            _ => maps::list(|mappings| Self::in_nearest_gap(code, len, mappings))?,
+        }
+    }
+
+    fn in_nearest_gap(code: AddrRange, len: usize, mappings: &[Mapping<'_>]) -> io::Result<Self> {
         let distance = |addr: usize| code.hull(AddrRange::saturating(addr, len)).len();
         let heap_end = kernel::program_break().unwrap_or(0);
         let mut places = Vec::new();
@@ -138,20 +138,15 @@ impl Drop for Scratch {
     }
 }
 
-/// A mapping that is only read, and is unmapped when dropped.
-pub(crate) struct View(Scratch);
-
-impl View {
-    pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: the mapping is ours, and readable.
-        unsafe { std::slice::from_raw_parts(self.0.0.start() as *const u8, self.0.0.len()) }
-    }
-}
-
 /// Finished code that nothing runs yet.
 pub(crate) struct Code(Scratch);
 
 impl Code {
+    /// Leaves it mapped, and returns where.
+    pub(crate) fn leak(self) -> AddrRange {
+        std::mem::ManuallyDrop::new(self).0.0
+    }
+
     /// Puts these pages in the place of those at `addr`, in one step for every thread.
     ///
     /// # Safety

@@ -48,6 +48,11 @@ impl Wrappers {
         self.entries().into_iter().chain(self.loader)
     }
 
+    /// An address in the loader's code, which a static program has none of.
+    pub(crate) fn loader(&self) -> Option<usize> {
+        self.loader
+    }
+
     /// Whether libc is part of the program's own code.
     pub(crate) fn is_static(&self) -> bool {
         self.loader.is_none()

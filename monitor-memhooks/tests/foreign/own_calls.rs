@@ -138,7 +138,10 @@ fn a_search_that_runs_out_of_memory_vouches_for_nothing_and_a_later_one_finishes
         let check = |started: Result<(), monitor_core::Refusal>| {
             assert!(started.is_err() || MONITOR.blind_spot().is_some());
             MONITOR.start().unwrap();
-            MONITOR.watch(range, Role::Sole).unwrap();
+            testkit::eventually("the code has been read", || {
+                MONITOR.watch(range, Role::Sole).unwrap();
+                MONITOR.blind_spot().is_none_or(|spot| spot.unheard() != Unheard::NotKnownYet)
+            });
             let _subscription = subscribe_inline(range, &VANDAL).unwrap();
             unsafe { call_with_little_room(page.addr, 1, libc::MADV_DONTNEED, libc::SYS_madvise) };
             assert_eq!(VANDAL.0.load(SeqCst), 1);

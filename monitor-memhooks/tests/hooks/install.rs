@@ -105,6 +105,22 @@ fn no_code_is_left_writable_or_loses_its_file() {
     });
 }
 
+/// gperftools' leak checker aborts if the loader's code is no longer one mapping.
+#[test]
+#[cfg(not(target_feature = "crt-static"))]
+fn the_code_of_libc_and_the_loader_is_not_split() {
+    let pieces = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let is_theirs = |line: &&str| line.contains("/libc") || line.contains("/ld");
+        maps.lines().filter(|line| line.contains(" r-xp ")).filter(is_theirs).count()
+    };
+    isolated(|| {
+        let before = pieces();
+        MONITOR.start().unwrap();
+        assert_eq!((pieces(), before >= 2), (before, true));
+    });
+}
+
 /// `cargo xtask platforms` says what it means to run on.
 #[test]
 fn this_is_the_platform_that_was_asked_for() {

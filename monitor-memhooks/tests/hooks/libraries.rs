@@ -101,7 +101,7 @@ fn the_loader_is_heard_unmapping_a_library() {
 
 /// The first comes from a very long path, and the second takes the place that it leaves.
 #[test]
-fn a_second_libc_is_hooked_at_the_next_miss() {
+fn a_second_libc_is_hooked_as_it_is_loaded_and_retires_nothing() {
     hooked(|| {
         let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
         assert_ne!(unsafe { libc::dladdr(libc::munmap as _, &mut info) }, 0);
@@ -114,10 +114,9 @@ fn a_second_libc_is_hooked_at_the_next_miss() {
             let mut second = None;
             let open =
                 || unsafe { libc::dlmopen(libc::LM_ID_NEWLM, path.as_ptr(), libc::RTLD_NOW) };
-            assert!(events_of(|| second = Some(Library::new(open()))).contains(&Event::ANYTHING));
+            assert!(!events_of(|| second = Some(Library::new(open()))).contains(&Event::ANYTHING));
             let munmap = second.as_ref().unwrap().symbol(c"munmap");
             assert_ne!(munmap, libc::munmap as *const () as usize);
-            miss().unwrap();
 
             let pages = std::mem::ManuallyDrop::new(Pages::new(1));
             let munmap: Change = unsafe { std::mem::transmute(munmap) };

@@ -1,4 +1,4 @@
-/* A system call in code that has no unwind tables, like Go's. The hooks never patch such code. */
+/* A system call in code that has no unwind tables. The hooks never patch such code. */
 #include <errno.h>
 
 long make_call(long number, const long *args) {

@@ -6,7 +6,7 @@
 
 mod sites;
 
-pub(crate) use super::words::{careful_entry, forced_targets};
+pub(crate) use super::words::{forced_targets, link_for, put_jump};
 pub(super) use sites::ISA;
 
 use super::Trampoline;
@@ -17,7 +17,6 @@ use crate::arch::link::Request;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
 
-pub(crate) const JUMP_LEN: usize = WORD;
 pub(crate) const BREAKPOINT_LEN: usize = WORD;
 pub(crate) const JUMP_REACH: usize = 32 << 20;
 /// Reaches past the two instructions that set up the TOC pointer, to the local entry.
@@ -28,7 +27,7 @@ pub(crate) const LARGEST_HUGE_PAGE: usize = 16 << 30;
 
 const B: u32 = 0x4800_0000;
 
-pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
+pub(crate) fn jump(from: usize, to: usize) -> [u8; WORD] {
     (B | distance_field(from, to, 2, 24)).to_le_bytes()
 }
 

@@ -1,6 +1,6 @@
 //! Finding the sites in ppc64le code. A wrapper has both `scv` and `sc`, and picks at run time.
 
-use crate::arch::Site;
+use crate::arch::{Origin, Site};
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
 
 pub(super) const SC: u32 = 0x4400_0002;
@@ -57,5 +57,5 @@ fn filter_site(code: &[u8], start: usize) -> Option<Site> {
         _ => index,
     };
     let (at, end) = (start + 6 * WORD, start + (call + 1) * WORD);
-    (word(call)? == SC).then_some(Site { at, end, call: None })
+    (word(call)? == SC).then_some(Site { at, end, call: None, origin: Origin::Libc })
 }

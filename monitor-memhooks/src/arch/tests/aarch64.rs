@@ -126,14 +126,14 @@ fn a_hooked_call_needs_no_missing_landing_pad() {
         let entry = LINK + size_of::<Link>();
         // bti c; mov x8, #233; svc #0; ret
         let wrapper = assemble("d503245f d2801d28 d4000001 d65f03c0");
-        let mut link = crate::hook::link(base + SITE + 4, None, false);
+        let mut link = arch::link_for(arch::Origin::Libc, &[0; 4], base + SITE, crate::hook::intercept, None).unwrap();
         (&raw mut link).byte_add(Link::STUB_AT).cast::<usize>().write(base + STUB);
         ((base + LINK) as *mut Link).write(link);
         page.write(PAD, &wrapper);
-        page.write(SITE, &arch::jump(base + SITE, base + entry));
+        page.write(SITE, &arch::native::jump(base + SITE, base + entry));
         let trampoline = arch::trampoline(&wrapper[SITE..SITE + 4], base + SITE, base + entry);
         page.write(entry, trampoline.bytes());
-        page.write(STUB, std::slice::from_raw_parts(arch::stub as *const u8, 512));
+        page.write(STUB, std::slice::from_raw_parts(arch::native::stub as *const u8, 512));
         let Ok(_code) = page.into_code(PROT_BTI) else {
             return testkit::skip("this processor has no BTI");
         };

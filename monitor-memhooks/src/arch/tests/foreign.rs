@@ -1,8 +1,9 @@
 //! What a survey makes of x86-64 code other than libc's.
 
 use crate::arch::call::Effect;
-use crate::arch::findings::{Findings, Function};
-use crate::arch::survey;
+use crate::arch::findings::Findings;
+use super::Bytes;
+use crate::arch::Origin;
 
 #[derive(Debug, PartialEq)]
 enum Verdict {
@@ -34,6 +35,10 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
         "be0c000000 31ff 89f0 0f05 4889c2 488d3c18 89f0 0f05 c3",
         Patched(0),
     ),
+    ("a `switch`, which may enter anywhere", "ffe1 b81c000000 0f05 c3", Blind(Effect::Anything)),
+    ("one that may pass a harmless number by", "ffe0 41b8ca000000 4c89c0 0f05 c3", Blind(Effect::Anything)),
+    ("one on the number itself", "ff24fd00000000 4889f8 0f05 c3", Blind(Effect::Anything)),
+    ("one that cannot bring a number", "ffe0 b8ca000000 0f05 c3", Harmless),
     ("bytes inside a constant", "b90f050000 c3", Harmless),
     ("data after the return", "c3 b80b000000 0f05 c3", Blind(Effect::Anything)),
 ];
@@ -44,9 +49,7 @@ fn bytes(hex: &str) -> Vec<u8> {
 }
 
 fn search(code: &[u8], is_function: bool) -> Findings {
-    let function =
-        |_| is_function.then_some(Function { code: 0..code.len(), has_landing_pads: false });
-    survey(code, 0..code.len(), &function).unwrap()
+    Bytes { code, is_function, is_go: false }.survey(0..code.len())
 }
 
 fn verdict(findings: &Findings) -> Verdict {
@@ -67,12 +70,27 @@ fn a_call_in_a_function_is_patched_unless_it_is_harmless_or_cannot_be() {
 #[test]
 fn outside_a_function_nothing_is_patched_and_no_call_is_overlooked() {
     let padding = "4889e5 4883ec20 31c0 90".repeat(30);
-    for (name, code, expected) in FUNCTIONS.iter().filter(|it| it.2 != Harmless) {
+    for (name, code, expected) in FUNCTIONS.iter().filter(|it| it.2 != Harmless && !it.1.contains("b8ca000000 4c89c0 0f05 c3")) {
         let findings = search(&bytes(&format!("{padding} c3 {code} {padding}")), false);
         assert!(
             findings.sites().is_empty() && findings.unpatchable().is_some(),
             "{name}: {expected:?}"
         );
+    }
+}
+
+#[test]
+fn gos_calls_are_patched_although_no_table_lists_them() {
+    let padding = bytes(&"4889e5 4883ec20 31c0 c3 cc".repeat(30));
+    for (code, at) in [
+        ("48c7c01c000000 0f05 c3", 0),
+        ("488b442408 415c 0f05 4154 c3", 0),
+        ("4989f2 4889fa 4889ce 4889df 0f05 483d01f0ffff 7601 c3 c3", 9),
+    ] {
+        let code = [&padding[..], &bytes(code), &padding].concat();
+        let findings = Bytes { code: &code, is_function: false, is_go: true }.survey(0..code.len());
+        assert_eq!(verdict(&findings), Patched(padding.len() + at));
+        assert_eq!(findings.sites()[0].origin, Origin::Go);
     }
 }
 
@@ -83,16 +101,18 @@ fn random_bytes_are_never_patched() {
         let mut data = [0; 2048];
         random.fill(&mut data);
         data[random.usize(512..1024)..][..7].copy_from_slice(&bytes("b80b000000 0f05"));
-        assert_eq!(search(&data, true).sites(), []);
+        for (is_function, is_go) in [(true, false), (false, true)] {
+            assert_eq!(Bytes { code: &data, is_function, is_go }.survey(0..data.len()).sites(), []);
+        }
     }
 }
 
 #[test]
 fn a_call_is_found_once_wherever_a_step_ends() {
     let code = bytes("90 b80b000000 0f05 c3");
-    let function = |_| Some(Function { code: 0..code.len(), has_landing_pads: false });
+    let function = Bytes { code: &code, is_function: true, is_go: false };
     for end in 0..=code.len() {
-        let found = [0..end, end..code.len()].map(|part| survey(&code, part, &function).unwrap());
+        let found = [0..end, end..code.len()].map(|part| function.survey(part));
         assert_eq!(found.iter().map(|it| it.sites().len()).sum::<usize>(), 1, "{end}");
     }
 }

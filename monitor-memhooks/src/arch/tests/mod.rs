@@ -14,16 +14,47 @@ mod sites;
 #[cfg(not(target_arch = "x86_64"))]
 mod words;
 
+use crate::arch::findings::{Code, Findings, Function};
+use std::ops::Range;
 use crate::patch::text::{self, Text};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 
+/// Some bytes, which may be one function.
+struct Bytes<'a> {
+    code: &'a [u8],
+    is_function: bool,
+    #[cfg(target_arch = "x86_64")]
+    is_go: bool,
+}
+
+impl Code for Bytes<'_> {
+    fn bytes(&self, offsets: Range<usize>) -> &[u8] {
+        self.code.get(offsets.start..offsets.end.min(self.code.len())).unwrap_or_default()
+    }
+
+    fn function_at(&self, _: usize) -> Option<Function> {
+        self.is_function.then_some(Function { code: 0..self.code.len(), has_landing_pads: false })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn has_go(&self) -> bool {
+        self.is_go
+    }
+}
+
+impl Bytes<'_> {
+    fn survey(&self, within: Range<usize>) -> Findings {
+        let mut findings = Findings::default();
+        crate::arch::survey(self, within, &mut findings).unwrap();
+        findings
+    }
+}
+
 /// All of this process's code that needs hooks.
 fn texts() -> Vec<Text> {
     let all = with_mappings(|mappings| {
-        let mut texts = text::resident(mappings, Wrappers::find()?.anchors())?;
-        texts.extend(text::others(mappings, &texts)?);
-        Ok(texts)
+        text::resident(mappings, Wrappers::find()?.anchors())
     });
     all.unwrap()
 }

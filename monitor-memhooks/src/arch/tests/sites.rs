@@ -2,7 +2,7 @@
 
 use super::native::{CASES, FILLER, SYSTEM_CALLS};
 use crate::arch::call::Call;
-use crate::arch::{self, SearchError, Site, find_sites};
+use crate::arch::{self, Origin, SearchError, Site, find_sites};
 
 /// Hexadecimal instructions, and the `at`, `end` and `call` of their sites, or `None` if they
 /// are to be refused.
@@ -23,7 +23,7 @@ pub(super) fn assemble(text: &str) -> Vec<u8> {
 }
 
 fn placed(sites: &[(usize, usize, Option<Call>)], base: usize) -> impl Iterator<Item = Site> {
-    sites.iter().map(move |&(at, end, call)| Site { at: base + at, end: base + end, call })
+    sites.iter().map(move |&(at, end, call)| Site { at: base + at, end: base + end, call, origin: Origin::Libc })
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn check(code: &[u8]) -> usize {
     assert!(sites.array_windows().all(|[first, second]| first.end <= second.at));
     for site in &sites {
         let original = &code[site.at..site.end];
-        assert!(original.len() >= arch::JUMP_LEN);
+        assert!(arch::put_jump(&mut original.to_vec(), 1 << 40, 1 << 40) <= original.len());
         assert!(SYSTEM_CALLS.split_whitespace().any(|call| original.ends_with(&assemble(call))));
         let trampoline = arch::trampoline(original, 1 << 40, (1 << 40) + 4096);
         assert!(original.len().max(trampoline.bytes().len()) <= arch::LONGEST_TRAMPOLINE);
@@ -137,6 +137,8 @@ fn a_jump_reads_back_at_any_distance() {
     let mut random = fastrand::Rng::with_seed(1);
     for distance in (0..1000).map(|_| random.isize(-reach..reach) & !3).chain([-reach, reach]) {
         let to = from.wrapping_add_signed(distance);
-        assert_eq!(arch::jump_target(&arch::jump(from, to), from), Some(to));
+        let mut site = [0; 8];
+        arch::put_jump(&mut site, from, to);
+        assert_eq!(arch::jump_target(&site, from), Some(to));
     }
 }

@@ -1,7 +1,7 @@
 //! What a survey makes of code other than libc's on aarch64 and ppc64le, where it patches nothing.
 
 use crate::arch::call::Effect;
-use crate::arch::survey;
+use super::Bytes;
 
 /// The system call, a return, and a copy of an argument to the register for the call's number.
 const WORDS: [u32; 3] = cfg_select! {
@@ -25,7 +25,7 @@ fn a_call_is_a_blind_spot_unless_its_number_is_plainly_harmless() {
         ([load(libc::SYS_futex), leave], Some(Effect::Anything)),
     ] {
         let code = [lead[0], lead[1], call, leave].map(u32::to_le_bytes).concat();
-        let findings = survey(&code, 0..code.len(), &|_| None).unwrap();
+        let findings = Bytes { code: &code, is_function: false }.survey(0..code.len());
         assert_eq!(findings.unpatchable().map(|(effect, _)| effect), expected, "{lead:x?}");
         assert_eq!(findings.sites(), []);
     }

@@ -1,7 +1,7 @@
 //! The paths through a stretch of x86-64 code, and the numbers that they bring to a system call.
 
-use super::instruction::{Flow, Instruction, decode_all, whole};
-use crate::arch::findings::Numbers;
+use super::instruction::{Flow, Instruction, decode_part, whole};
+use crate::arch::findings::{Code, Numbers};
 use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
 use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
@@ -36,12 +36,12 @@ impl Paths {
     /// Decodes the `parts`, which are in rising order. Each is entered at its start, unless another
     /// part branches there.
     pub(super) fn new(
-        code: &[u8],
+        code: &dyn Code,
         parts: &[Range<usize>],
         has_landing_pads: bool,
     ) -> Result<Self, NoMemory> {
         let instructions =
-            heap::collect(parts.iter().flat_map(|part| decode_all(code, part.start, part.end)))?;
+            heap::collect(parts.iter().flat_map(|part| decode_part(code, part.clone())))?;
         let mut paths = Self {
             arrivals: heap::filled(Arrival::Never, instructions.len())?,
             is_orderly: !instructions.iter().any(Instruction::is_nonsense),
@@ -112,11 +112,19 @@ impl Paths {
         self.is_orderly
     }
 
-    /// Whether something can run the instruction. If not, it may be data in the midst of code.
+    /// Whether a caller or an exception leads to the instruction. If not, it may be data.
     pub(super) fn can_be_reached(&self, position: usize) -> bool {
-        matches!(self.arrivals[position], Arrival::Entry | Arrival::Direct)
-            || self.has_landing_pads
-            || !self.indirect_jumps.is_empty()
+        matches!(self.arrivals[position], Arrival::Entry | Arrival::Direct) || self.has_landing_pads
+    }
+
+    /// Whether it has a jump that may lead to any instruction, as that of a `switch` does.
+    pub(super) fn has_indirect_jump(&self) -> bool {
+        !self.indirect_jumps.is_empty()
+    }
+
+    /// Takes the indirect jumps to be those of other functions, which lie among the same bytes.
+    pub(super) fn ignore_indirect_jumps(&mut self) {
+        self.indirect_jumps.clear();
     }
 
     /// Whether the only way to the instruction is from the one before it.
@@ -148,16 +156,16 @@ impl Paths {
                 continue;
             }
             seen[to] |= bit;
-            let tables = match self.arrivals[to] {
+            match self.arrivals[to] {
                 Arrival::Never => continue,
-                Arrival::Direct | Arrival::BehindSideEntry => &[][..],
-                Arrival::SideEntry if !self.has_landing_pads && !self.indirect_jumps.is_empty() => {
-                    &self.indirect_jumps
-                }
+                Arrival::Direct | Arrival::BehindSideEntry => {}
+                Arrival::SideEntry if !self.has_landing_pads && self.has_indirect_jump() => {}
                 Arrival::Entry | Arrival::SideEntry => return Ok(Numbers::UNKNOWN),
-            };
+            }
+            // An indirect jump may lead here, unless the register holds an address for it.
+            let jumps = self.indirect_jumps.iter().filter(|&&it| !self.at(it).jumps_through(holder));
             let before = to.checked_sub(1).filter(|&from| self.runs_on(from));
-            for from in self.branches_to(to).chain(before).chain(tables.iter().copied()) {
+            for from in self.branches_to(to).chain(before).chain(jumps.copied()) {
                 match source(self.at(from), holder) {
                     Source::Constant(number) => numbers = numbers.with(number),
                     Source::Register(other) => heap::push(&mut open, (from, other))?,

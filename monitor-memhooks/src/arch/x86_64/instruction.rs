@@ -1,5 +1,7 @@
 //! As much of an instruction's meaning as the search needs. The decoder does not allocate.
 
+use crate::arch::findings::Code;
+use std::ops::Range;
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::behavior::AccessVisitor;
 use yaxpeax_x86::long_mode::{self, InstDecoder, Opcode, Operand, RegSpec, register_class};
@@ -48,6 +50,7 @@ impl Instruction {
     pub(crate) fn constant(&self, index: u8) -> Option<i64> {
         Some(match self.operand(index) {
             Operand::ImmediateI8 { imm } => imm.into(),
+            Operand::ImmediateU8 { imm } => imm.into(),
             Operand::ImmediateI16 { imm } => imm.into(),
             Operand::ImmediateI32 { imm } => imm.into(),
             Operand::ImmediateU32 { imm } => imm.into(),
@@ -146,6 +149,16 @@ impl Instruction {
         }
     }
 
+    /// Whether an indirect jump takes a 64-bit `register` for an address.
+    pub(super) fn jumps_through(&self, register: RegSpec) -> bool {
+        matches!(self.operand(0),
+            Operand::Register { reg: base }
+            | Operand::MemDeref { base }
+            | Operand::Disp { base, .. }
+            | Operand::MemBaseIndexScale { base, .. }
+            | Operand::MemBaseIndexScaleDisp { base, .. } if base == register)
+    }
+
     /// Whether it does the same at any other address.
     pub(crate) fn is_movable(&self) -> bool {
         self.flow() == Flow::Next && self.opcode() != Opcode::ENDBR64 && !self.is_relative()
@@ -179,6 +192,12 @@ pub(super) fn decode_all(
 ) -> impl Iterator<Item = Instruction> {
     let at = move |offset| (offset < end.min(code.len())).then(|| Instruction::at(code, offset));
     std::iter::successors(at(start), move |last| at(last.offset + last.len))
+}
+
+/// As [`decode_all`], in code that has yet to be read.
+pub(super) fn decode_part(code: &dyn Code, part: Range<usize>) -> impl Iterator<Item = Instruction> {
+    decode_all(code.bytes(part.start..part.end + LONGEST_INSTRUCTION), 0, part.len())
+        .map(move |it| Instruction { offset: part.start + it.offset, ..it })
 }
 
 /// The start of an instruction, soon after `from`. One of any 15 offsets in a row is such a

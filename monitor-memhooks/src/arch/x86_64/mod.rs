@@ -6,22 +6,21 @@
 
 mod flow;
 mod foreign;
+mod go;
 pub(super) mod instruction;
 mod sites;
 mod vectors;
 
 pub(crate) use foreign::survey;
 pub(crate) use sites::find_sites;
-pub(crate) use vectors::careful_entry;
 
-use super::Trampoline;
+use super::{Origin, Trampoline};
 use crate::arch::call::NUMBER_LIMIT;
-use crate::arch::link::Link;
-use crate::arch::link::Request;
+use crate::arch::link::{Intercept, Link, Request};
+use mrcache_process::heap::NoMemory;
 use monitor_core::AddrRange;
 use std::arch::{asm, naked_asm};
 
-pub(crate) const JUMP_LEN: usize = 5;
 pub(crate) const JUMP_REACH: usize = 1 << 31;
 pub(crate) const BREAKPOINT_LEN: usize = 1;
 pub(crate) const ENTRY_LEN: usize = 8;
@@ -29,8 +28,10 @@ pub(crate) const DIVERSION_LEN: usize = 24;
 pub(crate) const SMALLEST_HUGE_PAGE: usize = 2 << 20;
 pub(crate) const LARGEST_HUGE_PAGE: usize = 1 << 30;
 
+const JUMP_LEN: usize = 5;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const JMP: u8 = 0xe9;
+const LEA_R11: [u8; 3] = [0x4c, 0x8d, 0x1d];
 /// The most that a trampoline repeats.
 const LONGEST_RUN: usize = 64;
 /// A jump can replace an instruction this short. See [`forced_targets`].
@@ -42,6 +43,9 @@ const OWN_CALL: &[u8] = b"\x0f\x05\x0f\x1f\x80mrch";
 /// be about to run that, so its bytes must stay as they are. They then form the top of the jump's
 /// distance, which leaves a window of 64 KiB or 16 MiB for the trampoline.
 pub(crate) fn forced_targets(original: &[u8], addr: usize) -> Option<AddrRange> {
+    if original == go::SITE {
+        return None;
+    }
     let free = instruction::Instruction::at(original, 0).len - 1;
     let mut lowest = *original.get(1..)?.first_chunk::<4>().filter(|_| free < 4)?;
     lowest[..free].fill(0);
@@ -49,12 +53,33 @@ pub(crate) fn forced_targets(original: &[u8], addr: usize) -> Option<AddrRange> 
     Some(start.map_or(AddrRange::saturating(0, 0), |it| AddrRange::saturating(it, 1 << (8 * free))))
 }
 
-pub(crate) fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {
-    let [a, b, c, d] = distance(from + JUMP_LEN, to);
-    [JMP, a, b, c, d]
+pub(crate) fn link_for(
+    origin: Origin,
+    original: &[u8],
+    addr: usize,
+    hook: Intercept,
+    next: Option<&'static Link>,
+) -> Result<Link, NoMemory> {
+    let entry = vectors::careful_entry().filter(|_| origin != Origin::Libc).unwrap_or(hook);
+    let stub = if origin == Origin::Go { go::stub_with_stacks()? } else { stub };
+    let len = if original == go::SITE { go::BEFORE } else { original.len() };
+    Ok(Link::new(stub as usize, entry, hook, addr + len, next))
+}
+
+pub(crate) fn put_jump(site: &mut [u8], from: usize, to: usize) -> usize {
+    if site == go::SITE {
+        site[..go::SKIP.len()].copy_from_slice(&go::SKIP);
+        return go::BEFORE + put_jump(&mut site[go::BEFORE..], from + go::BEFORE, to);
+    }
+    site[0] = JMP;
+    site[1..JUMP_LEN].copy_from_slice(&distance(from + JUMP_LEN, to));
+    JUMP_LEN
 }
 
 pub(crate) fn jump_target(code: &[u8], addr: usize) -> Option<usize> {
+    if code.starts_with(&go::SKIP) {
+        return jump_target(code.get(go::BEFORE..)?, addr + go::BEFORE);
+    }
     let &[JMP, a, b, c, d, ..] = code else { return None };
     (addr + JUMP_LEN).checked_add_signed(i32::from_le_bytes([a, b, c, d]) as isize)
 }
@@ -68,21 +93,28 @@ pub(crate) fn is_breakpoint(code: &[u8]) -> bool {
     code == [0xcc]
 }
 
-pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampoline {
+pub(crate) fn trampoline(mut original: &[u8], site: usize, addr: usize) -> Trampoline {
     const LEA_RCX: [u8; 3] = [0x48, 0x8d, 0x0d];
-    const LEA_R11: [u8; 3] = [0x4c, 0x8d, 0x1d];
     const JMP_INDIRECT: [u8; 2] = [0xff, 0x25];
     let link = addr - size_of::<Link>();
     let mut code = Trampoline::at(addr);
+    if original == go::SITE {
+        go::add_way_back(&mut code, site);
+        original = &original[..go::BEFORE];
+    }
     code.add(&original[..original.len() - SYSCALL.len()]);
-    let mut add_relative = |opcode: &[u8], target| {
-        code.add(opcode);
-        code.add(&distance(code.here() + 4, target));
-    };
-    add_relative(&LEA_RCX, site + original.len());
-    add_relative(&LEA_R11, link);
-    add_relative(&JMP_INDIRECT, link + Link::STUB_AT);
+    code.add_relative(&LEA_RCX, site + original.len());
+    code.add_relative(&LEA_R11, link);
+    code.add_relative(&JMP_INDIRECT, link + Link::STUB_AT);
     code
+}
+
+impl Trampoline {
+    /// Adds an instruction whose last operand is the distance to `target`.
+    fn add_relative(&mut self, opcode: &[u8], target: usize) {
+        self.add(opcode);
+        self.add(&distance(self.here() + 4, target));
+    }
 }
 
 /// Instruction fetch is coherent with stores.
@@ -92,12 +124,12 @@ pub(crate) fn make_fetchable(_: AddrRange) {}
 ///
 /// It leaves wider vector state alone, which saves an `xsave`. No calling convention keeps that
 /// across a call, so only a site's own function could have it live. In libc those are system-call
-/// wrappers and start-up code, which use none. Sites elsewhere get [`careful_entry`].
+/// wrappers and start-up code, which use none. Sites elsewhere get [`vectors::careful_entry`].
 ///
 /// A call that is not hooked goes back to libc's own `syscall` instruction with the stack as it
 /// was, so `clone`, `vfork` and blocking calls behave as if nothing were patched.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn stub() {
+unsafe extern "C" fn stub() {
     naked_asm!(
         ".cfi_startproc",
         ".cfi_def_cfa rsp, 0",

@@ -6,7 +6,7 @@
 use super::instruction::{Flow, Instruction, boundary, decode_all, whole};
 use super::{JUMP_LEN, LONGEST_RUN, SYSCALL};
 use crate::arch::call::Call;
-use crate::arch::{SearchError, Site, occurrences};
+use crate::arch::{Origin, SearchError, Site, occurrences};
 use mrcache_process::heap;
 use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
 
@@ -42,7 +42,7 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
         let end = offset + SYSCALL.len();
         let rest = decode_all(code, end, end + NEIGHBOURHOOD);
         let at = patch_point(lead, rest, offset).ok_or(SearchError::UnknownCode { offset })?;
-        heap::push(&mut sites, Site { at, end, call })?;
+        heap::push(&mut sites, Site { at, end, call, origin: Origin::Libc })?;
     }
     Ok(sites)
 }

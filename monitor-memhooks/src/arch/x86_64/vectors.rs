@@ -11,7 +11,7 @@ const COMPONENTS: u32 = 0b1110_0100;
 /// The last of those ends here in the standard format, or earlier on some processors.
 const AREA: usize = 2688;
 
-pub(crate) fn careful_entry() -> Option<Intercept> {
+pub(super) fn careful_entry() -> Option<Intercept> {
     // A processor and a kernel that have AVX have `xsave`.
     std::arch::is_x86_feature_detected!("avx").then_some(keeping_vectors)
 }

@@ -87,17 +87,61 @@ fn so_does_a_numpy_program() {
     assert_eq!(run(python.arg(source("ordinary.py")).arg(probe())), PATCHED);
 }
 
-#[test]
-fn a_go_program_is_cached_under_userfaultfd_and_uncached_without() {
-    let Some(mut go) = tool("go", &["version"]) else { return };
-    let dir = scratch_dir("programs");
-    let program = dir.join("go-heap");
+/// Builds `source` with Go, unless that is missing.
+fn go_build(source: &str, mode: &str) -> Option<PathBuf> {
+    let (mut go, dir) = (tool("go", &["version"])?, scratch_dir("programs"));
+    let output = dir.join(source).with_extension("built");
     go.env("GOCACHE", dir.join("go-cache")).env("CGO_LDFLAGS", probe()).current_dir(HERE);
-    run(go.args(["build", "-o"]).arg(&program).arg("heap.go"));
-    assert_eq!(run(&mut Command::new(&program)), COVERED);
-    assert_uncached(&run(without_userfaultfd(&mut Command::new(&program))), "go-heap");
-    let control = Command::new(&program).env("MRCACHE_MONITORS", "memhooks").output().unwrap();
+    run(go.args(["build", "-buildmode", mode, "-o"]).arg(&output).arg(source));
+    Some(output)
+}
+
+#[test]
+fn a_go_program_is_patched() {
+    let Some(program) = go_build("heap.go", "exe") else { return };
+    assert_eq!(run(without_userfaultfd(&mut Command::new(&program))), PATCHED);
+    let control = Command::new(&program).env("MRCACHE_MONITORS", "manual").output().unwrap();
     assert!(String::from_utf8_lossy(&control.stderr).contains("not true: probe_is_fresh"));
+}
+
+#[test]
+fn so_is_a_go_library_whether_it_is_running_or_being_loaded() {
+    let Some(library) = go_build("library.go", "c-shared") else { return };
+    let program = compile(&source("go_host.c"), &[&probe(), "-ldl"]);
+    for when in ["early", "late"] {
+        let report = run(without_userfaultfd(Command::new(&program).arg(&library).arg(when)));
+        assert_eq!(report, PATCHED, "{when}");
+    }
+}
+
+#[test]
+fn code_may_come_go_and_change_without_harm() {
+    let sized = |size: usize, call: &str| library("sized.c", &[&format!("-DPADDING={size}"), call]);
+    let paths = [("SMALL", 64), ("LARGE", 72 << 20)].map(|(name, size)| {
+        [
+            (name.to_owned(), sized(size, "-UOWN_CALL")),
+            (format!("{name}_CALL"), sized(size, "-DOWN_CALL")),
+        ]
+    });
+    let variables: Vec<_> =
+        paths.iter().flatten().map(|(name, path)| (&**name, path.to_str().unwrap())).collect();
+    let program = compile(&source("loading.c"), &[&probe(), "-ldl", "-fPIE", "-pie"]);
+    mrcache_ctest::run_cases_with(&program, &variables);
+}
+
+#[test]
+fn a_call_that_a_jump_table_leads_to_is_left_to_userfaultfd() {
+    assert_eq!(bypass(&library("switch.c", &[]), as_it_is), [COVERED; 2]);
+}
+
+#[test]
+fn a_ring_with_no_descriptor_and_no_mapping_is_found() {
+    if mrcache_process::kernel_version() < Some((6, 5)) {
+        return skip("such rings need Linux 6.5");
+    }
+    if mrcache_ctest::has_pins() {
+        mrcache_ctest::run_cases(&compile(&source("hidden_ring.c"), &[&probe()]));
+    }
 }
 
 #[test]

@@ -71,19 +71,28 @@ static uint64_t hits(void) {
     return counters.hits;
 }
 
-/* Requests `buffer` twice. Fails unless it is fresh both times, and says whether the second hit. */
-int probe_is_cached(char *buffer) {
-    CHECK(probe_is_fresh(buffer));
+/* Requests `buffer`. Fails unless it is fresh, and says whether it hit. */
+int probe_hits(char *buffer) {
     uint64_t before = hits();
     CHECK(probe_is_fresh(buffer));
     return hits() > before;
 }
 
+/* Requests `buffer` twice. Fails unless it is fresh both times, and says whether the second hit. */
+int probe_is_cached(char *buffer) { return probe_hits(buffer), probe_hits(buffer); }
+
+/* Whether the last request was served uncached. */
+int probe_was_uncached(void) { return *last_reason != 0; }
+
+const char *probe_monitors(void) {
+    static char monitors[100];
+    CHECK(mrcache_monitors(cache, monitors, sizeof monitors) >= 0);
+    return monitors;
+}
+
 /* Prints the monitors, whether anything has hit, and why the last request was uncached. */
 void probe_report(void) {
-    char monitors[100];
-    CHECK(mrcache_monitors(cache, monitors, sizeof monitors) >= 0);
-    printf("%s; %s; %s\n", monitors, hits() ? "hits" : "no hits", last_reason);
+    printf("%s; %s; %s\n", probe_monitors(), hits() ? "hits" : "no hits", last_reason);
     fflush(stdout);
 }
 

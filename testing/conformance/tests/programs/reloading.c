@@ -1,6 +1,6 @@
 /*
  * Loads a library, discards a buffer through it and unloads it, over and over. Other threads go on
- * hitting in a second cache, and so search and patch the library while it is still being loaded.
+ * hitting in a second cache, also while the library is still being loaded.
  */
 #include "check.h"
 #include "probe.h"

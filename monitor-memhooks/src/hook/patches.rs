@@ -1,0 +1,87 @@
+//! The record of patched code. The hooks use it on the event path, where they only record: they
+//! keep its pages from being discarded, and unmap its trampolines once it has been unloaded.
+
+use super::tripwire;
+use crate::sys::kernel;
+use crate::sys::scratch::Code;
+use monitor_core::AddrRange;
+use mrcache_process::Published;
+use mrcache_process::heap::{self, NoMemory};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+/// One mapping of trampolines, and the pages that jump to it. A record is reused, but never freed.
+#[derive(Default)]
+struct Record {
+    /// The first page. It is 0 while the record is free, and `usize::MAX` while it is changing.
+    start: AtomicUsize,
+    end: AtomicUsize,
+    /// The address and the value of four aligned bytes in which a jump starts.
+    sample: [AtomicUsize; 2],
+    /// Their address and length.
+    trampolines: [AtomicUsize; 2],
+    next: Published<Record>,
+}
+
+static FIRST: Published<Record> = Published::empty();
+
+#[inline(always)]
+fn records() -> impl Iterator<Item = &'static Record> {
+    std::iter::successors(FIRST.get(), |record| record.next.get())
+}
+
+/// Takes charge of `trampolines`, to which `pages` are about to jump. It is not for the event path.
+pub(crate) fn add(pages: AddrRange, sample: [usize; 2], trampolines: Code) -> Result<(), NoMemory> {
+    let mut place = &FIRST;
+    let record = loop {
+        let record = match place.get() {
+            Some(record) => record,
+            None => place.get_or_set(heap::boxed(Record::default())?),
+        };
+        if record.start.compare_exchange(0, usize::MAX, SeqCst, SeqCst).is_ok() {
+            break record;
+        }
+        place = &record.next;
+    };
+    let trampolines = trampolines.leak();
+    let fields = record.sample.iter().chain(&record.trampolines).chain([&record.end, &record.start]);
+    let values = [trampolines.start(), trampolines.len(), pages.end(), pages.start()];
+    fields.zip(sample.into_iter().chain(values)).for_each(|(to, value)| to.store(value, SeqCst));
+    Ok(())
+}
+
+/// The lowest patched pages that `range` overlaps.
+#[inline(always)]
+pub(super) fn first_in(range: AddrRange) -> Option<AddrRange> {
+    let overlap = |record: &Record| {
+        let (start, end) = (record.start.load(SeqCst), record.end.load(SeqCst));
+        (start != 0 && start < range.end() && range.start() < end && record.is_intact())
+            .then(|| AddrRange::saturating(start, end.saturating_sub(start)))
+    };
+    records().filter_map(overlap).min_by_key(|pages| pages.start())
+}
+
+/// Unmaps the trampolines of the object that the loader has just unmapped from `range`.
+#[inline(never)]
+pub(super) fn on_unloaded(range: AddrRange) {
+    for record in records() {
+        let start = record.start.load(SeqCst);
+        if (range.start().max(1)..range.end()).contains(&start)
+            && record.start.compare_exchange(start, usize::MAX, SeqCst, SeqCst).is_ok()
+        {
+            let trampolines = record.trampolines.each_ref().map(|it| it.load(SeqCst));
+            // SAFETY: a thread that were in one would have no code to go back to.
+            _ = unsafe { kernel::call(libc::SYS_munmap, trampolines) };
+            record.start.store(0, SeqCst);
+        }
+    }
+}
+
+impl Record {
+    /// Whether the patch is still there. If not, anything may have taken the code's place. libc
+    /// stays where it is, and other patchers may write over its jumps.
+    #[cold]
+    fn is_intact(&self) -> bool {
+        let [addr, value] = self.sample.each_ref().map(|it| it.load(SeqCst));
+        tripwire::covers(AddrRange::saturating(addr, 1)) || kernel::holds(addr, value as u32)
+    }
+}
