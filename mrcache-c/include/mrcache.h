@@ -285,6 +285,13 @@ struct ibv_mr;
 #define MRCACHE_REGISTRAR_USES_DMABUF 32
 
 /**
+ * In a registrar's `flags`: keys must start and end with the buffer. The cache then rounds and
+ * merges nothing, and still keeps the registrations. A request that names a remote right is served
+ * only by a registration of exactly its bytes, or by a pool. Any other may lie inside an earlier one.
+ */
+#define MRCACHE_REGISTRAR_EXACT_RANGES 64
+
+/**
  * Registers exactly the given bytes, for this request alone: for a key that goes to a peer who
  * must see no more. The last release deregisters at once.
  */
@@ -474,6 +481,11 @@ struct ibv_mr;
 #define MRCACHE_ERR_PEER -300
 
 /**
+ * A request that is being served in the background.
+ */
+typedef struct mrcache_acquiring mrcache_acquiring_t;
+
+/**
  * Hands out buffers in huge pages that stay registered.
  */
 typedef struct mrcache_allocator mrcache_allocator_t;
@@ -482,6 +494,11 @@ typedef struct mrcache_allocator mrcache_allocator_t;
  * One such buffer. The pointer fits a work request's `wr_id`.
  */
 typedef struct mrcache_buffer mrcache_buffer_t;
+
+/**
+ * A registration that the caller has made outright.
+ */
+typedef struct mrcache_pool mrcache_pool_t;
 
 /**
  * Keeps a callback subscribed to events.
@@ -1114,6 +1131,95 @@ MRCACHE_HOT_ mrcache_handle_t *mrcache_canonical(mrcache_handle_t *handle);
  */
 int mrcache_evict(mrcache_t *cache,
                   int *evicted);
+
+/**
+ * Registers a pool outright. The caller promises to keep its pages until `mrcache_deregister`.
+ *
+ * Until then it serves every request and `mrcache_find` inside it at the speed of a plain hit, in
+ * any kind of memory, with any monitors or none, and whatever the limits. A request must have the
+ * pool's tag and dma-buf, if it has those. Under `rights=any` it may ask for any of the pool's
+ * rights, and its key then has them all. Under `rights=exact` it must ask for the same. An event on
+ * its pages still retires it, as do `mrcache_flush` and `mrcache_invalidate`.
+ * `options` may be null. On failure `*pool` is null.
+ *
+ * Ownership: pass the pool to `mrcache_deregister`. It may outlive its cache.
+ * Threads: any. It calls the registrar on this thread.
+ */
+int mrcache_register(mrcache_t *cache,
+                     const void *addr,
+                     size_t len,
+                     uint32_t access,
+                     const mrcache_acquire_options_t *options,
+                     mrcache_pool_t **pool);
+
+/**
+ * The pool's handle, for its key and its details. Null gives null.
+ *
+ * Ownership: the pool's, until `mrcache_deregister`. Do not release it.
+ * Threads: any.
+ */
+const mrcache_handle_t *mrcache_pool_handle(const mrcache_pool_t *pool);
+
+/**
+ * Ends a pool's service, and deregisters it. If handles still hold it, the result is
+ * MRCACHE_ERR_STILL_HELD, and it goes after the last of them. Null does nothing.
+ *
+ * Ownership: takes the pool, also on failure.
+ * Threads: any. It calls the registrar on this thread.
+ */
+int mrcache_deregister(mrcache_pool_t *pool);
+
+/**
+ * As `mrcache_acquire_with_options`, but a miss is served on a thread of the cache's, and
+ * `mrcache_acquiring_poll` gives the outcome. A request waits only behind those of about its own
+ * size. It fails with `background=off`. On failure `*acquiring` is null.
+ *
+ * Ownership: pass `*acquiring` to `mrcache_acquiring_free`. It may outlive the cache. The memory
+ * and the options' argument must last until the request has ended. A dma-buf's descriptor need not.
+ * Threads: any. It does not call the registrar, and waits for no registration.
+ */
+int mrcache_acquire_in_background(mrcache_t *cache,
+                                  const void *addr,
+                                  size_t len,
+                                  uint32_t access,
+                                  const mrcache_acquire_options_t *options,
+                                  mrcache_acquiring_t **acquiring);
+
+/**
+ * Succeeds with a null `*handle` while the request is being served. Once it has ended, one call
+ * gives its handle or its error, and later ones give null again.
+ *
+ * Ownership: release the handle once.
+ * Threads: any, one at a time. It never waits.
+ */
+int mrcache_acquiring_poll(mrcache_acquiring_t *acquiring, mrcache_handle_t **handle);
+
+/**
+ * Frees a request, and gives it up if it has not begun. One that has is cached as usual. Null does
+ * nothing.
+ *
+ * Ownership: takes the request.
+ * Threads: any. It does not wait for the registration.
+ */
+void mrcache_acquiring_free(mrcache_acquiring_t *acquiring);
+
+/**
+ * As `mrcache_acquire_in_background`, but `done` gets the outcome: MRCACHE_OK and a handle, or an
+ * error's code and null, with its details in `mrcache_last_error`. If this succeeds, `done` is
+ * called once, and otherwise never.
+ *
+ * Ownership: `done` gets the handle, to release once. `context` is passed to it.
+ * Threads: any. `done` runs on the cache's thread, or on this one if the request has ended by the
+ * time that this returns, as a hit has. It may call the library. It also runs in `mrcache_close`,
+ * with MRCACHE_ERR_CLOSED, for a request that has not begun, and must then leave that cache alone.
+ */
+int mrcache_acquire_then(mrcache_t *cache,
+                         const void *addr,
+                         size_t len,
+                         uint32_t access,
+                         const mrcache_acquire_options_t *options,
+                         void (*done)(void *context, int code, mrcache_handle_t *handle),
+                         void *context);
 
 /**
  * Reads the cache's counters.

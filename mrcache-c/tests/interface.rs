@@ -12,6 +12,11 @@ fn each_function_does_its_job() {
 }
 
 #[test]
+fn requests_in_the_background_end_in_a_poll_or_a_callback() {
+    run_cases(&build("mrcache-c/tests/c/background.c", &[]));
+}
+
+#[test]
 fn bad_input_gets_a_code_and_a_text() {
     run_cases(&build("mrcache-c/tests/c/refusals.c", &[]));
 }

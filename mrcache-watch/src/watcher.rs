@@ -75,9 +75,17 @@ impl Watcher {
         let is_known = || self.hosts.known_mappings().is_some_and(|it| it.is_anonymous(pages));
         match (place.watched(), &self.memory) {
             (Some(on_device), _) => on_device.map(Watch::new),
-            (None, Some(memory)) if !is_known() => self.watch_unknown(memory, place, pages),
+            (None, Some(memory)) if !is_known() => self.watch_unknown(memory, place, pages, true),
             (None, _) => self.hosts.watch(pages).map(Watch::new),
         }
+    }
+
+    /// Has the monitors report what they can of `pages`, for a registration that no hit will check.
+    pub fn listen_at(&self, place: &Place, pages: AddrRange) {
+        _ = match (place.watched(), &self.memory) {
+            (None, Some(memory)) => self.watch_unknown(memory, place, pages, false),
+            _ => self.watch_at(place, pages),
+        };
     }
 
     /// Watches host memory of which it is not known what kind of mapping it is in.
@@ -87,6 +95,7 @@ impl Watcher {
         memory: &Memory,
         place: &Place,
         pages: AddrRange,
+        checks_files: bool,
     ) -> Result<Watch, Uncached> {
         let by_events = || self.hosts.watch(pages).map(Watch::new);
         if !self.watches_host_memory() {
@@ -111,11 +120,14 @@ impl Watcher {
             false => match by_events() {
                 // The hooks have only now found their blind spot.
                 Err(_) if !needs_exact_kind && self.hosts.miss_only_discards() => {
-                    return self.watch_unknown(memory, place, pages);
+                    return self.watch_unknown(memory, place, pages, checks_files);
                 }
                 watch => watch?,
             },
         };
+        if !checks_files {
+            return Ok(watch);
+        }
         match memory.map_again(found, pages, known) {
             Err(why) if is_the_drivers(why) => Ok(watch),
             second => Ok(Watch { second: second?, ..watch }),

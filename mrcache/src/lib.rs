@@ -21,7 +21,9 @@ mod terms;
 
 #[doc(hidden)]
 pub use api::Attempt;
-pub use api::{Acquiring, Buffer, Cache, Handle, Owned, Refused, Spare, classify, reclaim_freed};
+pub use api::{
+    Acquiring, Buffer, Cache, Handle, Owned, Pool, Refused, Spare, classify, reclaim_freed,
+};
 pub use config::{Config, Setting, Source};
 pub use engine::AcquireOptions;
 pub use monitor_core::{AddrRange, DmaBuf, MemoryKind};

@@ -96,8 +96,8 @@ impl<E, S> Record<E, S> {
 
     /// Has it serve only the requests that contain `span`.
     pub(crate) fn serve_only_around(&self, span: AddrRange) {
-        self.span[0].store(span.start(), Relaxed);
-        self.span[1].store(span.end(), Relaxed);
+        self.span[0].fetch_min(span.start(), Relaxed);
+        self.span[1].fetch_max(span.end(), Relaxed);
     }
 
     /// Whether it serves a request for this part of its bytes.
@@ -151,6 +151,7 @@ pub(crate) enum QueueName {
     Probation,
     Main,
     Demoted,
+    InUse,
     Polled,
     Unsorted,
     ToNotify,
@@ -181,6 +182,8 @@ pub(crate) struct Recency {
     /// The last use that has been noticed lies between these two times.
     pub(crate) used_after: Cell<u64>,
     pub(crate) used_before: Cell<u64>,
+    /// For an entry beyond the limit, the last use that has been noticed, in milliseconds.
+    pub(crate) used_at: Cell<u64>,
 }
 
 /// How the entry counts against the limits.
@@ -188,6 +191,8 @@ pub(crate) struct Recency {
 pub(crate) struct Charge {
     /// What it counts for against the limit on bytes.
     pub(crate) cost: Cell<usize>,
+    /// It is kept beyond the default limit on bytes, for as long as it is in use.
+    pub(crate) is_beyond_limit: Cell<bool>,
     pub(crate) is_charged: Cell<bool>,
     pub(crate) is_on_device: Cell<bool>,
 }
@@ -201,8 +206,10 @@ pub(crate) struct Credit {
     pub(crate) bytes: Cell<usize>,
     /// The latest walk that met the entry.
     pub(crate) walk: Cell<u64>,
-    /// Whether a wider entry has taken its place, so that it stays only while it is held.
-    pub(crate) is_replaced: Cell<bool>,
+    /// How many newer entries have taken its place. After one it stays only while it is held.
+    pub(crate) replacements: Cell<u8>,
+    /// It is a pool, which is neither merged nor replaced.
+    pub(crate) is_pool: Cell<bool>,
 }
 
 /// Which calls to the registrar the entry still needs, and who is making one.

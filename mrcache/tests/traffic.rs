@@ -252,3 +252,41 @@ fn steady_eviction_makes_at_most_one_barrier_for_sixteen_evictions() {
         assert!(total > 0, "a barrier is noticed");
     });
 }
+
+#[test]
+fn a_small_request_does_not_wait_for_a_large_registration_around_it() {
+    isolated(|| {
+        let ((cache, probe), turn) = (open(""), Arc::new(Barrier::new(2)));
+        let theirs = turn.clone();
+        probe.on_register(move |request| {
+            (request.range() == pages(0, 1 << 16)).then(|| (theirs.wait(), theirs.wait()));
+            Ok(())
+        });
+        thread::scope(|scope| {
+            scope.spawn(|| key(&cache, pages(0, 1 << 16)));
+            turn.wait();
+            assert_eq!(take(&cache, pages(1, 1)).uncached(), None);
+            turn.wait();
+        });
+    });
+}
+
+#[test]
+fn beside_a_background_thread_the_release_of_a_cached_handle_never_deregisters() {
+    isolated(|| {
+        let (cache, probe) = open(&format!("max_bytes={}", 8 * page_size()));
+        let held: Vec<_> = (0..400).map(|index| take(&cache, pages(4 * index, 4))).collect();
+        let ours = count_ours(&probe);
+        cache.invalidate(pages(0, 800));
+        drop(held);
+        testkit::eventually("the cache is within its limit", || probe.live() <= 2);
+        assert_eq!(ours.load(SeqCst), 0);
+    });
+}
+
+#[test]
+fn of_many_nested_held_ranges_only_the_widest_few_stay_in_the_table() {
+    let (cache, _) = open("");
+    let held: Vec<_> = (1..=100).map(|len| take(&cache, pages(100 - len, len))).collect();
+    assert_eq!(held.iter().filter(|handle| !handle.is_retired()).count(), 3);
+}

@@ -123,10 +123,10 @@ fn a_dmabuf_is_cached_by_its_identity_though_no_monitor_knows_its_addresses() {
         let (one, other) = (dmabuf(1 << 20), dmabuf(1 << 20));
         assert_eq!(take(&one, 0, 64).range(), AddrRange::new(page(0), 1000).unwrap());
         assert_eq!(*take(&one.try_clone().unwrap(), 0, 64).key(), 1);
-        assert_eq!([take(&other, 0, 64), take(&one, 0, 0)].map(|it| *it.key()), [2, 3]);
         assert_eq!(take(&one, 500, 564).range(), AddrRange::new(page(0), 1500).unwrap());
+        assert_eq!([take(&other, 0, 64), take(&one, 0, 0)].map(|it| *it.key()), [3, 4]);
         assert_eq!(key(&cache, AddrRange::new(page(0), 10).unwrap()), 5);
-        assert_eq!(*offsets.lock().unwrap(), [Some(64), Some(64), Some(0), Some(64), None]);
+        assert_eq!(*offsets.lock().unwrap(), [Some(64), Some(64), Some(64), Some(0), None]);
 
         cache.invalidate(pages(0, 1));
         assert_eq!(*take(&other, 0, 64).key(), 6);
@@ -278,4 +278,36 @@ fn an_uncached_key_is_exact_whatever_the_alignment() {
     let (cache, _) = open_declaring(Capabilities::new().alignment(16 * page_size()), "");
     let handle = cache.acquire_with(page(20) + 7, 100, Access::REMOTE_WRITE, PLAIN.uncached());
     assert_eq!(handle.unwrap().range(), AddrRange::saturating(page(20) + 7, 100));
+}
+
+#[test]
+fn exact_keys_start_and_end_with_the_buffer_and_are_cached() {
+    let declared = Capabilities::new().exact_ranges().nested_rights().alignment(page_size());
+    let (cache, probe) = open_declaring(declared, "");
+    let range_of = |offset, len, access| {
+        let range = cache.acquire_addr(page(0) + offset, len, access).unwrap().range();
+        (range.start() - page(0), range.len())
+    };
+    for _ in 0..3 {
+        for (offset, len) in [(8, 3000), (16, 100), (16, 101), (2000, 2000)] {
+            assert_eq!(range_of(offset, len, Access::REMOTE_WRITE), (offset, len));
+        }
+        assert_eq!([range_of(8, 5000, RECEIVE), range_of(16, 50, RECEIVE)], [(8, 5000); 2]);
+    }
+    assert_eq!(probe.get().made, 5);
+}
+
+#[test]
+fn a_dma_buf_goes_when_another_takes_its_addresses() {
+    let (cache, probe) = open("background=off");
+    let take_new = |tag| {
+        let file = dmabuf(4 * page_size() as u64);
+        // SAFETY: the file is open until the call has returned.
+        let options = unsafe { PLAIN.tag(tag).dmabuf(file.as_raw_fd(), 0) };
+        (cache.acquire_with(page(0), 4 * page_size(), RECEIVE, options).unwrap(), file)
+    };
+    let (other_tag, held) = (*take_new(7).0.key(), take_new(0));
+    let _files: Vec<_> = (0..50).map(|_| take_new(0).1).collect();
+    cache.reclaim().unwrap();
+    assert!(probe.live() == 3 && probe.is_live(other_tag) && probe.is_live(*held.0.key()));
 }

@@ -7,6 +7,10 @@ pub mod handle;
 
 pub mod requests;
 
+pub mod pool;
+
+pub mod background;
+
 pub mod counters;
 
 mod hit;

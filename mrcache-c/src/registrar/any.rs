@@ -24,6 +24,16 @@ pub(crate) fn deregistering<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Comes before a request in the background, which the registrar hears of on another thread.
+pub(crate) fn before_asking() {
+    ASKED.announce();
+}
+
+/// Comes before the program's callbacks for such a request.
+pub(crate) fn after_asking() {
+    ASKED.observe();
+}
+
 /// Tells the registrar of a registration's end, perhaps on the background thread.
 fn undoing<T>(call: impl FnOnce() -> T) -> T {
     let _hidden = Hidden::yes();
@@ -107,6 +117,7 @@ impl Registrar for AnyRegistrar {
     type Key = AnyKey;
 
     fn register(&self, request: &Request) -> Result<AnyKey, RegistrarError> {
+        after_asking();
         self.0.register(request).inspect(|key| MADE.announce(|| key.pointer.get()))
     }
 

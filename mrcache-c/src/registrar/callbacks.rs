@@ -46,15 +46,20 @@ pub const MRCACHE_REGISTRAR_MANAGED_MEMORY: u32 = 16;
 /// In a registrar's `flags`: whenever `reg` is given a dma-buf, it registers that or fails. It never
 /// falls back on the address. Only then does one registration take in a whole run of mappings.
 pub const MRCACHE_REGISTRAR_USES_DMABUF: u32 = 32;
+/// In a registrar's `flags`: keys must start and end with the buffer. The cache then rounds and
+/// merges nothing, and still keeps the registrations. A request that names a remote right is served
+/// only by a registration of exactly its bytes, or by a pool. Any other may lie inside an earlier one.
+pub const MRCACHE_REGISTRAR_EXACT_RANGES: u32 = 64;
 
 /// Each flag that is a capability, and how it is declared.
 type Declare = fn(Capabilities) -> Capabilities;
-const CAPABILITIES: [(u32, Declare); 5] = [
+const CAPABILITIES: [(u32, Declare); 6] = [
     (MRCACHE_REGISTRAR_NESTED_RIGHTS, Capabilities::nested_rights),
     (MRCACHE_REGISTRAR_UNPIN_AT_FORK, Capabilities::unpin_at_fork),
     (MRCACHE_REGISTRAR_PINS_PAGES, Capabilities::pins_pages),
     (MRCACHE_REGISTRAR_WIDE_REMOTE_RIGHTS, Capabilities::wide_remote_rights),
     (MRCACHE_REGISTRAR_MANAGED_MEMORY, Capabilities::managed_memory),
+    (MRCACHE_REGISTRAR_EXACT_RANGES, Capabilities::exact_ranges),
 ];
 
 /// What a registrar is asked to register. It lasts until the callback returns.

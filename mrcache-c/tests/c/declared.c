@@ -71,5 +71,39 @@ static void options_reach_the_registrar_and_bad_ones_are_named(void) {
     CHECK(!mrcache_canonical(NULL));
 }
 
-CASES(CASE(the_defaults_follow_the_registrar), CASE(the_devices_limits_shape_each_registration),
+static void a_pool_serves_what_lies_inside_it_with_no_monitor(void) {
+    ledger_t ledger = {0};
+    mrcache_t *cache = ledger_open(&ledger, "monitors=none");
+    char *memory = map_at(NULL, 1 << 20);
+    mrcache_pool_t *pool;
+    mrcache_handle_t *handle;
+    OK(mrcache_register(cache, memory, 1 << 20, MRCACHE_ACCESS_LOCAL_WRITE, NULL, &pool));
+    CHECK_EQ(key_of(cache, memory + 5000, 100), mrcache_key(mrcache_pool_handle(pool)));
+    OK(mrcache_deregister(pool));
+    CHECK(ledger.regs == 1 && ledger.deregs == 1);
+
+    OK(mrcache_register(cache, memory, 1 << 20, MRCACHE_ACCESS_LOCAL_WRITE, NULL, &pool));
+    OK(mrcache_find(cache, memory, 100, MRCACHE_ACCESS_LOCAL_WRITE, NULL, &handle));
+    REFUSED(mrcache_deregister(pool), MRCACHE_ERR_STILL_HELD, "handles still hold the pool");
+    mrcache_release(handle);
+    REFUSED(mrcache_register(cache, memory, 0, 0, NULL, &pool), MRCACHE_ERR_ZERO_LENGTH, "zero");
+    CHECK(!pool && !mrcache_pool_handle(pool) && !mrcache_deregister(pool));
+    mrcache_close(cache);
+    CHECK_EQ(ledger.destroys, 1);
+}
+
+static void exact_ranges_are_not_rounded_and_are_cached(void) {
+    ledger_t ledger = {0};
+    mrcache_registrar_t registrar = ledger_registrar(&ledger);
+    mrcache_t *cache;
+    char *buffer = map_at(NULL, 1 << 16) + 24;
+    registrar.flags = MRCACHE_REGISTRAR_EXACT_RANGES;
+    OK(mrcache_open(&registrar, NULL, &cache));
+    CHECK(key_of(cache, buffer, 100) == 1 && key_of(cache, buffer, 100) == 1);
+    CHECK(ledger.last.addr == buffer && ledger.last.len == 100);
+}
+
+CASES(CASE(a_pool_serves_what_lies_inside_it_with_no_monitor),
+      CASE(exact_ranges_are_not_rounded_and_are_cached),
+      CASE(the_defaults_follow_the_registrar), CASE(the_devices_limits_shape_each_registration),
       CASE(options_reach_the_registrar_and_bad_ones_are_named))

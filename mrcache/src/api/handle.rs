@@ -92,7 +92,7 @@ impl<R: Registrar> Handle<R> {
     }
 
     #[inline]
-    fn into_hold(self) -> Hold {
+    pub(super) fn into_hold(self) -> Hold {
         // SAFETY: the handle is never dropped, so this is the only use of its hold.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).hold) }
     }

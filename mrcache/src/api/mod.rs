@@ -7,6 +7,7 @@ mod classify;
 mod freed;
 mod handle;
 mod owned;
+mod pool;
 
 pub use acquiring::Acquiring;
 pub use buffer::{Buffer, Spare};
@@ -15,3 +16,4 @@ pub use classify::classify;
 pub use freed::reclaim_freed;
 pub use handle::Handle;
 pub use owned::{Owned, Refused};
+pub use pool::Pool;

@@ -46,7 +46,8 @@ impl Background {
 fn run(store: &'static Store) {
     let is_stopped = |state: &CacheState| state.reclaimer != Reclaimer::Background;
     let needs_rounds = |state: &CacheState| state.needs_sweeps() || state.needs_polling();
-    let is_urgent = |state: &CacheState| is_stopped(state) || state.demand.is_some();
+    let is_urgent =
+        |state: &CacheState| is_stopped(state) || state.demand.is_some() || state.must_trim;
     while !is_stopped(&store.lock()) && !gate::is_exiting() {
         let has_rounds = needs_rounds(&store.lock());
         let has_work = || {
@@ -85,6 +86,7 @@ fn pass(store: &'static Store) -> Option<()> {
         next_demanded(state)
             .or_else(|| turns.next().and_then(|_| state.next_task()))
             .or_else(|| state.next_task_for_room(CacheState::surplus))
+            .or_else(|| next_trim(state))
     };
     let mut step = || {
         let mut state = store.lock();
@@ -94,6 +96,16 @@ fn pass(store: &'static Store) -> Option<()> {
     };
     while past_gate(&mut step)? {}
     Some(())
+}
+
+/// The next task towards the limits that a release has overstepped, other caches' shares included.
+fn next_trim(state: &mut CacheState) -> Option<Task> {
+    let task = state
+        .must_trim
+        .then(|| state.next_task_for_room(|state| state.budget.lack(0, 0)))
+        .flatten();
+    state.must_trim = task.is_some();
+    task
 }
 
 fn past_gate<T>(call: impl FnOnce() -> T) -> Option<T> {

@@ -102,6 +102,8 @@ impl Miss<'_> {
         let own = place.watched_allocation()?;
         if self.uncached.is_some()
             || request.has_dmabuf()
+            || self.options.is_pool
+            || cache.declared.has_exact_ranges()
             || !cache.whole_allocations.covers(request.access())
             || !cache.has_room(request, own.len())
         {

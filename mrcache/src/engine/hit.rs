@@ -24,11 +24,8 @@ impl Instance {
         request: &Request,
         options: &AcquireOptions,
     ) -> Result<Hold, Option<Uncached>> {
-        if options.uncached {
-            return Err(Some(REQUESTED));
-        }
-        if !request.has_own_identity() {
-            return Err(Some(NAMELESS));
+        if let Some(why) = Self::reason_not_to_cache(request, options) {
+            return Err(Some(why));
         }
         let (identity, access, is_plain) =
             (request.identity(), request.access(), request.is_plain());
@@ -44,6 +41,19 @@ impl Instance {
         let class = (request.tag(), access);
         let hold = self.index().hold(seat, request.range(), class, suits, release).ok_or(None)?;
         self.accept(hold, seat, request, options)
+    }
+
+    /// Why no entry may serve the request, whatever its memory is.
+    #[inline]
+    pub(super) fn reason_not_to_cache(
+        request: &Request,
+        options: &AcquireOptions,
+    ) -> Option<Uncached> {
+        if options.uncached {
+            Some(REQUESTED)
+        } else {
+            (!request.has_own_identity()).then_some(NAMELESS)
+        }
     }
 
     /// Counts a hit on a held entry that has been live, if it still is once its monitors have had

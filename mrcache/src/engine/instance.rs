@@ -15,7 +15,7 @@ use crate::terms::{Counters, Error};
 use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
 use mrcache_huge::HugePages;
-use mrcache_process::{event_readers, heap};
+use mrcache_process::{event_readers, heap, lock_limit};
 use mrcache_report::{Listing, Standing, Subject};
 use mrcache_watch::{Watcher, device_monitors};
 use std::io;
@@ -65,7 +65,10 @@ impl Instance {
         let room = heap::room().map_err(Error::no_memory)?;
         let store = take_store().map_err(failed("there is no memory for the cache"))?;
         let shared = config.shares_byte_limit().then(|| store.shared().charged_bytes());
-        let limits = Limits { entries: config.max_entries(), bytes, weight, shared };
+        // The default is a quarter of the memory, or half of the lock limit. An eighth of either stays free.
+        let whole = || bytes.saturating_mul(4).min(lock_limit().unwrap_or(usize::MAX));
+        let ceiling = shared.map(|_| whole() / 8 * 7);
+        let limits = Limits { entries: config.max_entries(), bytes, weight, shared, ceiling };
         store.open(registrar.clone(), config, limits);
 
         let instance = Self {

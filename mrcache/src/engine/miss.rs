@@ -20,7 +20,7 @@ use super::retry::Retry;
 use super::store::Locked;
 use crate::base::time::{now, timed, wait_by};
 use crate::index::Hold;
-use crate::policy::{Conflict, Pending, Plan, Reclaimer};
+use crate::policy::{CacheState, Conflict, Pending, Plan, Reclaimer};
 use crate::registrar::{Failure, Request, Shortage, note_device_registration};
 use crate::terms::{Counters, Error, ErrorKind, Uncached, UncachedReason};
 use monitor_core::{AddrRange, MemoryKind, page_size};
@@ -67,7 +67,7 @@ impl Instance {
 
     /// Registers a request, for itself alone if there is already a reason in `uncached`.
     #[inline]
-    fn miss(
+    pub(super) fn miss(
         &self,
         request: &mut Request,
         options: &AcquireOptions,
@@ -146,10 +146,9 @@ impl<'a> Miss<'a> {
 
     /// Gets the request an entry with all of `range`, if the registrar has room for that as it is.
     pub(super) fn register_if_room(&mut self, place: &Place, range: AddrRange) -> Option<Hold> {
-        let ((watch, epoch), request) = (self.watch(place, range).ok()?, self.request);
+        let (watch, epoch) = self.watch(place, range).ok()?;
         self.may_evict = false;
-        let mut plan = Plan::new(request, range, watch.check(), !self.cache.is_locked(request));
-        self.carry_out(&mut plan, watch, epoch)
+        self.carry_out(range, watch, epoch)
     }
 
     /// Gets the request an entry in the table, or else notes why not.
@@ -169,9 +168,7 @@ impl<'a> Miss<'a> {
                 }
                 Err(why) => return self.give_up(why),
             };
-            let mut plan =
-                Plan::new(request, rounded, watch.check(), !self.cache.is_locked(request));
-            if let Some(hold) = self.carry_out(&mut plan, watch, epoch) {
+            if let Some(hold) = self.carry_out(rounded, watch, epoch) {
                 return Some(hold);
             }
         }
@@ -190,7 +187,7 @@ impl<'a> Miss<'a> {
     ) -> impl Iterator<Item = AddrRange> + use<'a, C> {
         let (request, declared) = (self.request, &self.cache.declared);
         let (asked, mut previous) = (request.range(), None);
-        let is_exact = self.options.uncached;
+        let is_exact = self.options.uncached || declared.has_exact_ranges();
         let page = if in_pages && !is_exact { page_size() } else { 1 };
         let alignment = if is_exact { 1 } else { declared.unit() };
         let round_out = move |unit: usize| {
@@ -209,6 +206,11 @@ impl<'a> Miss<'a> {
     #[inline]
     fn watch(&self, place: &Place, range: AddrRange) -> Result<(Watch, u64), Uncached> {
         let (Instance { monitors, store, .. }, mut may_repeat) = (self.cache, true);
+        if self.options.is_pool {
+            // Its owner vouches for its pages, so a hit checks nothing. Events still retire it.
+            monitors.listen_at(place, place.clip(range.to_pages()));
+            return Ok((Watch::default(), store.epoch()));
+        }
         loop {
             let epoch = store.epoch();
             let watched = monitors.watch_at(place, place.clip(range.to_pages()));
@@ -232,9 +234,16 @@ impl<'a> Miss<'a> {
         }
     }
 
-    /// Registers what `plan` comes to, or shares the registration that another thread is making.
+    /// Registers `rounded` and what it is merged with, or shares the registration that another thread is making.
     #[inline]
-    fn carry_out(&mut self, plan: &mut Plan<'_>, mut watch: Watch, epoch: u64) -> Option<Hold> {
+    fn carry_out(&mut self, rounded: AddrRange, mut watch: Watch, epoch: u64) -> Option<Hold> {
+        let plan = &mut Plan::new(
+            self.request,
+            rounded,
+            watch.check(),
+            !self.cache.is_locked(self.request),
+        );
+        plan.is_pool = self.options.is_pool;
         let (mut waits, mut deadline) = (0..MOST_WAITS, None);
         loop {
             let mut state = self.cache.store.lock();
@@ -298,9 +307,16 @@ impl<'a> Miss<'a> {
                 Err(Conflict::Own) => return self.give_up(RECURSIVE),
             }
             let cost = state.budget.cost_of(plan.rounded.len(), plan.is_exempt);
-            if state.budget.lack(1, cost).is_some() && mem::take(&mut may_evict) {
+            if state.budget.lack(1, cost).is_some() && !plan.is_pool && mem::take(&mut may_evict) {
                 if state.is_too_deep() {
                     return self.give_up(TOO_DEEP);
+                }
+                plan.is_beyond_limit =
+                    state.budget.is_large(cost) && state.may_go_beyond_limit(plan, cost);
+                if plan.is_beyond_limit {
+                    state.make_room(plan.rounded.len(), CacheState::lack_beyond_limit);
+                    plan.may_merge = false;
+                    continue;
                 }
                 // An entry that could never be kept needs no room, and a merge makes its own. Neither
                 // counts against the limits until its release.

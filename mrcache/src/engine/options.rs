@@ -10,6 +10,8 @@ use std::os::fd::RawFd;
 #[must_use]
 pub struct AcquireOptions {
     pub(super) uncached: bool,
+    /// Only `Instance::register_pool` sets it.
+    pub(super) is_pool: bool,
     pub(super) kind: Option<MemoryKind>,
     pub(super) reported_device: Option<u32>,
     tag: u64,
@@ -22,6 +24,7 @@ impl AcquireOptions {
     pub const fn new() -> Self {
         Self {
             uncached: false,
+            is_pool: false,
             kind: None,
             reported_device: None,
             tag: 0,
@@ -69,8 +72,8 @@ impl AcquireOptions {
     ///
     /// Only a request that names the same dma-buf at the same addresses is served by the entry, so
     /// it is never stale, whatever the memory is and whichever descriptor names it. That costs each
-    /// request an `fstat`. The entry keeps the memory in use until it is evicted, or is retired by
-    /// a monitor, by [`Cache::invalidate`](crate::Cache::invalidate) or by
+    /// request an `fstat`. The entry keeps the memory in use until it is evicted, until a request
+    /// names another dma-buf at its addresses, or until it is retired by a monitor, by [`Cache::invalidate`](crate::Cache::invalidate) or by
     /// [`reclaim_freed`](crate::reclaim_freed).
     ///
     /// # Safety

@@ -3,6 +3,7 @@
 use super::process::store_of;
 use super::store::Store;
 use crate::index::{AfterRelease, Canonical, Entry, Hold};
+use crate::policy::Reclaimer;
 use crate::terms::{Error, ErrorKind};
 
 /// A release that must deregister does so at once, unless it is inside this many tasks. That
@@ -107,14 +108,24 @@ fn follow_up(
         }
         AfterRelease::Gather | AfterRelease::Confirm => false,
     };
-    let deregisters_now = must_deregister && state.backlog.depth() < deepest;
+    let is_left = must_deregister
+        && state.reclaimer == Reclaimer::Background
+        && entry.record().uncached.get().is_none();
+    let deregisters_now = must_deregister && !is_left && state.backlog.depth() < deepest;
     if deregisters_now {
         let task = state.begin_task(entry, true);
         state.run(task);
     } else if must_deregister {
         state.backlog.add_claimed(entry);
-        state.has_deferred_tasks = true;
-    } else if next != AfterRelease::Deregister {
+        state.has_deferred_tasks |= !is_left;
+    } else if next == AfterRelease::Deregister {
+    } else if state.reclaimer == Reclaimer::Background {
+        // The releaser of a cached handle may be a thread that must not wait for the registrar.
+        state.must_trim |= state.budget.lack(0, 0).is_some();
+        if state.must_trim {
+            store.raise_alarm();
+        }
+    } else {
         if is_retiring {
             state.pay_share();
         }

@@ -103,6 +103,11 @@ impl State {
         matches!(self.phase(), LIVE | PENDING)
     }
 
+    /// Tells this life of the entry from the ones before and after it.
+    pub(crate) fn life(self) -> u64 {
+        self.0 / ONE_LIFE
+    }
+
     pub(crate) fn is_retired(self) -> bool {
         matches!(self.phase(), QUEUED | PARKED)
     }

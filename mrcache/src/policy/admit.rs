@@ -24,6 +24,14 @@ pub(crate) enum Conflict {
     Own,
 }
 
+/// What a new entry is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Cached,
+    Pool,
+    Uncached,
+}
+
 impl CacheState {
     /// Decides what `plan` is to register.
     #[inline]
@@ -46,7 +54,12 @@ impl CacheState {
     /// Puts a pending entry in the table. `None` means that an event has got in the way of a merge.
     #[inline]
     pub(crate) fn begin(&mut self, plan: &Plan<'_>) -> io::Result<Option<Pending>> {
-        let entry = self.new_entry(plan.request_to_register(), plan.check, self.sampling())?;
+        let request = plan.request_to_register();
+        let entry = self.new_entry(
+            request,
+            plan.check,
+            if plan.is_pool { Use::Pool } else { Use::Cached },
+        )?;
         let published = self.index.publish(&mut self.writer, entry, plan.merged());
         if !matches!(published, Ok(true)) {
             self.count_unpinned(entry);
@@ -57,8 +70,11 @@ impl CacheState {
             (entry.record(), self.budget.cost_of(entry.range().len(), plan.is_exempt));
         plan.open_credit(&record.credit);
         self.to_sweep += usize::from(plan.check.needs_sweeps());
-        self.budget.price(entry, cost);
-        if !self.budget.could_keep(cost) {
+        self.budget.price(entry, cost, plan.is_beyond_limit);
+        if plan.is_pool {
+            return Ok(Some(Pending::new(entry, true))); // It is never idle, and so never charged.
+        }
+        if !plan.is_beyond_limit && !self.budget.could_keep(cost) {
             record.uncached.set(Some(BEYOND_LIMITS));
             record.calls.needs_retired.set(false);
         }
@@ -68,7 +84,7 @@ impl CacheState {
 
     /// Makes a pending entry that stays out of the table, for a request that is served uncached.
     pub(crate) fn begin_unlisted(&mut self, request: Request) -> io::Result<Pending> {
-        let entry = self.new_entry(request, Check::default(), Sampling::Endless)?;
+        let entry = self.new_entry(request, Check::default(), Use::Uncached)?;
         Ok(Pending::new(entry, false))
     }
 
@@ -77,21 +93,30 @@ impl CacheState {
         &mut self,
         request: Request,
         check: Check,
-        sampling: Sampling,
+        purpose: Use,
     ) -> io::Result<&'static Entry> {
         let entry = self.free_entries.take()?;
         let has_record =
             entry.ensure_record(|| self.records.place(Record::new(self.id, self.index.seats())));
         has_record.inspect_err(|_| self.free_entries.give(entry))?;
 
-        let (record, range, served) =
-            (entry.record(), request.range(), self.served_by(request.access()));
+        let (record, range, rights) = (entry.record(), request.range(), request.access());
+        let (served, sampling) = match purpose {
+            Use::Cached => (self.served_by(rights), self.sampling()),
+            Use::Pool if self.rights_nest => (AccessSet::within(rights), Sampling::Off),
+            Use::Pool => (self.served_by(rights), Sampling::Off),
+            Use::Uncached => (self.served_by(rights), Sampling::Endless),
+        };
         record.begin(request, check, served);
+        let is_exact = self.has_exact_ranges && rights.is_remote() && purpose != Use::Pool;
+        if is_exact {
+            record.serve_only_around(range);
+        }
         record.calls.needs_deregister.set(true);
         record.calls.needs_retired.set(true);
         record.calls.thread.set(this_thread());
         let plain = if request.is_plain() { served } else { AccessSet::default() };
-        let needs_check = !check.is_quick() || !barrier::is_asymmetric();
+        let needs_check = !check.is_quick() || is_exact || !barrier::is_asymmetric();
         entry.begin(Coverage { range, plain, sampling, needs_check });
         self.scanner.entry_begins(entry);
         self.counters.registrations += 1;
@@ -102,7 +127,8 @@ impl CacheState {
     /// Gives a pending entry that was taken to be exempt its cost, which is charged at its release.
     pub(crate) fn end_exemption(&mut self, entry: &'static Entry) {
         self.set_aside(entry);
-        self.budget.price(entry, self.budget.cost_of(entry.range().len(), false));
+        let cost = self.budget.cost_of(entry.range().len(), false);
+        self.budget.price(entry, cost, self.budget.keeps_beyond_limit(cost, false));
     }
 
     /// Keeps a new registration for its one request.

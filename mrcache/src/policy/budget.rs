@@ -9,6 +9,9 @@ use crate::record::Charge;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// An entry is large if it takes more than one part in this many of the limit on bytes.
+const LARGE: usize = 16;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Limits {
     pub(crate) entries: usize,
@@ -17,6 +20,9 @@ pub(crate) struct Limits {
     pub(crate) weight: usize,
     /// If `bytes` bounds a sum over several caches, the place of that sum.
     pub(crate) shared: Option<&'static AtomicUsize>,
+    /// What may be pinned in all, with the large buffers that are kept beyond `bytes` while they are
+    /// in use. It is `None` if `bytes` is a hard bound.
+    pub(crate) ceiling: Option<usize>,
 }
 
 /// Which entries it would help to unpin.
@@ -51,6 +57,8 @@ pub(crate) struct Budget {
     entries: usize,
     /// The costs of the charged entries in host memory, and of those on devices.
     costs: [usize; 2],
+    /// Those of the charged entries that are kept beyond the limit, which no other sum includes.
+    cost_beyond: usize,
 }
 
 impl Budget {
@@ -85,6 +93,33 @@ impl Budget {
         self.limits.entries > 0 && cost <= self.limits.bytes
     }
 
+    /// Whether an entry with this cost, for which there is no room, is kept beyond the limit while it
+    /// is in use. It must be large, and if the limit could hold it, it must have come back since it
+    /// was evicted. So a few large buffers stay, and a stream of them does not.
+    pub(super) fn keeps_beyond_limit(&self, cost: usize, has_come_back: bool) -> bool {
+        // Room that other caches have taken is asked back from them instead.
+        let is_worth_it = || has_come_back && self.fits_ceiling(cost) && !self.is_crowded_out(cost);
+        self.is_large(cost) && (cost > self.limits.bytes || is_worth_it())
+    }
+
+    /// Whether the limit on bytes is not a hard bound, and this is a large part of it.
+    #[inline]
+    pub(crate) fn is_large(&self, cost: usize) -> bool {
+        cost > self.limits.bytes / LARGE && self.limits.ceiling.is_some() && !self.keeps_nothing()
+    }
+
+    pub(super) fn fits_ceiling(&self, cost: usize) -> bool {
+        Some(self.total().saturating_add(self.cost_beyond).saturating_add(cost))
+            <= self.limits.ceiling
+    }
+
+    /// The limit on bytes, less what the entries beyond it have taken of the ceiling.
+    #[inline]
+    fn room(&self) -> usize {
+        let left = |ceiling: usize| ceiling.saturating_sub(self.cost_beyond);
+        self.limits.ceiling.map_or(usize::MAX, left).min(self.limits.bytes)
+    }
+
     /// Whether no entry at all is kept while it is idle.
     pub(super) fn keeps_nothing(&self) -> bool {
         self.limits.entries == 0 || self.limits.bytes == 0
@@ -109,9 +144,9 @@ impl Budget {
             leaving.map(|entry| &entry.record().charge).filter(|charge| charge.is_charged.get());
         let (entries, cost) = charges
             .fold((self.entries, self.own()), |(entries, cost), charge| {
-                (entries - 1, cost.wrapping_sub(charge.cost.get()))
+                (entries - 1, cost.wrapping_sub(cost_within(charge)))
             });
-        if cost > self.limits.bytes {
+        if cost > self.room() {
             return Some(Victims::Bytes);
         }
         (entries > self.limits.entries).then_some(Victims::Any)
@@ -120,7 +155,7 @@ impl Budget {
     /// By how much the limit on bytes would be exceeded with `cost` more.
     #[inline]
     pub(crate) fn excess(&self, cost: usize) -> usize {
-        self.total().saturating_add(cost).saturating_sub(self.limits.bytes)
+        self.total().saturating_add(cost).saturating_sub(self.room())
     }
 
     /// This cache's part of the shared sum.
@@ -155,7 +190,8 @@ impl Budget {
 
     /// Gives an entry that is not charged its cost.
     #[inline]
-    pub(super) fn price(&self, entry: &Entry, cost: usize) {
+    pub(super) fn price(&self, entry: &Entry, cost: usize, is_beyond_limit: bool) {
+        entry.record().charge.is_beyond_limit.set(is_beyond_limit);
         entry.record().charge.cost.set(cost);
         entry.record().charge.is_on_device.set(entry.record().request.get().is_on_device());
     }
@@ -163,7 +199,7 @@ impl Budget {
     /// Charges a new entry if there is room for it. Two caches cannot both take the same room.
     #[inline]
     pub(super) fn charge_if_room(&mut self, entry: &Entry) -> bool {
-        let cost = entry.record().charge.cost.get();
+        let cost = cost_within(&entry.record().charge);
         let with_it =
             |sum: usize| sum.checked_add(cost).filter(|it| *it <= self.limits.bytes || cost == 0);
         let has_room = self.lack(1, cost).is_none()
@@ -191,11 +227,14 @@ impl Budget {
     #[inline]
     fn count(&mut self, charge: &Charge, is_charged: bool) -> usize {
         let signed = |amount: usize| if is_charged { amount } else { amount.wrapping_neg() };
-        let costs = &mut self.costs[usize::from(charge.is_on_device.get())];
-        *costs = costs.wrapping_add(signed(charge.cost.get()));
+        let sum = match charge.is_beyond_limit.get() {
+            true => &mut self.cost_beyond,
+            false => &mut self.costs[usize::from(charge.is_on_device.get())],
+        };
+        *sum = sum.wrapping_add(signed(charge.cost.get()));
         self.entries = self.entries.wrapping_add(signed(1));
         charge.is_charged.set(is_charged);
-        signed(charge.cost.get())
+        signed(cost_within(charge))
     }
 
     #[inline]
@@ -207,4 +246,10 @@ impl Budget {
     fn total(&self) -> usize {
         self.limits.shared.map_or(self.own(), |sum| sum.load(Relaxed))
     }
+}
+
+/// What an entry takes of the limit on bytes.
+#[inline]
+fn cost_within(charge: &Charge) -> usize {
+    if charge.is_beyond_limit.get() { 0 } else { charge.cost.get() }
 }

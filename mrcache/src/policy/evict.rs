@@ -10,11 +10,11 @@
 //! sampled all their lives. Where that is not enough, new entries are sampled endlessly until the
 //! barriers have been worked off.
 
-use super::CacheState;
 use super::budget::Victims;
 use super::calls::Task;
 use super::queue::is_in_a_queue;
 use super::replacement::Replacement;
+use super::{CacheState, order_of};
 use crate::index::{Entry, Sampling};
 
 /// The slots are looked at once in this many evictions, and more often at first.
@@ -42,11 +42,13 @@ impl CacheState {
     pub(super) fn line_up(&mut self, entry: &'static Entry, fingerprint: u64) {
         let order = &mut self.eviction_order[order_of(entry)];
         order.arrive(entry, fingerprint, &mut self.scanner);
-        if self.budget.charge_if_room(entry) {
+        if !self.budget.charge_if_room(entry) {
+            entry.life().ask_for_report();
+        } else if entry.record().charge.is_beyond_limit.get() {
+            self.keep_while_in_use(entry);
+        } else {
             order.add(entry);
             order.overflow(self.budget.measure());
-        } else {
-            entry.life().ask_for_report();
         }
     }
 
@@ -92,14 +94,16 @@ impl CacheState {
             (_, Victims::Devices) => is_on_device.into(),
         };
         let (on_host, on_devices) = (weigh(false), weigh(true));
+        if on_host == 0 && on_devices == 0 {
+            return (victims != Victims::Devices).then(|| self.least_in_use())?;
+        }
         let order = &mut self.eviction_order[usize::from(on_devices > on_host)];
-        (on_host > 0 || on_devices > 0)
-            .then(|| order.next(self.budget.measure(), &mut self.scanner))?
+        order.next(self.budget.measure(), &mut self.scanner)
     }
 
     /// As [`evict`](Self::evict), and keeps the accounts of steady eviction.
     #[inline]
-    fn evict_in_turn(&mut self, entry: &'static Entry) -> bool {
+    pub(super) fn evict_in_turn(&mut self, entry: &'static Entry) -> bool {
         let barriers = self.scanner.barriers();
         let is_evicted = self.evict(entry);
         self.barrier_debt = self.barrier_debt.saturating_sub(is_evicted.into());
@@ -129,8 +133,10 @@ impl CacheState {
     /// Moves every idle entry to the backlog, with one scan for all.
     pub(crate) fn evict_all(&mut self) {
         self.poll(usize::MAX);
-        let all =
-            |state: &Self| state.eviction_order[0].iter().chain(state.eviction_order[1].iter());
+        let all = |state: &Self| {
+            let [host, devices] = &state.eviction_order;
+            host.iter().chain(devices.iter()).chain(state.in_use.iter())
+        };
         all(self).for_each(|entry| self.scanner.sample(entry));
         self.scanner.settle(all(self));
         while let Some(entry) = all(self).next() {
@@ -151,7 +157,7 @@ impl CacheState {
     pub(super) fn leave_queues(&mut self, entry: &Entry) {
         if is_in_a_queue(entry) {
             self.eviction_order[order_of(entry)].remove(entry);
-            self.polled.remove(entry);
+            _ = self.polled.remove(entry) || self.in_use.remove(entry);
         }
     }
 
@@ -164,14 +170,16 @@ impl CacheState {
         }
     }
 
-    /// Whether any held entry will not report its release.
+    /// Whether any entry will not report its release, or the end of its use.
     pub(crate) fn needs_polling(&self) -> bool {
-        self.polled.len() > 0
+        self.polled.len() + self.in_use.len() > 0
     }
 
-    /// Takes back those of the next `most` polled entries that have been released.
+    /// Takes back those of the next `most` polled entries that have been released, and looks at as
+    /// many of those that are kept while they are in use.
     #[inline]
     pub(crate) fn poll(&mut self, most: usize) {
+        self.expire_unused(most);
         for _ in 0..most.min(self.polled.len()) {
             let Some(entry) = self.polled.pop_front() else { break };
             if self.scanner.is_known_held(entry) {
@@ -198,6 +206,10 @@ impl CacheState {
             return false;
         }
         self.budget.set_charged(entry, true);
+        if charge.is_beyond_limit.get() {
+            self.keep_while_in_use(entry);
+            return false;
+        }
         if self.budget.could_keep(charge.cost.get()) {
             self.eviction_order[order_of(entry)].add(entry);
             return false;
@@ -206,13 +218,8 @@ impl CacheState {
         self.evict(entry) || self.polled.remove(entry) && self.evict(entry)
     }
 
-    /// Whether the entry is still live only because it was held when a wider one took its place.
+    /// Whether the entry is still live only because it was held when a newer one took its place.
     pub(crate) fn is_replaced(&self, entry: &Entry) -> bool {
-        entry.state().is_live() && entry.record().credit.is_replaced.get()
+        entry.state().is_live() && entry.record().credit.replacements.get() > 0
     }
-}
-
-#[inline]
-fn order_of(entry: &Entry) -> usize {
-    usize::from(entry.record().charge.is_on_device.get())
 }

@@ -38,9 +38,19 @@ impl Ghosts {
     /// Forgets a request, and returns when it was last used.
     #[inline]
     pub(super) fn take(&mut self, fingerprint: u64, now: u64) -> Option<u64> {
-        let is_its = |word: &&mut u64| **word != 0 && (**word ^ fingerprint) >> 32 == 0;
-        let word = std::mem::take(self.bucket(fingerprint)?.iter_mut().find(is_its)?);
+        let word = std::mem::take(self.find(fingerprint)?);
         now.checked_sub(age_of(word, now).into())
+    }
+
+    /// How long ago a request was last used, if it is remembered.
+    pub(super) fn age(&mut self, fingerprint: u64, now: u64) -> Option<u32> {
+        self.find(fingerprint).map(|word| age_of(*word, now))
+    }
+
+    #[inline]
+    fn find(&mut self, fingerprint: u64) -> Option<&mut u64> {
+        let is_its = |word: &&mut u64| **word != 0 && (**word ^ fingerprint) >> 32 == 0;
+        self.bucket(fingerprint)?.iter_mut().find(is_its)
     }
 
     #[inline]

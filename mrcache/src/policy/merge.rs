@@ -21,6 +21,11 @@ use std::ptr;
 
 /// How many entries that a request could be merged with are considered.
 const CONSIDERED: usize = 16;
+/// A request does not wait for a pending entry that is this many times as long, unless that is short.
+const MUCH_LONGER: usize = 16;
+const SHORT: usize = 4 << 20;
+/// A held entry stays in the table under this many wider ones, so that nesting cannot grow chains.
+const DEEPEST_NESTING: u8 = 2;
 
 /// What a miss is going to register.
 pub(crate) struct Plan<'a> {
@@ -33,6 +38,10 @@ pub(crate) struct Plan<'a> {
     pub(crate) is_exempt: bool,
     /// Whether it may take in the bytes and rights of other entries.
     pub(crate) may_merge: bool,
+    /// It is for a pool, which gets a registration of its own whatever else is there.
+    pub(crate) is_pool: bool,
+    /// Its entry is kept beyond the default limit on bytes, for as long as it is in use.
+    pub(crate) is_beyond_limit: bool,
     extent: Extent,
 }
 
@@ -64,7 +73,16 @@ impl<'a> Plan<'a> {
         is_exempt: bool,
     ) -> Self {
         let extent = Extent::unmerged(rounded, request.access());
-        Self { request, rounded, check, is_exempt, may_merge: true, extent }
+        Self {
+            request,
+            rounded,
+            check,
+            is_exempt,
+            may_merge: true,
+            is_pool: false,
+            is_beyond_limit: false,
+            extent,
+        }
     }
 
     /// Whether it has more bytes or rights than the rounded request.
@@ -105,7 +123,8 @@ impl<'a> Plan<'a> {
     pub(super) fn open_credit(&self, credit: &Credit) {
         credit.asked.set(self.request.range());
         credit.bytes.set(self.earned());
-        credit.is_replaced.set(false);
+        credit.replacements.set(0);
+        credit.is_pool.set(self.is_pool);
     }
 
     /// A small miss earns more than its bytes, because the call has a price.
@@ -168,7 +187,7 @@ impl CacheState {
             let overlaps = self.find_overlaps(plan);
             overlaps.existing.map_or(Ok(()), Err)?;
             plan.extent.replaces = overlaps.replaced;
-            if plan.may_merge {
+            if plan.may_merge && !plan.is_pool && !self.has_exact_ranges {
                 plan.extent = self.widest(plan, &overlaps);
             }
         }
@@ -181,19 +200,27 @@ impl CacheState {
             (plan.rounded, plan.request.access(), plan.request.identity());
         let (served, rights_nest) = (self.served_by(access), self.rights_nest);
         let (mut found, mut count) = (Overlaps { credit: plan.earned(), ..Default::default() }, 0);
-        self.walk(own, plan.request.tag(), |_, entry| {
+        let longest_to_wait_for = own.len().saturating_mul(MUCH_LONGER).max(SHORT);
+        self.walk(own, plan.request.tag(), |state, entry| {
             let (record, range) = (entry.record(), entry.range());
-            if !entry.state().can_retire() || !record.has_identity(&identity) {
+            if !entry.state().can_retire() {
                 return;
             }
-            let theirs = record.request.get();
-            if range.contains(plan.request.range())
+            let (theirs, is_live) = (record.request.get(), entry.state().is_live());
+            let may_replace = is_live && !record.credit.is_pool.get();
+            if !record.has_identity(&identity) {
+                if may_replace && plan.request.supersedes(&theirs) {
+                    state.replace(entry);
+                }
+            } else if !plan.is_pool
+                && (is_live || range.len() <= longest_to_wait_for)
+                && range.contains(plan.request.range())
                 && record.serves(access, &identity)
                 && record.serves_part(plan.request.range())
                 && theirs.location() == plan.request.location()
             {
                 found.existing = Some(entry);
-            } else if !entry.state().is_live() {
+            } else if !may_replace {
             } else if own.contains(range) && served.has(theirs.access()) {
                 found.credit = found.credit.saturating_add(record.credit.bytes.get());
                 found.replaced += range.len();
@@ -288,6 +315,7 @@ impl CacheState {
         let (served, identity) = (self.served_by(plan.extent.access), plan.request.identity());
         self.walk(plan.extent.range, plan.request.tag(), |state, old| {
             if old.state().is_live()
+                && !old.record().credit.is_pool.get()
                 && new.is_none_or(|new| !ptr::eq(new, old))
                 && plan.extent.range.contains(old.range())
                 && old.record().has_identity(&identity)
@@ -301,11 +329,12 @@ impl CacheState {
         (asked, credit)
     }
 
-    /// Retires an entry whose place a wider one takes. One that is known to be held goes on serving
-    /// requests until its release, because the wider one may be evicted before then.
+    /// Retires an entry whose place a newer one takes. One that is known to be held goes on serving
+    /// requests until its release, because the newer one may be evicted before then.
     pub(super) fn replace(&mut self, old: &'static Entry) {
-        old.record().credit.is_replaced.set(true);
-        if self.scanner.is_known_held(old) {
+        let replacements = &old.record().credit.replacements;
+        replacements.set(replacements.get().saturating_add(1));
+        if replacements.get() <= DEEPEST_NESTING && self.scanner.is_known_held(old) {
             self.set_aside(old);
         } else {
             self.index.retire(old, old.range());

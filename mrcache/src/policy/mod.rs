@@ -11,6 +11,7 @@ mod budget;
 mod calls;
 mod evict;
 mod ghosts;
+mod in_use;
 mod merge;
 mod queue;
 mod replacement;
@@ -60,6 +61,7 @@ pub(crate) struct CacheState {
     to_sweep: usize,
 
     rights_nest: bool,
+    has_exact_ranges: bool,
     /// The length of the largest registration.
     largest: usize,
     /// How many walks of the table merging has made.
@@ -68,6 +70,8 @@ pub(crate) struct CacheState {
     pub(crate) budget: Budget,
     /// The charged live entries in host memory, and those on devices.
     eviction_order: [Replacement; 2],
+    /// The charged live entries that are kept beyond the limit on bytes.
+    in_use: Queue,
     /// Held entries that will not report their release.
     polled: Queue,
     eviction_steps: u64,
@@ -80,6 +84,8 @@ pub(crate) struct CacheState {
     pub(crate) reclaimer: Reclaimer,
     /// Some tasks have been left, as by a callback that was too deep. The outermost call runs them.
     pub(crate) has_deferred_tasks: bool,
+    /// A release has taken the cache beyond a limit, and has left the background thread to see to it.
+    pub(crate) must_trim: bool,
     /// The epoch of the last look for what a jump out of an event has left behind.
     pub(crate) recovered_epoch: u64,
 
@@ -104,10 +110,12 @@ impl CacheState {
             counters: Counters::default(),
             to_sweep: 0,
             rights_nest: false,
+            has_exact_ranges: false,
             largest: usize::MAX,
             walks: 0,
             budget: Budget::default(),
             eviction_order: Default::default(),
+            in_use: Queue::new(QueueName::InUse),
             polled: Queue::new(QueueName::Polled),
             eviction_steps: 0,
             barrier_debt: 0,
@@ -115,6 +123,7 @@ impl CacheState {
             backlog: Backlog::default(),
             reclaimer: Reclaimer::Closed,
             has_deferred_tasks: false,
+            must_trim: false,
             recovered_epoch: 0,
             demand: None,
             slow_until: Duration::ZERO,
@@ -131,6 +140,7 @@ impl CacheState {
     ) {
         self.registrar = Some(registrar);
         (self.rights_nest, self.largest) = (config.rights_nest(), config.declared().largest());
+        self.has_exact_ranges = config.declared().has_exact_ranges();
         (self.budget, self.eviction_order) = (Budget::new(limits), Default::default());
         (self.eviction_steps, self.barrier_debt) = (0, 0);
         (self.reclaimer, self.users) = (Reclaimer::Callers, 1);
@@ -171,4 +181,10 @@ impl CacheState {
         self.free_entries.give(entry);
         self.counters.registrations -= 1;
     }
+}
+
+/// Which of the two orders of eviction an entry belongs to.
+#[inline]
+fn order_of(entry: &Entry) -> usize {
+    usize::from(entry.record().charge.is_on_device.get())
 }

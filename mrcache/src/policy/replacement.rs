@@ -32,6 +32,9 @@ const STEPS_TO_DISPLACE: usize = 64;
 /// Eviction counts as steady until this many entries have arrived without one.
 const LULL: u64 = 64;
 
+/// A request has come back soon if no more entries than this have arrived since its last use.
+const SOON: u32 = 32;
+
 /// Whether the shares are counted in entries or in bytes. The tighter limit decides.
 #[derive(Clone, Copy)]
 pub(super) enum Measure {
@@ -122,6 +125,16 @@ impl Replacement {
     #[inline]
     pub(super) fn prefetch(&self, fingerprint: u64) {
         self.ghosts.prefetch(fingerprint);
+    }
+
+    /// Whether the request was evicted, and is being made again soon after its last use.
+    pub(super) fn has_come_back(&mut self, fingerprint: u64) -> bool {
+        self.ghosts.age(fingerprint, self.now).is_some_and(|age| age <= SOON)
+    }
+
+    /// Takes note that an entry which is in none of these queues is being used.
+    pub(super) fn touch(&self, entry: &Entry) {
+        entry.record().recency.used_after.set(self.now);
     }
 
     /// Decides where a new entry belongs. `fingerprint` stands for the request that made it.

@@ -13,6 +13,7 @@ pub struct Capabilities {
     largest_registration: usize,
     most_registrations: usize,
     lock_charges: usize,
+    has_exact_ranges: bool,
     has_nested_rights: bool,
     has_lingering_transfers: bool,
     unpins_at_fork: bool,
@@ -49,6 +50,15 @@ impl Capabilities {
     /// for each protection domain. The default of `max_bytes` allows for that.
     pub const fn lock_charges(self, times: usize) -> Self {
         Self { lock_charges: times, ..self }
+    }
+
+    /// Keys must start and end with the buffer. The cache then rounds and merges nothing, whatever
+    /// the alignment, and still keeps the registrations.
+    ///
+    /// A request that names a remote right is served only by a registration of exactly its bytes, or
+    /// by a [pool](crate::Cache::register). Any other may also lie inside an earlier one.
+    pub const fn exact_ranges(self) -> Self {
+        Self { has_exact_ranges: true, ..self }
     }
 
     /// A registration can do all that one with fewer rights can. This makes `rights=any` the default.
@@ -113,6 +123,11 @@ impl Capabilities {
 
     pub(crate) fn charges(self) -> usize {
         self.lock_charges.max(1)
+    }
+
+    #[inline]
+    pub(crate) fn has_exact_ranges(self) -> bool {
+        self.has_exact_ranges
     }
 
     pub(crate) fn has_nested_rights(self) -> bool {

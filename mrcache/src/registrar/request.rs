@@ -68,6 +68,14 @@ impl Request {
         [self.extras.tag, device, inode, base]
     }
 
+    /// Whether it names another dma-buf at addresses where `older` had one, with the same tag.
+    pub(crate) fn supersedes(&self, older: &Self) -> bool {
+        self.has_dmabuf()
+            && older.has_dmabuf()
+            && self.tag() == older.tag()
+            && self.range.overlaps(older.range)
+    }
+
     /// Whether it has no tag and no dma-buf.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {

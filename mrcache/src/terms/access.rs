@@ -80,6 +80,11 @@ impl AccessSet {
         Self(1 << rights.0 | if rights_nest { lesser } else { 0 })
     }
 
+    /// Every request that asks for no more than `rights`.
+    pub(crate) fn within(rights: Access) -> Self {
+        Self((0..16).filter(|bits| rights.contains(Access(*bits))).map(|bits| 1 << bits).sum())
+    }
+
     #[inline(always)]
     pub(crate) fn has(self, access: Access) -> bool {
         self.0 >> access.0 & 1 != 0
