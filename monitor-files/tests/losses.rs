@@ -283,3 +283,36 @@ fn the_program_keeps_three_quarters_of_its_mappings() {
         assert!(make().is_ok());
     });
 }
+
+#[test]
+fn a_call_that_is_denied_never_hides_a_loss() {
+    let calls = [
+        &[libc::SYS_clone, libc::SYS_clone3][..],
+        &[libc::SYS_close_range, libc::SYS_unshare],
+        &[libc::SYS_fstat, libc::SYS_newfstatat, libc::SYS_statx],
+        &[libc::SYS_ioctl],
+        &[libc::SYS_ioctl, libc::SYS_pread64],
+        &[libc::SYS_madvise],
+        &[libc::SYS_mmap],
+        &[libc::SYS_mprotect],
+        &[libc::SYS_mremap],
+        &[libc::SYS_openat],
+    ];
+    isolated(|| {
+        let try_without = |calls: &[libc::c_long]| {
+            let file = memory_file(page_size(), 0);
+            let ranges = [MAP_SHARED, MAP_PRIVATE].map(|it| map(page_size(), it, Some(&file)));
+            let earlier = ranges.map(|range| SecondMapping::new(range).ok());
+            assert!(earlier.iter().all(Option::is_some));
+            calls.iter().for_each(|&call| testkit::deny(call, libc::EPERM));
+            let later = ranges.map(|range| SecondMapping::new(range).ok());
+            file.set_len(0).and_then(|()| file.set_len(page_size() as u64)).unwrap();
+            for (second, range) in earlier.into_iter().chain(later).zip(ranges.into_iter().cycle())
+            {
+                store(range);
+                assert!(!second.is_some_and(|it| it.is_intact(range)), "without {calls:?}");
+            }
+        };
+        calls.into_iter().for_each(|calls| in_fork(|| try_without(calls)));
+    });
+}
