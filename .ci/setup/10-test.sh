@@ -1,6 +1,6 @@
 apt_install build-essential musl pkg-config
 # The file systems that mapped files are tried on.
-apt_install e2fsprogs mount xfsprogs
+apt_install btrfs-progs e2fsprogs mount xfsprogs
 # The programs that the default settings are tried on.
 apt_install gfortran golang-go libopenblas0-pthread liburing-dev python3-numpy
 conda_env ucx ucx=1.22

@@ -79,6 +79,7 @@ impl Area {
     pub(crate) fn filled(self, original: usize, pages: AddrRange) -> Result<Self, Obstacle> {
         let wanted = self.counterpart(original, pages).ok_or(Obstacle::NoPages)?;
         let call = |number, argument: c_int| {
+            let argument = libc::c_long::from(argument);
             // SAFETY: the area is ours, and none of these calls changes the contents of a page.
             checked(unsafe { libc::syscall(number, self.0.start(), self.0.len(), argument) })
         };

@@ -109,7 +109,10 @@ fn join(pages: AddrRange, alignment: usize) -> Result<Placed, Obstacle> {
         // The mappings may have changed since `alignment` was found, and then this need not fit.
         let gap = room.take_until(start).ok_or(Obstacle::Refused)?;
         let place = room.take_until(start + area.range().len()).ok_or(Obstacle::Refused)?;
-        let moved = area.move_to(place).map_err(|_| Obstacle::Refused)?;
+        let moved = area.move_to(place).map_err(|error| match error.raw_os_error() {
+            Some(libc::EINVAL) => Obstacle::AcrossHugePages,
+            _ => Obstacle::Refused,
+        })?;
         match &mut joined {
             Some((joined, _)) => [gap, moved].into_iter().for_each(|next| joined.append(next)),
             None => joined = Some((moved, original)),

@@ -13,6 +13,8 @@ pub enum Obstacle {
     NoDescriptor,
     /// It is a private mapping of a hugetlb file with holes, which a second mapping would fill.
     PrivateHugePages,
+    /// The range runs from hugetlb pages into another mapping, which needs Linux 5.16.
+    AcrossHugePages,
     /// Part of the range is not mapped, cannot be read, or lies beyond the end of its file.
     NoPages,
     /// The process cannot read its own list of mappings or its page table in `/proc`.
@@ -41,6 +43,10 @@ impl Obstacle {
             Self::PrivateHugePages => or_trust!(
                 "the memory is a private mapping of a hugetlb file, and checking it would take each \
                  huge page twice; map it shared or anonymous"
+            ),
+            Self::AcrossHugePages => or_trust!(
+                "the request runs from a hugetlb file into another mapping, and checking that needs \
+                 Linux 5.16; ask for each mapping separately"
             ),
             Self::NoPages => {
                 "part of the range is not mapped, cannot be read, or lies beyond the end of its file"

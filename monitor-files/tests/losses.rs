@@ -171,7 +171,12 @@ fn hugetlb_pages_need_a_descriptor_or_a_segment() {
         for (at, file) in files.iter().enumerate() {
             map_at(start + at * HUGE, HUGE, MAP_SHARED | MAP_FIXED, Some(file));
         }
-        assert_shows(AddrRange::saturating(start, 2 * HUGE), remove_upper_half);
+        let both = AddrRange::saturating(start, 2 * HUGE);
+        if mrcache_process::kernel_version() >= Some((5, 16)) {
+            assert_shows(both, remove_upper_half);
+        } else {
+            assert_eq!(SecondMapping::new(both).unwrap_err(), Obstacle::AcrossHugePages);
+        }
     });
 }
 

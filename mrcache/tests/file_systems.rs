@@ -165,7 +165,12 @@ fn xfs() {
     try_on(&image("300M", "mkfs.xfs -m reflink=1"), &changes);
 }
 
-/// The list of mappings may give its files another device than `fstat` does.
+/// The list of mappings gives its files another device than `fstat` does.
+#[test]
+fn btrfs() {
+    try_on(&image("128M", "mkfs.btrfs"), &[truncate, punch]);
+}
+
 #[test]
 fn overlayfs() {
     let mount = "mkdir a b c; mount -t overlay -o lowerdir=a,upperdir=b,workdir=c none $1";

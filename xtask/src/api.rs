@@ -13,6 +13,7 @@ pub const USAGE: &str = "usage: cargo xtask api [--write]";
 const CRATES: &[&str] = &[
     "monitor-core",
     "monitor-cuda",
+    "monitor-files",
     "monitor-hip",
     "monitor-memhooks",
     "monitor-ucx",
