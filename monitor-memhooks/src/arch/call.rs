@@ -42,6 +42,23 @@ pub(crate) static IS_HOOKED: [AtomicBool; NUMBER_LIMIT] = {
     table
 };
 
+/// These are no [`Call`]s, because they are hooked only on old kernels.
+#[cfg(target_arch = "x86_64")]
+pub(crate) const FORKS: [usize; 3] = [libc::SYS_fork as _, libc::SYS_clone as _, libc::SYS_clone3 as _];
+/// What a hook returns to have the site make the call. The kernel never returns it.
+#[cfg(target_arch = "x86_64")]
+pub(crate) const LEFT_TO_SITE: isize = -4096;
+
+/// Whether the call with this number is a fork, and forks are hooked.
+pub(crate) fn is_hooked_fork(_number: usize) -> bool {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            FORKS.contains(&_number) && IS_HOOKED[_number].load(std::sync::atomic::Ordering::Relaxed)
+        }
+        _ => false,
+    }
+}
+
 // The libc crate lacks these on POWER.
 cfg_select! {
     target_arch = "powerpc64" => {

@@ -1,7 +1,7 @@
 //! What a survey finds in code other than libc's, whose shapes nobody has vouched for.
 
 use super::Site;
-use super::call::{Call, Effect};
+use super::call::{Call, Effect, is_hooked_fork};
 use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
 
@@ -61,7 +61,7 @@ impl Findings {
     ) -> Result<(), NoMemory> {
         if numbers.effect.is_none() {
             // A patch that may well be left out must not fail, so it needs room for a whole jump.
-            let site = choices.into_iter().next().filter(|_| numbers.enters_rings && has_room);
+            let site = choices.into_iter().next().filter(|_| numbers.is_worth_hearing && has_room);
             return heap::extend(&mut self.sites, site);
         }
         self.makes_rings |= numbers.makes_rings;
@@ -79,7 +79,8 @@ impl Findings {
 pub(super) struct Numbers {
     effect: Option<Effect>,
     makes_rings: bool,
-    enters_rings: bool,
+    /// The call changes no page itself, and is patched only where that is easy.
+    is_worth_hearing: bool,
     exits: bool,
     is_brk: bool,
 }
@@ -87,14 +88,14 @@ pub(super) struct Numbers {
 impl Numbers {
     /// A call whose number cannot be told.
     pub(super) const UNKNOWN: Self =
-        Self { effect: Some(Effect::Anything), makes_rings: false, enters_rings: false, exits: false, is_brk: false };
+        Self { effect: Some(Effect::Anything), makes_rings: false, is_worth_hearing: false, exits: false, is_brk: false };
 
     pub(super) fn with(self, number: usize) -> Self {
         let call = Call::from_number(number);
         Self {
             effect: self.effect.max(call.and_then(Call::effect)),
             makes_rings: self.makes_rings || call == Some(Call::IoUringSetup),
-            enters_rings: self.enters_rings || call == Some(Call::IoUringEnter),
+            is_worth_hearing: self.is_worth_hearing || call == Some(Call::IoUringEnter) || is_hooked_fork(number),
             is_brk: self.is_brk || call == Some(Call::Brk),
             exits: self.exits || number == libc::SYS_exit as usize,
         }

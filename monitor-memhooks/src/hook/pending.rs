@@ -37,6 +37,14 @@ impl<'a> Pending<'a> {
         Pending { request: &Request::new(self.request.number(), args), link: self.link }.proceed()
     }
 
+    /// Has the site make the call itself, as if it were not hooked. The hook must return the result.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn leave_to_site(self) -> isize {
+        // Another copy that knows the call hears of it, and leaves it too.
+        let is_known_to = |next: &&Link| next.hooks(self.request.number());
+        self.link.next().filter(is_known_to).map_or(arch::call::LEFT_TO_SITE, |_| self.proceed())
+    }
+
     /// Makes the call, and returns the kernel's raw result. It must be used exactly once.
     #[inline(always)]
     pub(super) fn proceed(self) -> isize {

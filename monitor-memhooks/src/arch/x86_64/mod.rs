@@ -15,7 +15,7 @@ pub(crate) use foreign::survey;
 pub(crate) use sites::find_sites;
 
 use super::{Origin, Trampoline};
-use crate::arch::call::NUMBER_LIMIT;
+use crate::arch::call::{LEFT_TO_SITE, NUMBER_LIMIT};
 use crate::arch::link::{Intercept, Link, Request};
 use mrcache_process::heap::NoMemory;
 use monitor_core::AddrRange;
@@ -126,7 +126,7 @@ pub(crate) fn make_fetchable(_: AddrRange) {}
 /// across a call, so only a site's own function could have it live. In libc those are system-call
 /// wrappers and start-up code, which use none. Sites elsewhere get [`vectors::careful_entry`].
 ///
-/// A call that is not hooked goes back to libc's own `syscall` instruction with the stack as it
+/// A call that is not hooked, or that the hook leaves, goes back to libc's own `syscall` instruction with the stack as it
 /// was, so `clone`, `vfork` and blocking calls behave as if nothing were patched.
 #[unsafe(naked)]
 unsafe extern "C" fn stub() {
@@ -178,9 +178,12 @@ unsafe extern "C" fn stub() {
         ".irp register, rdi, rsi, rdx, r10, r8, r9",
         "pop \\register",
         ".endr",
+        "mov rcx, [rsp]", // The number.
         "leave",
         ".cfi_restore_state",
-        "jmp 3f",
+        "cmp rax, {left_to_site}",
+        "jne 3f",
+        "mov rax, rcx",
 
         "2:",
         "sub qword ptr [rsp + 8], 2",
@@ -200,6 +203,7 @@ unsafe extern "C" fn stub() {
         "jmp rcx",
         ".cfi_endproc",
         limit = const NUMBER_LIMIT,
+        left_to_site = const LEFT_TO_SITE,
         is_hooked = const Link::IS_HOOKED_AT,
         entry = const Link::ENTRY_AT,
     )

@@ -5,7 +5,7 @@
 
 use super::instruction::{Flow, Instruction, boundary, decode_all, whole};
 use super::{JUMP_LEN, LONGEST_RUN, SYSCALL};
-use crate::arch::call::Call;
+use crate::arch::call::{Call, is_hooked_fork};
 use crate::arch::{Origin, SearchError, Site, occurrences};
 use mrcache_process::heap;
 use yaxpeax_x86::long_mode::{Opcode, Operand, RegSpec};
@@ -28,7 +28,12 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
         if last.opcode() != Opcode::SYSCALL || last.offset != offset {
             continue;
         }
+        let mut is_fork = false;
         let call = match number(lead) {
+            Some(Number::Constant(number)) if is_hooked_fork(number) => {
+ is_fork = true;
+ None
+ }
             Some(Number::Constant(number)) => match Call::from_number(number) {
                 None => continue,
                 call => call,
@@ -41,7 +46,10 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
         }
         let end = offset + SYSCALL.len();
         let rest = decode_all(code, end, end + NEIGHBOURHOOD);
-        let at = patch_point(lead, rest, offset).ok_or(SearchError::UnknownCode { offset })?;
+        let at = match patch_point(lead, rest, offset) {
+            None if is_fork => continue,
+            at => at.ok_or(SearchError::UnknownCode { offset })?,
+        };
         heap::push(&mut sites, Site { at, end, call, origin: Origin::Libc })?;
     }
     Ok(sites)
@@ -53,7 +61,8 @@ fn may_load_hooked_number(mut bytes: &[u8]) -> bool {
         match *bytes {
             [0x48, 0x89, 0xf8, ..] => return true, // mov rax, rdi
             [0xb8..=0xc7, low, high, 0, 0, ..]
-                if Call::from_number(u16::from_le_bytes([low, high]).into()).is_some() =>
+                if let number = u16::from_le_bytes([low, high]).into()
+ && (Call::from_number(number).is_some() || is_hooked_fork(number)) =>
             {
                 return true;
             }
