@@ -2,8 +2,6 @@
 
 #![cfg(target_env = "musl")]
 
-mod counting;
-
 mod refusals {
     #[test]
     fn musl() {
@@ -13,8 +11,8 @@ mod refusals {
 }
 
 mod cache {
-    use crate::counting::{key, open};
     use mrcache::AddrRange;
+    use test_registrar::{key, open};
     use testkit::{Pages, isolated};
 
     #[test]

@@ -28,6 +28,11 @@ impl Entries {
         find().ok_or(Refusal::new("UCX's hooks can only be checked on a shared glibc"))
     }
 
+    /// The same functions as they are now. It does not take the dynamic loader's lock.
+    pub(crate) fn read_again(&self) -> Self {
+        Self(self.0.map(|(addr, _)| (addr, bytes_at(addr))))
+    }
+
     pub(crate) fn addresses(&self) -> [usize; NAMES.len()] {
         self.0.map(|(addr, _)| addr)
     }

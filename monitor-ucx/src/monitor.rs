@@ -4,6 +4,7 @@
 //! a thread that was unmapping, so the handlers are added once, and serve every later self-test.
 
 use crate::entries::Entries;
+use crate::selftest::Failure;
 use crate::sys::{Turn, Ucm};
 use crate::{changes, selftest};
 use monitor_core::{
@@ -26,6 +27,8 @@ pub(crate) struct Ucx;
 static PROVEN: Published<Entries> = Published::empty();
 /// The libucm that has our handlers.
 static HEARD_BY: AtomicUsize = AtomicUsize::new(0);
+/// libc's functions, once some libucm has our handlers. A request cannot look either of them up.
+static FOUND: Published<Entries> = Published::empty();
 
 impl Monitor for Ucx {
     fn name(&self) -> &'static str {
@@ -37,12 +40,28 @@ impl Monitor for Ucx {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        if PROVEN.get().is_some_and(Entries::are_unchanged) { Ok(()) } else { prove() }
+        if is_proven() {
+            return Ok(());
+        }
+        let found = Ucm::find().and_then(|ucm| {
+            keep_library_loaded()?;
+            Ok((Some(ucm), Entries::read()?))
+        });
+        prove(found)?.map_err(|failure| Refusal::new(heap::text(failure)))
+    }
+
+    fn start_in_request(&self) -> Result<(), Refusal> {
+        if is_proven() {
+            return Ok(());
+        }
+        let entries =
+            FOUND.get().ok_or(Refusal::new("UCX was not in use when the cache opened"))?;
+        prove(Ok((None, entries.read_again())))?.map_err(|_| Refusal::new(STOPPED.reason()))
     }
 
     fn watch(&self, _: AddrRange, _: Role) -> Result<(), Unwatchable> {
-        let entries = PROVEN.get().ok_or(STOPPED)?;
-        if entries.are_unchanged() { Ok(()) } else { prove().map_err(|_| STOPPED) }
+        PROVEN.get().ok_or(STOPPED)?;
+        self.start_in_request().map_err(|_| STOPPED)
     }
 
     fn blind_spot(&self) -> Option<BlindSpot> {
@@ -63,23 +82,28 @@ impl Monitor for Ucx {
     }
 }
 
+fn is_proven() -> bool {
+    PROVEN.get().is_some_and(Entries::are_unchanged)
+}
+
+/// Runs the self-test, which vouches only for the bytes that were there before it began.
 #[cold]
-fn prove() -> Result<(), Refusal> {
-    // The self-test vouches only for the bytes that were there before it began.
-    let found = Ucm::find().and_then(|ucm| {
-        keep_library_loaded()?;
-        Ok((ucm, heap::boxed(Entries::read()?)?))
-    });
+fn prove(found: Result<(Option<Ucm>, Entries), Refusal>) -> Result<Result<(), Failure>, Refusal> {
     // Inside, nothing may ask the dynamic loader anything: a constructor, which runs under the
     // loader's lock, may be waiting for its turn.
     static TURNS: Turns = Turns::new();
-    let tested = TURNS.take(|| {
-        if PROVEN.get().is_some_and(Entries::are_unchanged) {
+    TURNS.take(|| {
+        if is_proven() {
             return Ok(Ok(()));
         }
         let mut passed = None;
         let tested = found.and_then(|(ucm, entries)| {
-            listen_to(&ucm)?;
+            let entries = heap::boxed(entries)?;
+            if let Some(ucm) = ucm {
+                let again = heap::boxed(entries.read_again())?;
+                listen_to(&ucm)?;
+                FOUND.get_or_set(again);
+            }
             Ok(selftest::run(&entries).map(|()| passed = Some(entries)))
         });
         if PROVEN.get().is_some() {
@@ -87,8 +111,7 @@ fn prove() -> Result<(), Refusal> {
         }
         PROVEN.replace(passed);
         tested
-    });
-    tested?.map_err(|failure| Refusal::new(heap::text(failure)))
+    })
 }
 
 fn listen_to(ucm: &Ucm) -> Result<(), Refusal> {

@@ -67,6 +67,22 @@ fn assert_hears_a_discard(pages: &Pages) {
 }
 
 #[test]
+fn a_request_starts_it_only_where_an_opening_has_found_ucx() {
+    with_ucx(
+        |_| {},
+        || {
+            let why = MONITOR.start_in_request().unwrap_err().to_string();
+            assert!(why.contains("when the cache opened"), "{why}");
+            MONITOR.start().unwrap();
+            in_fork(|| {
+                MONITOR.start_in_request().unwrap();
+                assert_hears_a_discard(&Pages::new(1));
+            });
+        },
+    );
+}
+
+#[test]
 fn a_start_without_memory_is_refused_and_the_next_works() {
     with_ucx(
         |_| {},
@@ -79,7 +95,7 @@ fn a_start_without_memory_is_refused_and_the_next_works() {
                 MONITOR.start().unwrap();
                 assert_hears_a_discard(&Pages::new(1));
             };
-            assert_eq!(with_each_allocation_failing(|| MONITOR.start(), check), 1);
+            assert_eq!(with_each_allocation_failing(|| MONITOR.start(), check), 2);
         },
     );
 }

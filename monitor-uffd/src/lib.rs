@@ -2,6 +2,7 @@
 
 mod crowding;
 mod descriptor;
+mod discards;
 mod mappings;
 mod monitor;
 mod reader;

@@ -5,6 +5,7 @@ use monitor_core::{AddrRange, Role, Unwatchable};
 use mrcache_process::{Mapping, for_each_mapping, query_mapping};
 use std::fs::File;
 use std::io;
+use std::iter::successors;
 use std::ops::ControlFlow;
 
 const HOLE: Unwatchable = Unwatchable::new("part of the range is not mapped");
@@ -14,6 +15,8 @@ const SYSTEM_V: Unwatchable =
 const NOT_PRIVATE: Unwatchable = Unwatchable::new(
     "`strict` caches no file-backed or shared memory: it can change from the file's side",
 );
+/// How many mappings are asked about on each side of a watch.
+const MOST_PARTS: usize = 64;
 
 /// The process's mappings.
 pub(crate) struct Mappings {
@@ -37,6 +40,61 @@ impl Mappings {
         let queried = self.queries.as_ref().and_then(|maps| query(maps, pages, role).ok());
         queried.unwrap_or_else(|| scan(pages, role))
     }
+
+    /// `extent`, with the mappings on each side that a change of protection could merge with it.
+    pub(crate) fn with_neighbours(&self, extent: AddrRange) -> AddrRange {
+        let Some(maps) = &self.queries else { return scan_for_neighbours(extent) };
+        let part_at = |addr| Part::of(&query_mapping(maps.raw(), addr, &mut []).ok()??);
+        let below = |part: &Part| {
+            part_at(part.range.start().checked_sub(1)?).filter(|next| next.may_merge_with(part))
+        };
+        let above =
+            |part: &Part| part_at(part.range.end()).filter(|next| part.may_merge_with(next));
+        let lowest = part_at(extent.start());
+        let highest = lowest.filter(|it| it.range == extent).or_else(|| part_at(extent.end() - 1));
+        let below = successors(lowest, below).take(MOST_PARTS);
+        let above = successors(highest, above).take(MOST_PARTS);
+        below.chain(above).fold(extent, |whole, part| whole.hull(part.range))
+    }
+}
+
+/// A private anonymous mapping.
+#[derive(Clone, Copy)]
+struct Part {
+    range: AddrRange,
+    protection: [bool; 3],
+}
+
+impl Part {
+    fn of(mapping: &Mapping<'_>) -> Option<Self> {
+        let protection = [mapping.readable, mapping.writable, mapping.executable];
+        (mapping.inode == 0 && !mapping.shared).then_some(Self { range: mapping.range, protection })
+    }
+
+    /// Two that have the same protection would have merged already if they could.
+    fn may_merge_with(&self, next: &Self) -> bool {
+        self.range.end() == next.range.start() && self.protection != next.protection
+    }
+}
+
+fn scan_for_neighbours(extent: AddrRange) -> AddrRange {
+    let (mut whole, mut row, mut previous) = (extent, AddrRange::default(), None::<Part>);
+    let _ = for_each_mapping(|mapping| {
+        let part = Part::of(mapping);
+        if previous.zip(part).is_some_and(|(previous, part)| previous.may_merge_with(&part)) {
+            row = row.hull(mapping.range);
+        } else if mapping.range.start() < extent.end() {
+            row = mapping.range;
+        } else {
+            return ControlFlow::Break(());
+        }
+        if row.overlaps(extent) {
+            whole = whole.hull(row);
+        }
+        previous = part;
+        ControlFlow::Continue(())
+    });
+    whole
 }
 
 type Extent = Result<AddrRange, Unwatchable>;

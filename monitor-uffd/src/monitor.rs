@@ -5,7 +5,7 @@ use crate::descriptor::Descriptor;
 use crate::mappings::Mappings;
 use crate::reader::Launch;
 use crate::settle::{self, Lull};
-use crate::{sys, unwatch};
+use crate::{discards, sys, unwatch};
 use monitor_core::support::on_munmap;
 use monitor_core::{
     AddrRange, BlindSpot, Event, Monitor, Refusal, Role, Unheard, Unwatchable, notify, page_size,
@@ -113,6 +113,12 @@ impl Monitor for Uffd {
         running().is_some_and(|running| running.is_registered(pages.to_pages()))
     }
 
+    fn is_discarding(&self, pages: AddrRange) -> bool {
+        let is_pending = |fd| sys::is_change_pending(fd).unwrap_or(true);
+        running()
+            .is_some_and(|it| discards::is_under_way(pages, || is_pending(it.userfaultfd.raw())))
+    }
+
     fn is_deferred(&self) -> bool {
         true
     }
@@ -178,6 +184,7 @@ impl Running {
         // Else the event of the caller's own last unmap here could retire the entry to come.
         settle::with_reader();
         let mut extent = self.mappings.around(pages, role)?;
+        self.watch_neighbours(extent);
         let mut retries = 0..3;
         while let Err(error) = sys::register(self.userfaultfd.raw(), extent) {
             // Another thread may have put something unwatchable in the rest of the extent.
@@ -194,6 +201,19 @@ impl Running {
         unwatch::expect_at(pages.start());
         unwatch::expect_at(extent.start());
         Ok(())
+    }
+
+    /// The kernel merges no watched mapping with an unwatched one, and `mremap` fails across two.
+    /// So the parts of what may be one `mmap`, which differ only in protection, are watched together.
+    fn watch_neighbours(&self, extent: AddrRange) {
+        let (fd, first_page) =
+            (self.userfaultfd.raw(), AddrRange::saturating(extent.start(), page_size()));
+        if sys::is_in_one_registered_mapping(fd, first_page) != Some(true) {
+            let whole = self.mappings.with_neighbours(extent);
+            if whole != extent {
+                _ = sys::register(fd, whole); // Another userfaultfd may own a neighbour.
+            }
+        }
     }
 
     /// `SHM_REMAP` and `remap_file_pages` send no event, but what they map is not registered.

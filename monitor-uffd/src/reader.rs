@@ -8,6 +8,7 @@
 //! `hold_hits` marks the same span in a word that hits load anyway. That only sends them here,
 //! because a waiter could find that word marked every time it looks, in one pass after another.
 
+use crate::discards;
 use crate::sys::{self, Message};
 use monitor_core::support::hold_hits;
 use monitor_core::{AddrRange, Cause, Event, notify};
@@ -109,7 +110,10 @@ fn publish(message: &Message) {
     let span = AddrRange::saturating(first, second.saturating_sub(first));
     match message.event {
         sys::EVENT_UNMAP => notify(Event::new(span, Cause::Unmapped)),
-        sys::EVENT_REMOVE => notify(Event::new(span, Cause::Discarded)),
+        sys::EVENT_REMOVE => {
+            discards::note(span);
+            notify(Event::new(span, Cause::Discarded));
+        }
         sys::EVENT_REMAP => {
             // With `MREMAP_DONTUNMAP` no other event tells that the pages have left.
             notify(Event::new(AddrRange::saturating(first, third), Cause::Unmapped));

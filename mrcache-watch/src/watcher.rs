@@ -163,6 +163,19 @@ impl Watcher {
         }
     }
 
+    /// Whether a discard may be about to drop pages that rounding has added to a request. The answer
+    /// holds for an entry that events could find before this was asked, and that is pinned afterwards.
+    #[inline]
+    pub fn is_discarding_around(&self, asked: AddrRange, rounded: AddrRange) -> bool {
+        let (asked, rounded) = (asked.to_pages(), rounded.to_pages());
+        let is_discarding = |(start, end): (usize, usize)| {
+            let added = AddrRange::saturating(start, end.saturating_sub(start));
+            self.hosts.running().any(|monitor| monitor.is_discarding(added))
+        };
+        let sides = [(rounded.start(), asked.start()), (asked.end(), rounded.end())];
+        asked != rounded && sides.into_iter().any(is_discarding)
+    }
+
     /// Whether the user has asked for no monitor, and so for nothing to be cached.
     pub fn is_off(&self) -> bool {
         self.is_off

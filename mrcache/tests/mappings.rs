@@ -4,44 +4,28 @@
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE};
 use monitor_core::{Allocation, DeviceMonitor, MemoryKind, Monitor, Refusal, Role, Unwatchable};
-use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request};
+use mrcache::{Access, AddrRange, Cache};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use test_registrar::Numbering;
 use testkit::{Pages, isolated};
 
 const LEN: usize = 4 << 16;
 
-/// Each registration has the next number.
-#[derive(Default)]
-struct Numbering(AtomicU64);
-
-impl Registrar for Numbering {
-    type Key = u64;
-
-    fn register(&self, _: &Request) -> Result<u64, RegistrarError> {
-        Ok(self.0.fetch_add(1, Relaxed))
-    }
-
-    fn deregister(&self, _: u64) -> Result<(), RegistrarError> {
-        Ok(())
-    }
-}
-
 fn open(options: &str) -> Cache<Numbering> {
-    let config = Config::default().with_max_bytes(usize::MAX).with_options(options).unwrap();
-    Cache::new(Numbering::default(), config).unwrap()
+    test_registrar::open(&format!("max_bytes=inf,{options}"))
 }
 
 /// The key that serves `range`, or why that is not cached.
-fn key(cache: &Cache<Numbering>, range: AddrRange) -> Result<u64, String> {
+fn key(cache: &Cache<Numbering>, range: AddrRange) -> Result<usize, String> {
     let handle = cache.acquire_addr(range.start(), range.len(), Access::LOCAL_WRITE).unwrap();
     handle.uncached().map_or(Ok(*handle.key()), |why| Err(why.to_string()))
 }
 
 /// The key of the entry for `range`, which the second request must hit.
 #[track_caller]
-fn cached(cache: &Cache<Numbering>, range: AddrRange) -> u64 {
+fn cached(cache: &Cache<Numbering>, range: AddrRange) -> usize {
     let first = key(cache, range).unwrap();
     assert_eq!(key(cache, range), Ok(first));
     first

@@ -25,6 +25,7 @@ const GROUPS: &[&str] = &[
     "own_calls",
     "hook::known",
     "events",
+    "forks",
     "harmless",
     "install",
     "patchers",
@@ -33,6 +34,9 @@ const GROUPS: &[&str] = &[
     "no_memory",
     "cache",
 ];
+
+/// How long one program's tests may take on one platform.
+const DEADLINE: &str = "15m";
 
 /// Whether each test passed, by name.
 type Results = BTreeMap<String, bool>;
@@ -103,9 +107,10 @@ fn test(platform: &Platform, filters: &[String]) -> Result<Results> {
 
 fn run_program(platform: &Platform, program: &Path, filters: &[String]) -> Result<Results> {
     let runner = platform.runner();
-    let mut words = runner.iter().map(Path::new).chain([program]);
-    let mut command = Command::new(words.next().expect("there is a program"));
-    command.args(words).args(filters).env("TESTKIT_RUNNER", runner.join(" "));
+    // Not every test has a watchdog, and an emulator may hang outside the test that it runs.
+    let mut command = Command::new("timeout");
+    command.args(["--verbose", "--signal=KILL", DEADLINE]).args(&runner).arg(program);
+    command.args(filters).env("TESTKIT_RUNNER", runner.join(" "));
     for (test, _) in platform.left_out.iter().copied().flatten() {
         command.args(["--skip", test]);
     }

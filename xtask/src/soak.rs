@@ -13,6 +13,8 @@ Loads:
   rounds-libc    four threads map, acquire, check and unmap
   rounds-inline  the same with inline system calls
   idle           unmaps beside an idle cache: nothing grows, and freed memory is unpinned
+  locked         every call under one lock, which other threads want in a fork's handler, in the
+                 dynamic loader and in subscribers, while a library is loaded and unloaded
   mix            64 threads, short-lived threads, handles passed on, forks, signals, caches opened
                  and closed, and a registrar that fails: memory and descriptors stay flat
 

@@ -87,6 +87,13 @@ pub trait Monitor: Sync {
         true
     }
 
+    /// Whether a discard that has been published may have yet to drop some of `pages`. It is for a
+    /// monitor that hears of a discard only beforehand. A cache asks before it pins pages that its
+    /// caller has not asked for, and does without them if so.
+    fn is_discarding(&self, _pages: AddrRange) -> bool {
+        false
+    }
+
     /// The monitor's record of which memory is anonymous, which spares a miss a question to the
     /// kernel. A cache believes it unless the monitor may have missed a mapping.
     fn known_mappings(&self) -> Option<&dyn KnownMappings> {

@@ -1,8 +1,8 @@
 //! A real cache on top of the hooks. An emulator has no pins, so the judge here is whether the
 //! registrar is called again.
 
-use crate::counting::{key, open};
 use crate::routes::{Change, ROUTES};
+use test_registrar::{key, open};
 use testkit::{Pages, isolated};
 
 #[test]

@@ -4,9 +4,8 @@
 #![expect(clippy::undocumented_unsafe_blocks, reason = "C calls on the tests' own mappings")]
 
 mod cache;
-#[path = "../counting/mod.rs"]
-mod counting;
 mod events;
+mod forks;
 mod harmless;
 mod install;
 mod libraries;

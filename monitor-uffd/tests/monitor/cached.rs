@@ -9,7 +9,8 @@ use crate::recorder::monitored;
 use crate::side_effects::{has_huge_pages, transparent};
 use libc::{MAP_ANONYMOUS, MAP_PRIVATE, MREMAP_MAYMOVE};
 use monitor_core::{AddrRange, page_size};
-use mrcache::{Access, Registrar, RegistrarError, Request};
+use mrcache::Access;
+use test_registrar::Numbering;
 use uring_reg::Uring;
 
 #[test]
@@ -26,6 +27,39 @@ fn a_partly_cached_mapping_can_grow_move_and_shrink() {
         remap(grown, 32 * page_size(), 0, 0).unwrap();
         remap(part(grown, 0, 32), grown.len(), 0, 0).unwrap();
         assert_cached(cache, part(grown, 30, 4));
+    });
+}
+
+#[test]
+fn an_arena_that_is_committed_in_steps_can_be_remapped() {
+    let protect = |range: AddrRange, protection| {
+        // SAFETY: the pages are ours, and no reference points into them.
+        assert_eq!(unsafe { libc::mprotect(range.start() as _, range.len(), protection) }, 0);
+    };
+    let commit = |range| {
+        protect(range, libc::PROT_READ | libc::PROT_WRITE);
+        touch(range);
+    };
+    under_each_set(|cache| {
+        for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
+            for protection in [libc::PROT_NONE, libc::PROT_READ] {
+                let arena = anonymous(12);
+                protect(arena, protection);
+                let steps = order.map(|step| part(arena, 4 * step, 4));
+                for step in steps {
+                    commit(step);
+                    assert_cached(cache, steps[0]);
+                }
+                remap(arena, 4 * arena.len(), MREMAP_MAYMOVE, 0).unwrap();
+            }
+        }
+        // A guard page has come between two parts, and goes again.
+        let arena = anonymous(3);
+        touch(arena);
+        protect(part(arena, 1, 1), libc::PROT_NONE);
+        assert_cached(cache, part(arena, 0, 1));
+        commit(arena);
+        remap(arena, 4 * arena.len(), MREMAP_MAYMOVE, 0).unwrap();
     });
 }
 
@@ -136,24 +170,9 @@ fn closing_every_descriptor_leaves_nothing_stale() {
     });
 }
 
-/// A ring has too few slots for so many entries, and the mappings are what is being tested.
-struct Unpinned;
-
-impl Registrar for Unpinned {
-    type Key = AddrRange;
-
-    fn register(&self, request: &Request) -> Result<AddrRange, RegistrarError> {
-        Ok(request.range())
-    }
-
-    fn deregister(&self, _: AddrRange) -> Result<(), RegistrarError> {
-        Ok(())
-    }
-}
-
-/// Caches each buffer as it is made, and then finds them all again.
+/// Caches each buffer as it is made, and then finds them all again. A ring has too few slots for them.
 fn caches_100_000(set: &str, mut make: impl FnMut(usize) -> AddrRange) {
-    let cache = open(Unpinned, &format!("{set},max_entries=inf,max_bytes=inf"));
+    let cache = open(Numbering::default(), &format!("{set},max_entries=inf,max_bytes=inf"));
     let acquire = |buffer: &AddrRange| {
         drop(cache.acquire_addr(buffer.start(), buffer.len(), Access::LOCAL_WRITE).unwrap());
     };

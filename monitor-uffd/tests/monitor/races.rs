@@ -1,10 +1,14 @@
 //! Orders of events that a plain design gets wrong, forced by holding the reader up.
 
 use crate::memory::{anonymous, discard, map_over, part, try_map, unmap};
+use crate::pins::open;
 use crate::recorder::monitored;
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE};
-use monitor_core::{AddrRange, Event, InlineSubscriber, Role, Subscription, subscribe_inline};
+use monitor_core::{
+    AddrRange, Event, InlineSubscriber, Role, Subscription, page_size, subscribe_inline,
+};
 use monitor_uffd::MONITOR;
+use mrcache::{Access, Capabilities, Registrar, RegistrarError, Request};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
@@ -74,6 +78,44 @@ fn an_address_reused_before_its_event_is_read_does_not_settle() {
                 eventually("it settles", || MONITOR.settle(role));
                 assert_eq!(second.passed.load(SeqCst), 1);
             });
+        }
+    });
+}
+
+#[test]
+fn a_request_is_not_rounded_out_over_pages_whose_discard_has_just_been_announced() {
+    const UNIT: usize = 16;
+    struct Aligned;
+    impl Registrar for Aligned {
+        type Key = AddrRange;
+        fn register(&self, request: &Request) -> Result<AddrRange, RegistrarError> {
+            Ok(request.range())
+        }
+        fn deregister(&self, _: AddrRange) -> Result<(), RegistrarError> {
+            Ok(())
+        }
+        fn capabilities(&self) -> Capabilities {
+            Capabilities::new().alignment(UNIT * page_size())
+        }
+    }
+    monitored(|| {
+        let cache = open(Aligned, "monitors=uffd");
+        let start = anonymous(2 * UNIT).start().next_multiple_of(UNIT * page_size());
+        let unit = AddrRange::saturating(start, UNIT * page_size());
+        let registered_for = |page| {
+            cache.flush().unwrap();
+            *cache.acquire_addr(part(unit, page, 1).start(), 1, Access::LOCAL_WRITE).unwrap().key()
+        };
+        assert_eq!(registered_for(5), unit);
+        for discarded in [0, 6] {
+            // The monitor cannot tell when the pages have gone, so this stands for the moment before.
+            // A thread that loses the processor for long may come too late to see that.
+            eventually("the request is left as it is", || {
+                discard(part(unit, discarded, 1));
+                registered_for(5) == part(unit, 5, 1)
+            });
+            assert_eq!(registered_for(discarded), unit, "its own discard has returned");
+            eventually("the discard is over", || registered_for(5) == unit);
         }
     });
 }

@@ -67,9 +67,9 @@ fn transparent_huge_pages_are_still_given_and_their_discards_reported() {
 #[test]
 fn collapsing_fails_only_where_pages_are_missing() {
     monitored(|| {
-        let (Some(watched), Some(plain)) = (transparent(), transparent()) else { return };
-        let [watched, plain] = [watched, plain].map(|range| part(range, 0, 512));
+        let Some(watched) = transparent() else { return };
         MONITOR.watch(watched, Role::Sole).unwrap();
+        let [watched, plain] = [watched, transparent().unwrap()].map(|range| part(range, 0, 512));
         for range in [watched, plain] {
             // Where huge pages are the default, the first touch would bring in all the rest.
             advise(range, libc::MADV_NOHUGEPAGE).unwrap();
@@ -124,8 +124,9 @@ fn a_second_userfaultfd_cannot_have_any_of_a_watched_mapping() {
 #[test]
 fn a_new_neighbour_does_not_merge_so_growing_both_at_once_fails() {
     monitored(|| {
-        let [watched, plain] = [anonymous(4), anonymous(4)];
+        let watched = anonymous(4);
         MONITOR.watch(watched, Role::Sole).unwrap();
+        let plain = anonymous(4);
         let grow = |range: AddrRange| {
             touch(range);
             touch(map_over(part(range, 2, 2)));

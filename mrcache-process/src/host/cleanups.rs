@@ -58,6 +58,7 @@ pub fn find_cleanup_list() {
     }
 }
 
+/// Only glibc has such a list.
 #[cfg(not(target_env = "gnu"))]
 pub fn find_cleanup_list() {}
 

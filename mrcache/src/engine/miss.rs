@@ -128,6 +128,8 @@ pub(super) struct Miss<'a> {
     may_evict: bool,
     /// Why the request must be served uncached, once that is known.
     pub(super) uncached: Option<Uncached>,
+    /// Why a rounding was passed over. It is the reason if the registrar refuses the narrower ones.
+    passed_over: Option<Uncached>,
     /// The registrar's latest refusal, and of which bytes.
     refusal: Option<(Failure, AddrRange)>,
 }
@@ -141,7 +143,18 @@ impl<'a> Miss<'a> {
         uncached: Option<Uncached>,
     ) -> Self {
         let (retry, is_counted, may_evict) = (Retry::default(), false, true);
-        Self { cache, request, options, retry, is_counted, may_evict, uncached, refusal: None }
+        let (passed_over, refusal) = (None, None);
+        Self {
+            cache,
+            request,
+            options,
+            retry,
+            is_counted,
+            may_evict,
+            uncached,
+            passed_over,
+            refusal,
+        }
     }
 
     /// Gets the request an entry with all of `range`, if the registrar has room for that as it is.
@@ -154,7 +167,7 @@ impl<'a> Miss<'a> {
     /// Gets the request an entry in the table, or else notes why not.
     #[inline]
     fn register_cached(&mut self, place: &Place) -> Option<Hold> {
-        let (request, mut unwatched) = (self.request, None);
+        let request = self.request;
         for rounded in self.roundings(!request.has_dmabuf(), |range| place.clip(range)) {
             if self.uncached.is_some() {
                 break;
@@ -163,7 +176,7 @@ impl<'a> Miss<'a> {
                 Ok(watched) => watched,
                 // The trouble may lie in the pages that only the device's alignment has added.
                 Err(why) if rounded.to_pages() != request.range().to_pages() => {
-                    unwatched = Some(why);
+                    self.passed_over = Some(why);
                     continue;
                 }
                 Err(why) => return self.give_up(why),
@@ -172,7 +185,7 @@ impl<'a> Miss<'a> {
                 return Some(hold);
             }
         }
-        self.uncached = self.uncached.or(unwatched);
+        self.uncached = self.uncached.or(self.passed_over);
         None
     }
 
@@ -261,7 +274,11 @@ impl<'a> Miss<'a> {
                     Err(why) => return self.give_up(why.unwrap_or(TOO_SLOW)),
                 },
             };
-            if plan.check != Check::File || self.widen(&mut watch, plan) {
+            if !self.request.is_on_device()
+                && self.cache.monitors.is_discarding_around(self.request.range(), rounded)
+            {
+                self.passed_over = Some(RACED);
+            } else if plan.check != Check::File || self.widen(&mut watch, plan) {
                 // Nothing is evicted for the sake of more than was asked for.
                 let may_evict = self.may_evict && !plan.is_widened();
                 let Err(failure) = self.call_registrar(&mut pending, may_evict) else {

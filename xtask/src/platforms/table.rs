@@ -89,6 +89,8 @@ impl Platform {
             Host::Emulator(_, page) => {
                 command.env("HOOKS_TEST_PAGE_SIZE", page.to_string());
                 command.env("HOOKS_TEST_PROCESSES", "20");
+                // A fork may copy the lock of the emulator's own allocator, and the child then hangs.
+                command.env("G_SLICE", "always-malloc");
                 // The test harness itself has crashed qemu 7.2 when it started tests side by side.
                 command.arg("--test-threads=1");
             }

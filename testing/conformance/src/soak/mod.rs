@@ -4,6 +4,7 @@ mod allocating;
 mod flaky;
 mod gauges;
 mod idle;
+mod locked;
 mod mix;
 mod pace;
 mod rounds;
@@ -57,6 +58,7 @@ pub const LOADS: &[Load] = &[
         run: |set, length| rounds::run(set, length, Route::Unpatchable),
     },
     Load { name: "idle", allocators: GLIBC, sets: WATCHING, run: idle::run },
+    Load { name: "locked", allocators: GLIBC, sets: EVERY_SET, run: locked::run },
     Load { name: "mix", allocators: GLIBC, sets: EVERY_SET, run: mix::run },
 ];
 

@@ -5,26 +5,12 @@ use crate::rig::{ACCESS, LARGE, skip};
 use crate::standin::StandIn;
 use crate::vendor::Vendor;
 use anyhow::{Result, ensure};
-use mrcache::{AddrRange, Cache, Config, MemoryKind, Registrar, RegistrarError, Request};
+use mrcache::{AddrRange, Cache, Config, MemoryKind};
+use test_registrar::Numbering;
 use testkit::{FailingHeap, with_each_allocation_failing};
 
 #[global_allocator]
 static HEAP: FailingHeap = FailingHeap;
-
-/// Allocates nothing.
-struct Idle;
-
-impl Registrar for Idle {
-    type Key = ();
-
-    fn register(&self, _: &Request) -> Result<(), RegistrarError> {
-        Ok(())
-    }
-
-    fn deregister(&self, (): ()) -> Result<(), RegistrarError> {
-        Ok(())
-    }
-}
 
 fn standin(vendor: Vendor) -> Result<StandIn> {
     let standin = vendor.load().and_then(StandIn::of);
@@ -48,7 +34,7 @@ pub fn first_request(vendor: Vendor) -> Result<()> {
         let config = std::cell::Cell::new(Some(config));
         let attempt = || {
             let (gpu, addr) = start(vendor);
-            let cache = Cache::new(Idle, config.take()?).ok()?;
+            let cache = Cache::new(Numbering::default(), config.take()?).ok()?;
             let handle = cache.acquire_addr(addr, LARGE, ACCESS);
             Some((gpu, addr, cache, handle))
         };
