@@ -6,7 +6,7 @@ use crate::memory::{Memory, Owner};
 use crate::registrar::{Backend, Callables};
 use crate::shared::{Share, Shared};
 use crate::{call, settings, types};
-use mrcache::{Access, AcquireOptions, AddrRange, Capabilities, Error};
+use mrcache::{Access, AcquireOptions, AddrRange, Attempt, Capabilities, Error};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -14,6 +14,8 @@ use pyo3::{PyTraverseError, PyVisit};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 use verbs_reg::{Domain, Verbs};
+
+const PLAIN: AcquireOptions = AcquireOptions::new();
 
 pub(crate) type Engine = mrcache::Cache<Backend>;
 
@@ -56,30 +58,49 @@ impl Cache {
             && (it.uncached().is_some() || it.is_retired() || self.engine.is_closed(py))
     }
 
-    #[inline]
-    fn hold(
+    /// Each step is inlined, as copying their results would take a fifth of a hit.
+    #[inline(always)]
+    fn hold<'py>(
+        slf: &Bound<'py, Self>,
+        memory: Memory,
+        access: Access,
+        uncached: bool,
+    ) -> PyResult<Bound<'py, Handle>> {
+        let py = slf.py();
+        let hit = |engine: &Engine| engine.quick_hit(memory.address, memory.nbytes, access, &PLAIN);
+        let is_plain = memory.device.is_none() && !uncached;
+        let handle = match is_plain.then(|| slf.get().engine.with(py, hit)).flatten() {
+            Some(Ok(registration)) => Handle::new(registration, memory, slf),
+            failed => {
+                let attempt = failed.and_then(Result::err).unwrap_or_default();
+                return Bound::new(py, Self::go_on(slf, memory, access, uncached, attempt)?);
+            }
+        };
+        Bound::new(py, handle)
+    }
+
+    /// A hit that needs a check, which keeps the GIL too, or else a miss.
+    #[inline(never)]
+    fn go_on(
         slf: &Bound<'_, Self>,
         memory: Memory,
         access: Access,
         uncached: bool,
+        attempt: Attempt,
     ) -> PyResult<Handle> {
-        let (py, cache) = (slf.py(), slf.get());
-        let share = cache.share(py)?;
-        let (engine, address, nbytes) = (&*share, memory.address, memory.nbytes);
-        let options =
-            if uncached { AcquireOptions::new().uncached() } else { AcquireOptions::new() };
+        let (py, address, nbytes) = (slf.py(), memory.address, memory.nbytes);
+        let engine = slf.get().share(py)?;
+        let options = if uncached { PLAIN.uncached() } else { PLAIN };
         let options = memory.device.map_or(options, |kind| options.kind(kind));
+        let mut memory = Some(memory);
+        let mut wrap = |registration| Handle::new(registration, memory.take().expect("once"), slf);
+        let find = || engine.go_on_finding(address, nbytes, access, &options, attempt);
         // An error will come again below.
-        let memory =
-            match call::quickly(py, || match engine.find(address, nbytes, access, options) {
-                Ok(Some(hit)) => Ok(Handle::new(hit, memory, slf)),
-                _ => Err(memory),
-            })? {
-                Ok(handle) => return Ok(handle),
-                Err(memory) => memory,
-            };
-        let miss = || engine.acquire_with(address, nbytes, access, options);
-        call::slowly(py, miss, |registration| Handle::new(registration, memory, slf))
+        if let Some(hit) = call::quickly(py, || find().ok().flatten().map(&mut wrap))? {
+            return Ok(hit);
+        }
+        let engine = &*engine;
+        call::slowly(py, || engine.acquire_with(address, nbytes, access, options), wrap)
     }
 }
 
@@ -143,25 +164,25 @@ impl Cache {
     /// That is any contiguous object with the buffer protocol or DLPack, on the host or on a GPU.
     /// With `uncached`, exactly its bytes are registered, and only until the handle is released.
     #[pyo3(signature = (buffer, access=0, *, uncached=false))]
-    fn acquire(
-        slf: &Bound<'_, Self>,
+    fn acquire<'py>(
+        slf: &Bound<'py, Self>,
         buffer: &Bound<'_, PyAny>,
         access: u32,
         uncached: bool,
-    ) -> PyResult<Handle> {
+    ) -> PyResult<Bound<'py, Handle>> {
         let access = types::access_from(access)?;
         Self::hold(slf, Memory::of(buffer, access)?, access, uncached)
     }
 
     /// As `acquire`, for host or device memory that the caller keeps alive.
     #[pyo3(signature = (address, nbytes, access=0, *, uncached=false))]
-    fn acquire_address(
-        slf: &Bound<'_, Self>,
+    fn acquire_address<'py>(
+        slf: &Bound<'py, Self>,
         address: usize,
         nbytes: usize,
         access: u32,
         uncached: bool,
-    ) -> PyResult<Handle> {
+    ) -> PyResult<Bound<'py, Handle>> {
         let memory = Memory { address, nbytes, device: None, owner: Owner::Nobody };
         Self::hold(slf, memory, types::access_from(access)?, uncached)
     }

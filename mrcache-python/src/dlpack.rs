@@ -40,42 +40,48 @@ struct VersionedTensor {
     tensor: Tensor,
 }
 
-type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
+/// A class's function in the C exchange API, which PyTorch has. It runs no Python code, and is many
+/// times as quick as PyTorch's `__dlpack__`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Describer(unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int);
 
 #[repr(C)]
 struct ExchangeApi {
     version: [u32; 2],
     unused: [usize; 4],
-    describe: Option<Describe>,
+    describe: Option<Describer>,
 }
 
 /// The class of the latest tensor, and its way of describing one.
-static LATEST: GilCell<(Py<PyType>, Option<Describe>)> = GilCell::empty();
+static LATEST: GilCell<(Py<PyType>, Option<Describer>)> = GilCell::empty();
 
-/// Asks through the C exchange API, if the object's class has it, as PyTorch's has. That runs no
-/// Python code, and is some fifty times as quick as PyTorch's `__dlpack__`.
-#[inline]
-pub(crate) fn peek(object: &Bound<'_, PyAny>) -> PyResult<Option<Memory>> {
-    let py = object.py();
-    let known = LATEST.with(py, |(class, describe)| {
+#[inline(always)]
+pub(crate) fn describer(object: &Bound<'_, PyAny>) -> PyResult<Option<Describer>> {
+    let known = LATEST.with(object.py(), |(class, describe)| {
         (class.as_ptr().cast() == object.get_type_ptr()).then_some(*describe)
     });
-    let Some(describe) = known.flatten().map_or_else(|| look_up(object.get_type()), Ok)? else {
-        return Ok(None);
-    };
-    let mut tensor = MaybeUninit::uninit();
-    // SAFETY: the function is that of the object's class, and the GIL is held. It sets an exception
-    // or fills in the tensor, whose shape and strides last until Python code runs again.
-    unsafe {
-        if describe(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
-            return Err(PyErr::fetch(py));
+    known.flatten().map_or_else(|| look_up(object.get_type()), Ok)
+}
+
+impl Describer {
+    /// The object is the one that `describer` was given.
+    #[inline(always)]
+    pub(crate) fn memory(self, object: &Bound<'_, PyAny>) -> PyResult<Memory> {
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: the function is that of the object's class, and the GIL is held. It sets an
+        // exception or fills in the tensor, whose shape and strides last until Python code runs.
+        unsafe {
+            if self.0(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
+                return Err(PyErr::fetch(object.py()));
+            }
+            tensor.assume_init_ref().memory(Owner::Object(Kept::new(object.clone())))
         }
-        tensor.assume_init_ref().memory(Owner::Object(Kept::new(object.clone()))).map(Some)
     }
 }
 
 #[cold]
-fn look_up(class: Bound<'_, PyType>) -> PyResult<Option<Describe>> {
+fn look_up(class: Bound<'_, PyType>) -> PyResult<Option<Describer>> {
     let py = class.py();
     let describe = class.getattr_opt(intern!(py, "__dlpack_c_exchange_api__"))?.and_then(|api| {
         let api =
@@ -91,7 +97,8 @@ fn look_up(class: Bound<'_, PyType>) -> PyResult<Option<Describe>> {
 /// Asks through `__dlpack__`. The capsule is never consumed, so it lets go of the tensor by itself.
 pub(crate) fn export(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Memory> {
     let exported = types::call(object.py(), "export_tensor", (object,))?;
-    let owner = Owner::Exported([object.clone(), exported.clone()].map(Kept::new));
+    let owner =
+        Owner::Object(Kept::new((object, &exported).into_pyobject(object.py())?.into_any()));
     let capsule = exported.cast::<PyCapsule>()?;
     if capsule.is_valid_checked(Some(c"dltensor")) {
         let tensor = capsule.pointer_checked(Some(c"dltensor"))?;
@@ -117,7 +124,7 @@ pub(crate) fn export(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Memo
 impl Tensor {
     /// # Safety
     /// `shape` and `strides` are null or have `ndim` numbers.
-    #[inline]
+    #[inline(always)]
     unsafe fn memory(&self, owner: Owner) -> PyResult<Memory> {
         let numbers = |first: *const i64| match usize::try_from(self.ndim) {
             // SAFETY: the caller's promise.
@@ -142,7 +149,7 @@ impl Tensor {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn device(&self) -> PyResult<Option<MemoryKind>> {
         match self.device_type {
             // The processor's memory, and pinned or managed memory, which the cache asks the driver about.

@@ -31,7 +31,7 @@ impl<T> GilCell<T> {
     }
 
     /// `None` if the value is gone. `read` must run no Python code, which could come to `take`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<U>(&self, _: Python<'_>, read: impl FnOnce(&T) -> U) -> Option<U> {
         self.0.borrow().as_ref().map(read)
     }

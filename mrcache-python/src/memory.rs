@@ -21,34 +21,43 @@ pub(crate) struct Memory {
 pub(crate) enum Owner {
     Nobody,
     Object(Kept),
-    /// A tensor, and the capsule that it has exported.
-    Exported([Kept; 2]),
-    View(View),
+    View(Box<View>),
 }
 
 impl Memory {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
         // SAFETY: the object is alive, and the GIL is held.
-        let is_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
-        let view = match is_buffer.then(|| View::of(object)) {
-            Some(Ok(view)) => return view.into_memory(access),
-            failed => failed.and_then(Result::err),
-        };
-        // CuPy's and JAX's arrays offer the buffer protocol too, and refuse it on a device.
-        if let Some(memory) = dlpack::peek(object)? {
-            return Ok(memory);
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
+            return match View::of(object) {
+                Some(view) => view.into_memory(access),
+                // CuPy's and JAX's arrays offer the buffer protocol too, and refuse it on a device.
+                None => Self::exported(object, access, Some(PyErr::fetch(object.py()))),
+            };
         }
+        match dlpack::describer(object)? {
+            Some(describer) => describer.memory(object),
+            None => Self::exported(object, access, None),
+        }
+    }
+
+    #[inline(never)]
+    fn exported(
+        object: &Bound<'_, PyAny>,
+        access: Access,
+        refusal: Option<PyErr>,
+    ) -> PyResult<Self> {
         if object.hasattr(intern!(object.py(), "__dlpack__"))? {
             return dlpack::export(object, access);
         }
-        Err(view.unwrap_or(PyTypeError::new_err(format!(
+        Err(refusal.unwrap_or(PyTypeError::new_err(format!(
             "a buffer or a DLPack tensor is needed, not {}; `acquire_address` takes an address",
             object.get_type().name()?
         ))))
     }
 }
 
+#[cold]
 pub(crate) fn not_contiguous() -> PyErr {
     PyValueError::new_err(
         "the array is not contiguous; acquire the array that it is a view of, or make a copy with \
@@ -56,6 +65,7 @@ pub(crate) fn not_contiguous() -> PyErr {
     )
 }
 
+#[inline]
 pub(crate) fn check_rights(is_read_only: bool, access: Access) -> PyResult<()> {
     if is_read_only && access.writes() {
         let text = format!("the buffer is read-only, so it cannot be acquired with {access:?}");
@@ -69,7 +79,6 @@ impl Owner {
         match self {
             Self::Nobody => Ok(()),
             Self::Object(object) => visit.call(&**object),
-            Self::Exported(objects) => objects.iter().try_for_each(|object| visit.call(&**object)),
             Self::View(view) => visit.call(view.exporter.as_deref()),
         }
     }
@@ -78,8 +87,8 @@ impl Owner {
 /// An export through the buffer protocol, which stops a `bytearray` from being resized and an
 /// `mmap` from being closed. PyO3's own asks for a format, which NumPy has none of for dates.
 pub(crate) struct View {
-    /// It may point into itself.
-    raw: Box<ffi::Py_buffer>,
+    /// It may point into itself, so a view stays in its box.
+    raw: ffi::Py_buffer,
     /// The reference that `raw` owns.
     exporter: Option<ManuallyDrop<Py<PyAny>>>,
 }
@@ -88,23 +97,25 @@ pub(crate) struct View {
 unsafe impl Send for View {}
 
 impl View {
-    #[inline]
-    fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (py, mut raw) = (object.py(), Box::new(ffi::Py_buffer::new()));
-        // SAFETY: the GIL is held. On success `raw.obj` is null or a reference that lasts until `drop`.
+    /// `None` leaves an exception set.
+    #[inline(always)]
+    fn of(object: &Bound<'_, PyAny>) -> Option<Box<Self>> {
+        let mut view = Box::new(Self { raw: ffi::Py_buffer::new(), exporter: None });
+        // SAFETY: the GIL is held. `raw.obj` is left null, or a reference that lasts until `drop`.
         unsafe {
-            if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *raw, ffi::PyBUF_STRIDES) != 0 {
-                return Err(PyErr::fetch(py));
+            if ffi::PyObject_GetBuffer(object.as_ptr(), &mut view.raw, ffi::PyBUF_STRIDES) != 0 {
+                return None;
             }
-            let exporter = Bound::from_owned_ptr_or_opt(py, raw.obj);
-            Ok(Self { raw, exporter: exporter.map(|it| ManuallyDrop::new(it.unbind())) })
+            let exporter = Bound::from_owned_ptr_or_opt(object.py(), view.raw.obj);
+            view.exporter = exporter.map(|it| ManuallyDrop::new(it.unbind()));
         }
+        Some(view)
     }
 
-    #[inline]
-    fn into_memory(self, access: Access) -> PyResult<Memory> {
+    #[inline(always)]
+    fn into_memory(self: Box<Self>, access: Access) -> PyResult<Memory> {
         // SAFETY: the buffer has been filled in.
-        if unsafe { ffi::PyBuffer_IsContiguous(&*self.raw, b'A' as c_char) } == 0 {
+        if unsafe { ffi::PyBuffer_IsContiguous(&self.raw, b'A' as c_char) } == 0 {
             return Err(not_contiguous());
         }
         check_rights(self.raw.readonly != 0, access)?;
@@ -116,7 +127,9 @@ impl View {
 impl Drop for View {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the buffer has been filled in, and is released once.
-        Python::attach(|_| unsafe { daemon::release_view(&mut self.raw) });
+        if self.exporter.is_some() {
+            // SAFETY: the buffer has been filled in, and is released once.
+            Python::attach(|_| unsafe { daemon::release_view(&mut self.raw) });
+        }
     }
 }

@@ -26,6 +26,12 @@ impl<T: Send + Sync> Shared<T> {
         }
     }
 
+    /// Uses the object with the GIL held, unless it is closed. `read` must run no Python code.
+    #[inline(always)]
+    pub(crate) fn with<U>(&self, py: Python<'_>, read: impl FnOnce(&T) -> U) -> Option<U> {
+        self.0.with(py, |value| read(value))
+    }
+
     #[inline]
     pub(crate) fn is_closed(&self, py: Python<'_>) -> bool {
         self.0.with(py, |_| ()).is_none()
