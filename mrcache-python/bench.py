@@ -28,11 +28,13 @@ def main() -> None:
     keys = {eval(address, {"array": array}): 0 for array in arrays}
     while any(cache.acquire(array).uncached for array in arrays):
         time.sleep(0.01)
-    names: dict[str, Any] = {"cache": cache, "keys": keys, "arrays": arrays * (20_000 // count)}
+    names: dict[str, Any] = {"cache": cache, "keys": keys, "arrays": arrays * (2000 // count)}
 
     def best(statement: str) -> float:
         loop = f"for array in arrays:\n    {statement}"
-        return min(timeit.repeat(loop, globals=names, number=1, repeat=20)) / len(names["arrays"])
+        return min(
+            timeit.repeat(loop, timer=time.thread_time, globals=names, number=1, repeat=100)
+        ) / len(names["arrays"])
 
     misses = cache.counters().misses
     seconds = best(WAYS[way].format(address=address)) - best("pass")
