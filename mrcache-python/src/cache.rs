@@ -25,8 +25,9 @@ pub(crate) type Engine = mrcache::Cache<Backend>;
 /// which may be any object. `deregister(key)` undoes that. Both run only inside calls to the cache
 /// or to its handles, on the caller's thread. An exception of theirs is raised as it is.
 ///
-/// `alignment` and `largest_registration` declare what the device needs, in bytes. Other keywords
-/// are settings, such as `max_bytes="4G"`, and override the `MRCACHE_` variables.
+/// `alignment` and `largest_registration` declare what the device needs, in bytes. With
+/// `exact_ranges` nothing is rounded or merged, and `managed_memory` says that `register` takes such
+/// memory. Other keywords are settings, such as `max_bytes="4G"`, and override the `MRCACHE_` variables.
 #[pyclass(frozen, weakref, module = "mrcache")]
 pub(crate) struct Cache {
     engine: Shared<Engine>,
@@ -107,12 +108,15 @@ impl Cache {
 #[pymethods]
 impl Cache {
     #[new]
-    #[pyo3(signature = (register, deregister, *, alignment=0, largest_registration=0, **settings))]
+    #[pyo3(signature = (register, deregister, *, alignment=0, largest_registration=0,
+        exact_ranges=false, managed_memory=false, **settings))]
     fn new(
         register: Bound<'_, PyAny>,
         deregister: Bound<'_, PyAny>,
         alignment: usize,
         largest_registration: usize,
+        exact_ranges: bool,
+        managed_memory: bool,
         settings: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
         let py = register.py();
@@ -123,12 +127,14 @@ impl Cache {
             }
         }
         let config = settings::for_callables(py, settings::read(py, settings)?)?;
+        let declared =
+            Capabilities::new().alignment(alignment).largest_registration(largest_registration);
+        let declared = if exact_ranges { declared.exact_ranges() } else { declared };
+        let declared = if managed_memory { declared.managed_memory() } else { declared };
         let callables = Arc::new(Callables {
             register: register.unbind(),
             deregister: deregister.unbind(),
-            capabilities: Capabilities::new()
-                .alignment(alignment)
-                .largest_registration(largest_registration),
+            capabilities: declared,
             cache: OnceLock::new(),
         });
         let backend = Backend::Callables(callables.clone());
@@ -185,6 +191,20 @@ impl Cache {
     ) -> PyResult<Bound<'py, Handle>> {
         let memory = Memory { address, nbytes, device: None, owner: Owner::Nobody };
         Self::hold(slf, memory, types::access_from(access)?, uncached)
+    }
+
+    /// Registers a pool outright, which then serves every request inside it, whatever the monitors
+    /// and the limits. The caller promises that nobody discards its pages meanwhile.
+    ///
+    /// Keep the handle: its release ends the pool.
+    #[pyo3(signature = (buffer, access=0))]
+    fn register(slf: &Bound<'_, Self>, buffer: &Bound<'_, PyAny>, access: u32) -> PyResult<Handle> {
+        let (py, access) = (slf.py(), types::access_from(access)?);
+        let (memory, share) = (Memory::of(buffer, access)?, slf.get().share(py)?);
+        let (engine, address, nbytes) = (&*share, memory.address, memory.nbytes);
+        let options = memory.device.map_or(PLAIN, |kind| PLAIN.kind(kind));
+        let register = || engine.register(address, nbytes, access, options);
+        call::slowly(py, register, |pool| Handle::of_pool(pool, memory, slf))
     }
 
     /// Retires the entries that overlap these bytes, for a change that no monitor can see.

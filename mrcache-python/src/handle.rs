@@ -5,6 +5,7 @@ use crate::interpreter::{GilCell, in_destructor, is_exiting};
 use crate::memory::Memory;
 use crate::registrar::{Backend, PythonKey};
 use crate::{call, types};
+use mrcache::Pool;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
@@ -21,6 +22,7 @@ pub(crate) struct Handle(GilCell<Held>);
 
 struct Held {
     registration: Registration,
+    pool: Option<Box<Pool<Backend>>>,
     memory: Memory,
     /// It keeps the callables, or the owner of the domain, from the garbage collector.
     cache: Py<Cache>,
@@ -33,7 +35,12 @@ impl Handle {
         memory: Memory,
         cache: &Bound<'_, Cache>,
     ) -> Self {
-        Self(GilCell::new(Held { registration, memory, cache: cache.clone().unbind() }))
+        Self(GilCell::new(Held { registration, pool: None, memory, cache: cache.clone().unbind() }))
+    }
+
+    pub(crate) fn of_pool(pool: Pool<Backend>, memory: Memory, cache: &Bound<'_, Cache>) -> Self {
+        let (registration, cache) = (pool.handle().clone(), cache.clone().unbind());
+        Self(GilCell::new(Held { registration, pool: Some(Box::new(pool)), memory, cache }))
     }
 
     #[inline]
@@ -90,15 +97,17 @@ impl Handle {
     /// Lets go of the registration and of the object. A second call does nothing.
     #[inline]
     fn release(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(Held { registration, memory, cache }) = self.0.take(py) else { return Ok(()) };
+        let Some(Held { registration, pool, memory, cache }) = self.0.take(py) else {
+            return Ok(());
+        };
         if is_exiting() {
-            mem::forget((registration, memory));
+            mem::forget((registration, pool, memory));
             return Ok(());
         }
         // The registration goes before the memory and the cache.
         call::releasing(py, || {
-            if cache.get().may_deregister_natively(py, &registration) {
-                py.detach(|| drop(registration));
+            if pool.is_some() || cache.get().may_deregister_natively(py, &registration) {
+                py.detach(|| drop((registration, pool)));
             } else {
                 drop(registration);
             }

@@ -29,7 +29,7 @@ impl Request {
         types::access(py, self.access)
     }
 
-    /// The kind of memory: "host", "pinned_host", "cuda" or "hip".
+    /// The kind of memory: "host", "pinned_host", "cuda", "hip" or "managed".
     #[getter]
     fn kind(&self) -> String {
         self.location.kind.to_string().to_lowercase().replace(' ', "_")

@@ -13,7 +13,7 @@ from ctypes import (
     c_void_p,
 )
 
-CUDA, UNSIGNED = 2, 1
+CUDA, MANAGED, UNSIGNED = 2, 13, 1
 driver = ctypes.CDLL("libcuda.so.1")
 assert driver.cuInit(0) == 0
 new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
@@ -35,12 +35,15 @@ class ManagedTensor(ctypes.Structure):
 
 
 class DeviceArray:
-    def __init__(self, nbytes, device):
+    def __init__(self, nbytes, device, is_managed=False):
         context, address = c_void_p(), c_uint64()
         assert driver.cuDevicePrimaryCtxRetain(byref(context), device) == 0
         assert driver.cuCtxPushCurrent_v2(context) == 0
-        assert driver.cuMemAlloc_v2(byref(address), c_size_t(nbytes)) == 0
-        self.address, self.device = address.value, (CUDA, device)
+        if is_managed:
+            assert driver.cuMemAllocManaged(byref(address), c_size_t(nbytes), 1) == 0
+        else:
+            assert driver.cuMemAlloc_v2(byref(address), c_size_t(nbytes)) == 0
+        self.address, self.device = address.value, (MANAGED if is_managed else CUDA, device)
         shape = (c_int64 * 1)(nbytes // 2)
         self.tensor = ManagedTensor(address, self.device, 1, (UNSIGNED, 16), 1, shape)
 

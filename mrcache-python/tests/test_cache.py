@@ -166,6 +166,40 @@ def test_what_the_device_needs_is_declared():
         assert raised.value.kind == "TooLarge"
 
 
+def test_a_key_starts_and_ends_with_the_buffer_if_that_is_declared(ledger):
+    with mrcache.Cache(ledger.register, ledger.deregister, exact_ranges=True) as cache:
+        part = memoryview(pages())[100:300]
+        for _ in range(2):
+            with cache.acquire(part, Access.REMOTE_WRITE) as handle:
+                assert handle.registered == (handle.address, 200)
+    assert ledger.made == 1
+
+
+def test_a_pool_serves_its_slices_whatever_the_monitors_and_the_limits(ledger):
+    buffer = pages(16)
+    with mrcache.Cache(ledger.register, ledger.deregister, monitors="none", max_bytes=0) as cache:
+        with cache.register(buffer, Access.LOCAL_WRITE) as pool:
+            for start in range(0, len(buffer), 1000):
+                with cache.acquire(memoryview(buffer)[start:][:100], Access.LOCAL_WRITE) as handle:
+                    assert handle.key is pool.key
+            with pytest.raises(BufferError):
+                buffer.close()
+            last = cache.acquire(buffer, Access.LOCAL_WRITE)
+        assert (ledger.made, ledger.live) == (1, [last.key])
+        last.release()
+        assert not ledger.live
+        cache.register(buffer).release()
+        assert (ledger.made, ledger.live) == (2, [])
+
+
+def test_a_pool_raises_what_its_callables_do():
+    with pytest.raises(ZeroDivisionError):
+        mrcache.Cache(lambda _: 1 / 0, id).register(pages())
+    pool = mrcache.Cache(id, lambda _: 1 / 0).register(pages())
+    with pytest.raises(ZeroDivisionError):
+        pool.release()
+
+
 def test_without_monitors_nothing_is_cached(cache):
     assert "memhooks" in cache.monitors()
     with mrcache.Cache(id, id, monitors="none") as blind, blind.acquire(pages()) as handle:

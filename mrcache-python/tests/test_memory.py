@@ -138,8 +138,26 @@ def test_shared_memory_is_cached_until_its_pages_go(cache, ledger):
         shared.unlink()
 
 
-def test_device_memory_is_registered_anew_when_its_address_is_reused():
-    standin = os.environ.get("TESTKIT_CUDA_STANDIN") or pytest.skip("no stand-in for CUDA is given")
+@pytest.fixture
+def standin():
+    return os.environ.get("TESTKIT_CUDA_STANDIN") or pytest.skip("no stand-in for CUDA is given")
+
+
+def test_managed_memory_reaches_only_a_registrar_that_takes_it(standin):
+    code = """
+        from standin_cuda import DeviceArray
+        array = DeviceArray(1 << 20, device=0, is_managed=True)
+        print(mrcache.Cache(lambda it: it.kind, id, managed_memory=True).acquire(array).key)
+        try:
+            mrcache.Cache(id, id).acquire(array)
+        except mrcache.Error as error:
+            print(error.kind)
+        del array
+    """
+    assert python(code, LD_LIBRARY_PATH=standin) == "managed\nManagedMemory"
+
+
+def test_device_memory_is_registered_anew_when_its_address_is_reused(standin):
     code = """
         from standin_cuda import DeviceArray
         ledger = Ledger()

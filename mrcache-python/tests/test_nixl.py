@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import sys
+import sysconfig
 
 import pytest
 from rig import EXAMPLES, ROOT, TESTS, run
@@ -17,17 +18,20 @@ def churn(tmp_path_factory):
     flags = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
     run("cc", *flags, *headers, TESTS / "pins.c", "-o", library)
 
-    def churn(*arguments):
+    def churn(*arguments, launcher=()):
         # Each array's pages go back to the kernel, as those of a large one always do.
-        script = [sys.executable, TESTS / "churn.py", library, *arguments]
+        script = [*launcher, sys.executable, TESTS / "churn.py", library, *arguments]
         return json.loads(run(*script, MALLOC_MMAP_THRESHOLD_="131072").stdout.splitlines()[-1])
 
     return churn
 
 
-@pytest.mark.parametrize("order", ["first", "last"])
-def test_the_bytes_are_right_with_one_registration_for_each_live_array(churn, order):
-    outcome = churn("mrcache", order)
+@pytest.mark.parametrize(
+    ("order", "launcher"),
+    [("first", []), ("last", []), ("last", [f"{sysconfig.get_path('scripts')}/mrcache-run"])],
+)
+def test_the_bytes_are_right_with_one_registration_for_each_live_array(churn, order, launcher):
+    outcome = churn("mrcache", order, launcher=launcher)
     assert outcome.pop("reused") >= 10
     assert outcome == {"wrong": {"nixl": 0, "pins": 0}, "made": 3 + 23, "most_live": 3}
 

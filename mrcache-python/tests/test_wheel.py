@@ -3,12 +3,11 @@
 import importlib.metadata
 import re
 import shutil
-import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-from rig import ROOT, run
+from rig import run
 
 import mrcache
 
@@ -40,9 +39,3 @@ def test_the_launcher_replaces_the_cache_of_open_mpi():
     variables = {f"OMPI_MCA_{name}": value for name, value in alone.items()}
     job = [LAUNCHER, "/usr/bin/python3", "-c", "from mpi4py import MPI"]
     assert "grdma replaced" in run(*job, MRCACHE_REPORT="stderr", **variables).stderr
-
-
-def test_the_module_stays_fresh_under_the_launcher():
-    tests = ROOT / "mrcache-python/tests/test_nixl.py"
-    pytest.importorskip("nixl_meta_utils")
-    run(LAUNCHER, sys.executable, "-m", "pytest", tests, "-k", "right and last")

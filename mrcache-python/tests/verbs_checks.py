@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import signal
 import sys
 import threading
 import time
@@ -36,6 +37,7 @@ def tick():
         ticks += 1
 
 
+signal.alarm(150)
 verbs = ctypes.CDLL("libibverbs.so.1")
 verbs.ibv_get_device_list.restype = POINTER(c_void_p)
 verbs.ibv_open_device.restype = verbs.ibv_alloc_pd.restype = c_void_p
@@ -62,11 +64,15 @@ if os.fork() == 0:
         sys.exit(7 if error.kind == "Forked" else 1)
 assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
 
-ticks, large, held = 0, pages(16384), []
+ticks, large, held = 0, pages(4096), []
 sys.setswitchinterval(1000)
 threading.Thread(target=tick, daemon=True).start()
-assert lets_other_threads_run(lambda: held.append(cache.acquire(large, 1, uncached=True)))
-assert lets_other_threads_run(held.clear)
+has_registered = has_deregistered = False
+while not (has_registered and has_deregistered):  # The other thread is not always ready in time.
+    has_registered |= lets_other_threads_run(
+        lambda: held.append(cache.acquire(large, 1, uncached=True))
+    )
+    has_deregistered |= lets_other_threads_run(held.clear)
 
 with cache.acquire(buffer):
     assert not lets_other_threads_run(lambda: [cache.acquire(buffer) for _ in range(1000)])

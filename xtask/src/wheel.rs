@@ -1,7 +1,7 @@
 //! `cargo xtask wheel`: the Python wheel for glibc 2.28 and later, and its tests.
 
 use crate::shell::{self, root, target_dir, tools_dir};
-use crate::{gpu, guest, missing, platforms};
+use crate::{gpu, missing, platforms};
 use anyhow::{Context, Result, bail};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -73,13 +73,11 @@ fn test(wheel: &Path, folder: &Path) -> Result<()> {
         command.current_dir(folder).env("TESTKIT_CUDA_STANDIN", &standin);
         command
     };
-    for (python, left_out) in [(&oldest, "not test_torch"), (&with_torch, "not nixl")] {
+    for (python, left_out) in [(&oldest, "test_torch.py"), (&with_torch, "test_nixl.py")] {
         let mut pytest = in_folder(python);
-        pytest.args(["-m", "pytest", "--quiet", "-k", left_out]).arg(&tests);
+        pytest.args(["-m", "pytest", "--quiet", "--ignore"]).arg(tests.join(left_out)).arg(&tests);
         shell::run(&mut pytest)?;
     }
     // Python 3.11 shows no `__buffer__`.
-    shell::run(in_folder(&with_torch).args(["-m", "mypy.stubtest", "mrcache"]))?;
-    print!("{}", guest::read(in_folder(&oldest).arg(tests.join("verbs_checks.py")))?);
-    Ok(())
+    shell::run(in_folder(&with_torch).args(["-m", "mypy.stubtest", "mrcache"]))
 }

@@ -74,8 +74,8 @@ def export_tensor(tensor: Any) -> object:
     if torch is not None and isinstance(tensor, torch.Tensor):
         # Its `__dlpack__` refuses parameters, and tensors that are not on the current device.
         return torch.utils.dlpack.to_dlpack(tensor)
-    cuda, rocm = 2, 10
-    stream = -1 if tensor.__dlpack_device__()[0] in (cuda, rocm) else None
+    cuda, rocm, managed = 2, 10, 13
+    stream = -1 if tensor.__dlpack_device__()[0] in (cuda, rocm, managed) else None
     try:
         return tensor.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
     except TypeError:  # It predates version 1.0.

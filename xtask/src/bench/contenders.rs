@@ -3,6 +3,7 @@
 use super::Job;
 use crate::install::Install;
 use crate::shell::{self, cargo, root, target_dir, tools_dir};
+use crate::wheel;
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,6 +21,8 @@ pub enum Who {
     RustWithGpu,
     /// The same, on the stand-in for the CUDA driver.
     RustWithCuda,
+    /// The wheel. The options name the way to get a key.
+    Python,
 }
 
 impl Who {
@@ -33,6 +36,7 @@ pub struct Contenders {
     pub ucx_version: Option<String>,
     jemalloc: Option<PathBuf>,
     cuda: Option<PathBuf>,
+    python: Option<PathBuf>,
 }
 
 impl Contenders {
@@ -42,6 +46,10 @@ impl Contenders {
             Install { prefix: dir.join("prefix"), libraries_only: true, ..Install::default() }
                 .run()?;
         compile(&dir, "mrcache", &installed, &["-lmrcache"])?;
+        let wanted: Vec<Who> = wanted.collect();
+        let install = || wheel::install(&wheel::build()?, "pytorch", &dir.join("python"));
+        let python = wanted.contains(&Who::Python).then(install);
+        let python = python.and_then(|built| built.inspect_err(|why| eprintln!("{why:#}")).ok());
         let with_gpu = wanted.into_iter().any(Who::has_gpu_features);
         let cuda = with_gpu.then(crate::gpu::cuda_standin);
         let cuda = cuda.and_then(|built| built.inspect_err(|why| eprintln!("{why:#}")).ok());
@@ -86,7 +94,7 @@ impl Contenders {
         }
         let jemalloc = shell::read(Command::new("cc").arg("-print-file-name=libjemalloc.so.2"))?;
         let jemalloc = Some(PathBuf::from(jemalloc.trim())).filter(|path| path.is_absolute());
-        Ok(Self { dir, ucx_version: found.map(|(_, version)| version), jemalloc, cuda })
+        Ok(Self { dir, ucx_version: found.map(|(_, version)| version), jemalloc, cuda, python })
     }
 
     /// The job's figures; none if it needs something that is not installed.
@@ -94,20 +102,21 @@ impl Contenders {
         if matches!(job.who, Who::Ucx | Who::Unlocked) && self.ucx_version.is_none()
             || job.jemalloc && self.jemalloc.is_none()
             || job.who == Who::RustWithCuda && self.cuda.is_none()
+            || job.who == Who::Python && self.python.is_none()
         {
             return Ok(Vec::new());
         }
-        let mut worker = Command::new(self.dir.join(if job.who.has_gpu_features() {
-            "worker-gpu"
-        } else {
-            "worker"
-        }));
+        let mut worker = Command::new(match &self.python {
+            Some(python) if job.who == Who::Python => python.clone(),
+            _ => self.dir.join(if job.who.has_gpu_features() { "worker-gpu" } else { "worker" }),
+        });
         worker.arg(match job.who {
             Who::Bare => "bare".into(),
             Who::Ucx => self.dir.join("ucx.so"),
             Who::Unlocked => self.dir.join("unlocked.so"),
             Who::C => self.dir.join("mrcache.so"),
             Who::Rust | Who::RustWithGpu | Who::RustWithCuda => "rust".into(),
+            Who::Python => root().join("mrcache-python/bench.py"),
         });
         worker.args([job.options, job.workload, &job.size.to_string()]);
         worker.envs(self.jemalloc.iter().filter(|_| job.jemalloc).map(|path| ("LD_PRELOAD", path)));

@@ -97,6 +97,19 @@ pub const SECTIONS: &[Section] = &[
     super::calls::EACH_CALL,
     super::calls::ON_ONE_ENTRY,
     Section {
+        title: "A key from Python, beside a dictionary of addresses, in nanoseconds",
+        columns: &[
+            Column("dictionary", Who::Python, "dictionary", 1),
+            Column("acquire", Who::Python, "acquire", 1),
+            Column("with", Who::Python, "with", 1),
+        ],
+        ratios: &[("acquire / dictionary", 1, 0), ("with / dictionary", 2, 0)],
+        rows: &[
+            row("python: 100 NumPy arrays", "numpy", 100),
+            row("python: 100 PyTorch tensors", "torch", 100),
+        ],
+    },
+    Section {
         title: "Handles that another thread releases, in nanoseconds",
         columns: &[UCX, C],
         ratios: &[("UCX / C", 0, 1)],
