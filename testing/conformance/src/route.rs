@@ -128,6 +128,7 @@ macro_rules! with_own_instruction {
         /// # Safety
         /// That of the call.
         #[allow(unused_variables, reason = "on other processors")]
+        #[inline(never)] // The hooks may refuse to patch a caller that has a jump table.
         unsafe fn $name(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
             let result;
             #[cfg(target_arch = "x86_64")]
