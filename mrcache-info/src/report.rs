@@ -81,7 +81,7 @@ fn open(config: Config, page: AddrRange) -> Result<Opened, mrcache::Error> {
     let is_unread = || blind_spot().is_some_and(|it| it.unheard() == Unheard::NotKnownYet);
     // A request sets the search of the process's code going, which may have gigabytes to read.
     for _ in (0..6000).take_while(|_| is_unread()) {
-        request()?;
+        drop(request()?);
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
     Ok(Opened {

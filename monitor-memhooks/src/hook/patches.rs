@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 struct Record {
     /// The first page. It is 0 while the record is free, and `usize::MAX` while it is changing.
     start: AtomicUsize,
-    end: AtomicUsize,
+    len: AtomicUsize,
     /// The address and the value of four aligned bytes in which a jump starts.
     sample: [AtomicUsize; 2],
     /// Their address and length.
@@ -43,19 +43,22 @@ pub(crate) fn add(pages: AddrRange, sample: [usize; 2], trampolines: Code) -> Re
         place = &record.next;
     };
     let trampolines = trampolines.leak();
-    let fields = record.sample.iter().chain(&record.trampolines).chain([&record.end, &record.start]);
-    let values = [trampolines.start(), trampolines.len(), pages.end(), pages.start()];
+    let fields = record.sample.iter().chain(&record.trampolines).chain([&record.len, &record.start]);
+    let values = [trampolines.start(), trampolines.len(), pages.len(), pages.start()];
     fields.zip(sample.into_iter().chain(values)).for_each(|(to, value)| to.store(value, SeqCst));
     Ok(())
 }
 
-/// The lowest patched pages that `range` overlaps.
+/// The lowest patched pages or trampolines that `range` overlaps.
 #[inline(always)]
 pub(super) fn first_in(range: AddrRange) -> Option<AddrRange> {
     let overlap = |record: &Record| {
-        let (start, end) = (record.start.load(SeqCst), record.end.load(SeqCst));
-        (start != 0 && start < range.end() && range.start() < end && record.is_intact())
-            .then(|| AddrRange::saturating(start, end.saturating_sub(start)))
+        let start = Some(record.start.load(SeqCst)).filter(|start| (1..usize::MAX).contains(start))?;
+        let pages = AddrRange::saturating(start, record.len.load(SeqCst));
+        let [addr, len] = record.trampolines.each_ref().map(|it| it.load(SeqCst));
+        let own = [pages, AddrRange::saturating(addr, len)].into_iter().filter(|it| it.overlaps(range));
+        // The record may have been given to other code since `start` was read.
+        own.min_by_key(|it| it.start()).filter(|_| record.is_intact() && record.start.load(SeqCst) == start)
     };
     records().filter_map(overlap).min_by_key(|pages| pages.start())
 }

@@ -50,6 +50,18 @@ impl Drop for Library {
     }
 }
 
+/// Without `MREMAP_FIXED` the last argument is whatever its register happens to hold.
+#[test]
+fn an_unused_argument_that_points_into_patched_code_is_no_loss() {
+    hooked(|| {
+        let (page, code) = (Pages::new(1), libc::munmap as *const ());
+        let remap = || unsafe {
+            libc::syscall(libc::SYS_mremap, page.addr, page.len, page.len, 0_usize, code)
+        };
+        assert_eq!(events_of(|| assert_eq!(remap() as usize, page.addr)), []);
+    });
+}
+
 #[test]
 fn hook_into_nowhere() {
     isolated(|| {

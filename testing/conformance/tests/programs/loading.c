@@ -52,7 +52,7 @@ static long number_after(const char *path, const char *label) {
     return atol(strstr(text, label) + strlen(label));
 }
 
-/* Visits each mapping of a file's code, and returns how many mappings there are in all. */
+/* Visits each mapping of code, with its path if it has one, and returns how many mappings there are in all. */
 static int for_each_code(void (*visit)(char *start, size_t len, long offset, const char *path)) {
     static char text[1 << 16];
     FILE *maps = fopen("/proc/self/maps", "r");
@@ -60,7 +60,7 @@ static int for_each_code(void (*visit)(char *start, size_t len, long offset, con
     int count = fclose(maps);
     for (char *line = strtok(text, "\n"), *start, *end; line; line = strtok(NULL, "\n"), count++) {
         long offset;
-        if (visit && sscanf(line, "%p-%p r-xp %lx", (void **)&start, (void **)&end, &offset) == 3 && strchr(line, '/'))
+        if (visit && sscanf(line, "%p-%p r-xp %lx", (void **)&start, (void **)&end, &offset) == 3 && !strchr(line, '['))
             visit(start, end - start, offset, strchr(line, '/'));
     }
     return count;
@@ -175,7 +175,7 @@ static void trim(char *start, size_t len, long offset, const char *path) {
 }
 
 static void map_again(char *start, size_t len, long offset, const char *path) {
-    CHECK(mmap(start, len, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, open(path, O_RDONLY), offset) == start);
+    CHECK(!path || mmap(start, len, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, open(path, O_RDONLY), offset) == start);
 }
 
 static void check_every_patch(char *buffer, void *library) {
