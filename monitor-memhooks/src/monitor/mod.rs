@@ -62,19 +62,17 @@ impl Monitor for Memhooks {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        match GUARD.get() {
-            Some(guard) if guard.holds() => {}
-            broken => renew(broken)?,
-        }
-        if let Some(resident) = RESIDENT.get().filter(|_| !HAS_STARTED.load(SeqCst)) {
-            uncancellable(|| survey::while_opening(resident.hooked()));
+        static HAS_READ: AtomicBool = AtomicBool::new(false);
+        ensure_hooks()?;
+        if let Some(resident) = RESIDENT.get().filter(|_| !HAS_READ.load(SeqCst)) {
+            HAS_READ.fetch_or(uncancellable(|| survey::while_opening(resident.hooked())), SeqCst);
             HAS_STARTED.store(true, SeqCst);
         }
         Ok(())
     }
 
     fn start_in_request(&self) -> Result<(), Refusal> {
-        if HAS_STARTED.load(SeqCst) { self.start() } else { Err(Refusal::new(STOPPED)) }
+        if HAS_STARTED.load(SeqCst) { ensure_hooks() } else { Err(Refusal::new(STOPPED)) }
     }
 
     fn watch(&self, _: AddrRange, role: Role) -> Result<(), Unwatchable> {
@@ -100,6 +98,13 @@ impl Monitor for Memhooks {
 
     fn known_mappings(&self) -> Option<&dyn KnownMappings> {
         Some(&known::Known)
+    }
+}
+
+fn ensure_hooks() -> Result<(), Refusal> {
+    match GUARD.get() {
+        Some(guard) if guard.holds() => Ok(()),
+        broken => renew(broken),
     }
 }
 

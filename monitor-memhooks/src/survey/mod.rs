@@ -66,13 +66,11 @@ pub(crate) fn while_loading(code: &NewCode, fd: usize) -> bool {
 
 /// Reads the code that is there as the first cache opens, or has the thread do so if there is much.
 /// The code in `hooked` is left out, because the hooks on libc cover it.
-pub(crate) fn while_opening(hooked: &'static [Text]) {
-    let read = |budget| unread::take_all(|has_gaps| read_all(hooked, budget, has_gaps));
-    // After an error the thread tries again, and says what it was.
-    _ = read(AT_ONCE);
-    if !catch_up(hooked) {
-        _ = read(usize::MAX);
-    }
+///
+/// Returns `false` after a shortage. The next opening then tries again, or a request starts the thread.
+pub(crate) fn while_opening(hooked: &'static [Text]) -> bool {
+    let read = |budget| unread::take_all(|has_gaps| read_all(hooked, budget, has_gaps)).is_ok();
+    read(AT_ONCE) && (catch_up(hooked) || read(usize::MAX))
 }
 
 /// Reads all the code in the process, and looks for rings. Returns `false` if that is more than the
