@@ -4,8 +4,8 @@
  * too, because the library tells the sanitizer about these calls.
  *
  * The rest is not for use. A handle with its two low bits clear points to the address of two
- * words: a state, and the key. A library with another layout would set a low bit in every handle,
- * so these functions would work with it too.
+ * words: a state, and the key. One whose low bits are 01 is that address plus one. A library with
+ * another layout would set both bits in every handle, so these functions would work with it too.
  */
 #if defined(__SANITIZE_THREAD__)
 #define MRCACHE_SANITIZED_
@@ -27,7 +27,7 @@ static __inline__ void *mrcache_key_(const mrcache_handle_t *handle)
 {
     uintptr_t slot = MRCACHE_CAST_(uintptr_t, handle), entry;
     if (__builtin_expect(slot == 0 || (slot & 3) != 0, 0))
-        return mrcache_key(handle);
+        return (slot & 3) == 1 ? *MRCACHE_CAST_(void **, slot + 7) : mrcache_key(handle);
     entry = __atomic_load_n(MRCACHE_CAST_(uintptr_t *, slot), __ATOMIC_RELAXED);
     return *MRCACHE_CAST_(void **, entry + 8);
 }

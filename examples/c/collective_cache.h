@@ -18,9 +18,12 @@ static inline int collective_open(const mrcache_registrar_t *network, collective
     return mrcache_open(network, "max_entries=0", cache);
 }
 
-/* `dmabuf_fd` is -1, or a dma-buf that has the buffer at `offset`. It may be closed afterwards. */
+/* `dmabuf_fd` is -1, or a dma-buf that has the buffer at `offset`. It may be closed afterwards.
+ * An empty buffer gets the region NULL, which has a null key and can be deregistered. */
 static inline int collective_register(collective_cache_t *cache, void *buffer, size_t size,
                                       int dmabuf_fd, uint64_t offset, collective_region_t **region) {
+    *region = NULL;
+    if (!size) return MRCACHE_OK;
     const uint32_t access =
         MRCACHE_ACCESS_LOCAL_WRITE | MRCACHE_ACCESS_REMOTE_READ | MRCACHE_ACCESS_REMOTE_WRITE;
     mrcache_acquire_options_t options = {

@@ -4,6 +4,7 @@
 //! the cache has its own fields in it.
 
 use crate::base::kept::KeptBuffers;
+use crate::base::link::Link;
 use crate::base::sync::{AtomicU32, AtomicU64, AtomicUsize};
 use crate::registrar::{Identity, Request};
 use crate::terms::{Access, AccessSet, Uncached};
@@ -21,12 +22,11 @@ pub(crate) struct StoreId {
     pub(crate) number: usize,
 }
 
-/// `E` is the entry, and `S` the seats of its store. The fields from `seen` on are used only under
-/// the cache's lock. A hit with a tag, and a canonical handle, read the first cache line.
-#[repr(C, align(64))]
-pub(crate) struct Record<E: 'static, S: 'static> {
+/// `E` is the entry. The fields from `seen` on are used only under the cache's lock.
+pub(crate) struct Record<E: 'static> {
     pub(crate) store: StoreId,
-    pub(crate) seats: &'static S,
+    /// For the stack of retired entries, and for the pool.
+    pub(crate) link: Link<E>,
 
     // The miss writes these before its entry goes live or is handed out. One who has neither a
     // hold nor the lock may read only the first three.
@@ -55,17 +55,17 @@ pub(crate) struct Record<E: 'static, S: 'static> {
 
 #[expect(unsafe_code)]
 // SAFETY: the comments on the fields say what keeps their writers apart from everyone else.
-unsafe impl<E: Sync, S: Sync> Sync for Record<E, S> {}
+unsafe impl<E: Sync> Sync for Record<E> {}
 
-impl<E, S> Record<E, S> {
-    pub(crate) fn new(store: StoreId, seats: &'static S) -> Self {
+impl<E> Record<E> {
+    pub(crate) fn new(store: StoreId) -> Self {
         let (served, identity, check, watch, uncached) = Default::default();
         let (seen, recency, charge, credit, calls) = Default::default();
         let request = Cell::new(Request::new(AddrRange::default(), Access::LOCAL_READ));
         let links = Links { queue: None.into(), before: None.into(), after: None.into() };
         Self {
             store,
-            seats,
+            link: Link::default(),
             served,
             identity,
             span: Default::default(),

@@ -3,8 +3,8 @@
 
 mod recorder;
 
-use mrcache::{Access, AcquireOptions, AddrRange, Cache};
-use recorder::{Recorder, open, page, pages, take};
+use mrcache::{Access, AcquireOptions, AddrRange, Cache, Capabilities};
+use recorder::{Recorder, open, open_declaring, page, pages, take};
 use testkit::page_size;
 
 /// Addresses this far apart share their slots.
@@ -97,6 +97,26 @@ fn every_tag_and_every_set_of_rights_hits_quickly_on_small_and_on_huge_buffers()
             }
             cache.invalidate(pages(len, len));
         }
+    }
+}
+
+#[test]
+fn exact_entries_and_long_tags_hit_quickly_and_serve_no_other_request() {
+    let (cache, probe) = open_declaring(Capabilities::new().exact_ranges(), "background=off");
+    let (whole, access) = (AddrRange::new(page(0) + 5, 9000).unwrap(), Access::REMOTE_WRITE);
+    let tags = [0, 1, (1 << 31) - 1, 1 << 31, (1 << 31) + 509, u64::MAX];
+    for (range, made) in [(whole, 6), (AddrRange::new(whole.start() + 4096, 9000).unwrap(), 12)] {
+        for tag in tags {
+            // It misses first.
+            is_quick_with(&cache, range, access, tag);
+            assert!(is_quick_with(&cache, range, access, tag), "{tag}");
+        }
+        assert_eq!(probe.get().made, made);
+    }
+    for tag in tags {
+        let find = |len| cache.find(whole.start(), len, access, AcquireOptions::new().tag(tag));
+        assert_eq!(probe.get().live[find(9000).unwrap().unwrap().key()].tag(), tag);
+        assert!(find(8999).unwrap().is_none());
     }
 }
 

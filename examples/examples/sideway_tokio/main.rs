@@ -27,10 +27,10 @@ async fn main() -> Result<()> {
 async fn exchange(connection: &Connection) -> Result<()> {
     let (message, mut inbox) = (Bytes::from(vec![7; LEN]), Vec::with_capacity(LEN));
     for _ in 0..20 {
-        inbox.clear();
         (inbox, ()) =
             tokio::try_join!(connection.receive(inbox), connection.send(message.clone()))?;
         ensure!(inbox == message, "the message has changed on its way");
+        inbox.clear();
     }
     let counters = connection.cache().counters();
     println!("20 messages: {} registrations, {} hits", counters.misses, counters.hits);
@@ -38,7 +38,7 @@ async fn exchange(connection: &Connection) -> Result<()> {
 
     // The receive is given up, but it stays posted, and takes the next message.
     let cancelled = timeout(Duration::from_millis(10), connection.receive(inbox)).await;
-    ensure!(cancelled.is_err(), "nothing was sent");
+    ensure!(cancelled.is_err(), "the receive has ended, though nothing was sent: {cancelled:?}");
     let bystander = vec![1_u8; LEN];
     connection.send(message).await?;
     ensure!(bystander == [1; LEN], "a late message has overwritten another buffer");

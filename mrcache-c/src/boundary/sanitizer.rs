@@ -38,7 +38,7 @@ unsafe extern "C" {
 }
 
 #[inline(always)]
-fn is_present() -> bool {
+pub(crate) fn is_present() -> bool {
     MRCACHE_SANITIZER.acquire.is_some()
 }
 

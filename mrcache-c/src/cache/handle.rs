@@ -6,6 +6,7 @@ use super::lifecycle::mrcache_t;
 use crate::boundary::args::{Growable, null, output, write_struct, write_text};
 use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::boundary::error::{Failure, guard, guard_void};
+use crate::boundary::sanitizer;
 use crate::location::{kind_and_device, stated_kind};
 use crate::registrar::any::{AnyKey, AnyRegistrar};
 use mrcache::AcquireOptions;
@@ -174,11 +175,25 @@ pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_release(handle: *mut mrcache_handle_t) {
     // SAFETY: the header's rules.
-    if let Some(handle) = unsafe { view(handle) } {
-        let handle = ManuallyDrop::into_inner(handle);
-        AnyKey::finish_using(|| handle.key());
-        guard_void(|| drop(handle));
+    unsafe {
+        let Some(held) = view(handle) else { return };
+        if sanitizer::is_present() {
+            return release_slowly(handle);
+        }
+        if let Some(rest) = ManuallyDrop::into_inner(held).release_quickly() {
+            release_slowly(rest as *mut mrcache_handle_t);
+        }
     }
+}
+
+/// The rest of `mrcache_release`. It cannot unwind, so that function jumps here and needs no frame.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn release_slowly(handle: *mut mrcache_handle_t) {
+    // SAFETY: it is a handle, or what a quick release has left of one, and never null.
+    let handle = unsafe { Handle::from_raw(handle as u64) };
+    AnyKey::finish_using(|| handle.key());
+    guard_void(|| drop(handle));
 }
 
 /// Releases the last handle of an uncached registration, and says whether it was deregistered.

@@ -6,7 +6,7 @@ use super::hit;
 use super::lifecycle::mrcache_t;
 use crate::boundary::args::{Growable, borrow, output, read_struct};
 use crate::boundary::codes::MRCACHE_OK;
-use crate::boundary::error::{Failure, guard, guard_void};
+use crate::boundary::error::{Failure, guard};
 use mrcache::AcquireOptions;
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, offset_of};
@@ -139,12 +139,8 @@ pub unsafe extern "C" fn mrcache_find(
 /// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_canonical(handle: *mut mrcache_handle_t) -> *mut mrcache_handle_t {
-    let mut canonical = null_mut();
-    // SAFETY: the header's rules.
-    if let Some(handle) = unsafe { view(handle) } {
-        guard_void(|| canonical = lend(ManuallyDrop::into_inner(handle).canonical()));
-    }
-    canonical
+    // SAFETY: the header's rules. The exchange calls no registrar, and has nothing that could panic.
+    unsafe { view(handle) }.map_or(null_mut(), |it| lend(ManuallyDrop::into_inner(it).canonical()))
 }
 
 /// Deregisters one entry that no handle holds. A retired entry goes first, and otherwise the one

@@ -10,7 +10,7 @@
 enum { SIZE = 1 << 16, THREADS = 4 };
 
 static pins_t *pins;
-static atomic_int pinned, made;
+static atomic_int pinned, made, empty;
 static void *_Atomic last_context;
 
 static int pin(void *context, const mrcache_request_t *request, void **key) {
@@ -37,11 +37,13 @@ static char *filled(void *at, char value) { return memset(map_at(at, SIZE), valu
 static int add_region(fabric_cache_t *cache, fabric_entry_t *entry) {
     mrcache_request_t request = {.addr = entry->info.iov.iov_base, .len = entry->info.iov.iov_len};
     last_context = entry->info.context;
-    return pin(cache->domain, &request, &entry->data);
+    empty += !request.len;
+    return request.len ? pin(cache->domain, &request, &entry->data) : 0;
 }
 
 static void delete_region(fabric_cache_t *cache, fabric_entry_t *entry) {
-    CHECK(!unpin(cache->domain, entry->data));
+    if (entry->info.iov.iov_len) CHECK(!unpin(cache->domain, entry->data));
+    else empty--;
 }
 
 static fabric_cache_t fabric;
@@ -84,6 +86,21 @@ static void a_provider_searches_finds_and_deletes(void) {
     fabric_cache_delete(other);
     fabric_cache_cleanup(&fabric);
     CHECK_EQ(pinned, 0);
+}
+
+static void a_providers_remote_key_has_just_its_buffer_even_if_that_is_empty(void) {
+    open_fabric();
+    char *buffer = filled(NULL, 1);
+    const struct iovec parts[] = {{buffer, SIZE}, {buffer + 100, 100}, {buffer + 100, 50}, {buffer, 0}, {0}};
+    for (int i = 0; i < 10; i++) {
+        fabric_info_t info = {parts[i % 5], MRCACHE_ACCESS_REMOTE_WRITE, 0, NULL};
+        fabric_entry_t *entry;
+        OK(fabric_cache_search(&fabric, &info, &entry));
+        CHECK(!memcmp(&entry->info.iov, &info.iov, sizeof info.iov) && empty == !info.iov.iov_len);
+        fabric_cache_delete(entry);
+    }
+    CHECK(made == 3 && !empty);
+    fabric_cache_cleanup(&fabric);
 }
 
 enum { BUFFERS = 2 * PINS_SLOTS, IN_FLIGHT = 100 };
@@ -132,6 +149,9 @@ static void a_region_is_shared_while_registered_and_gone_with_its_last_user(void
         CHECK(part == whole);
     }
     for (int i = 0; i < 100; i++) collective_deregister(part);
+    OK(collective_register(cache, buffer, 0, -1, 0, &part));
+    CHECK(!collective_key(part));
+    collective_deregister(part);
     CHECK(made == 1 && pinned == 1);
     collective_deregister(whole);
     CHECK_EQ(pinned, 0);
@@ -169,6 +189,7 @@ static void a_region_of_a_dmabuf_is_shared_only_with_that_dmabuf(void) {
 }
 
 CASES(CASE(a_provider_searches_finds_and_deletes),
+      CASE(a_providers_remote_key_has_just_its_buffer_even_if_that_is_empty),
       CASE(threads_keep_requests_in_flight_on_more_buffers_than_the_device_takes),
       CASE(a_region_is_shared_while_registered_and_gone_with_its_last_user),
       CASE(a_region_of_a_dmabuf_is_shared_only_with_that_dmabuf))

@@ -85,6 +85,14 @@ impl<R: Registrar> Handle<R> {
         Self::new(canonical(self.into_hold()))
     }
 
+    /// The first half of a drop, which calls nothing. It may leave a word, to be given to
+    /// [`from_raw`](Self::from_raw) and only dropped. For the C library; not stable.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn release_quickly(self) -> Option<u64> {
+        self.into_hold().release_own().map(|rest| rest.as_raw() as u64)
+    }
+
     /// Retires the registration, and has `buffer` dropped once that has been deregistered.
     pub(super) fn retire_keeping(self, buffer: impl Send + 'static) {
         self.hold.entry().record().kept_buffers.add(buffer);

@@ -27,11 +27,10 @@ impl Instance {
         if let Some(why) = Self::reason_not_to_cache(request, options) {
             return Err(Some(why));
         }
-        let (identity, access, is_plain) =
-            (request.identity(), request.access(), request.is_plain());
-        let suits = |entry: &Entry| match is_plain {
-            true => entry.serves_plain(access),
-            false => entry.record().serves(access, &identity),
+        let (identity, access) = (request.identity(), request.access());
+        let suits = |entry: &Entry| match request.has_dmabuf() {
+            false => entry.serves(request.tag(), access),
+            true => entry.record().serves(access, &identity),
         };
         let suits = |entry: &Entry| {
             suits(entry)

@@ -15,12 +15,11 @@
 
 use super::entry::Entry;
 use super::hold::{Hold, LOW_BITS, STOP, Slot};
-use super::state::AfterRelease;
 use crate::base::barrier;
 use crate::base::link::Link;
 use crate::base::pool::{Arena, Blank};
 use crate::base::sync::{AtomicU64, OWN_COUNTS, step, store_beside_swap};
-use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{array, ptr};
 
 /// For how many hits a thread is stopped the first time.
@@ -87,7 +86,7 @@ impl Counts {
     /// Follows `stop` and a heavy barrier.
     pub(super) fn gather(&self) {
         for slot in self.slots().into_iter().flatten() {
-            if let (Some(entry), count) = Slot::split(slot.word().swap(STOP, AcqRel)) {
+            if let (Some(entry), count) = Slot::split(slot.word().swap(STOP, Acquire)) {
                 (0..count).for_each(|_| entry.life().hold_again());
             }
         }
@@ -125,7 +124,7 @@ impl Canonical {
     pub(crate) fn of(hold: Hold) -> Self {
         let (Some(held_in), entry) = (hold.slot(), hold.entry()) else { return Self::Done(hold) };
         // An entry needs a check where `membarrier` is denied, and a light barrier is not enough.
-        let seat = entry.record().seats.own().filter(|_| !entry.state().needs_check());
+        let seat = entry.seats().first_choice().filter(|_| !entry.state().needs_check());
         let Some(seat) = seat.filter(|seat| seat.has_just_filled(held_in)) else {
             return Self::Refused { hold, may_start: false };
         };
@@ -149,20 +148,28 @@ impl Canonical {
     }
 }
 
-/// Gives up a counted hold.
+/// What has come of taking a hold from the calling thread's count.
+pub(super) enum Taken {
+    /// The thread has none.
+    No,
+    /// The count still holds the entry.
+    One,
+    /// The slot is clear.
+    Last,
+    /// The counts were gathered meanwhile.
+    Unsure,
+}
+
 #[inline(always)]
-pub(super) fn release(entry: &Entry) -> Option<AfterRelease> {
-    if let Some(seat) = entry.record().seats.own()
-        && let counts = seat.seat().counts()
-        && let Some(slots) = counts.running.load(Relaxed)
-        && let (slot, address) = slots.of(entry)
-        && let count @ 1..=LOW_BITS = slot.word().load(Relaxed).wrapping_sub(address)
-    {
-        if !counts.write(slot, if count == 1 { 0 } else { address + count - 1 }) {
-            return Some(AfterRelease::Confirm);
-        }
-        let is_done = entry.state().allows_quick_release() || count > 1;
-        return if is_done { None } else { entry.life().queue_again() };
-    }
-    entry.life().release_count()
+pub(super) fn take(entry: &Entry) -> Taken {
+    let Some(seat) = entry.seats().first_choice() else { return Taken::No };
+    let counts = seat.seat().counts();
+    let Some(slots) = counts.running.load(Relaxed) else { return Taken::No };
+    let (slot, address) = slots.of(entry);
+    let (word, taken) = match slot.word().load(Relaxed).wrapping_sub(address) {
+        1 => (0, Taken::Last),
+        count @ 2..=LOW_BITS => (address + count - 1, Taken::One),
+        _ => return Taken::No,
+    };
+    if counts.write(slot, word) { taken } else { Taken::Unsure }
 }

@@ -20,8 +20,11 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Copy)]
 pub(crate) struct Coverage {
     pub(crate) range: AddrRange,
-    /// The rights of the plain requests that it serves. That is none if it has a tag, say.
-    pub(crate) plain: AccessSet,
+    /// The rights of the requests without a dma-buf that it serves, and their tag.
+    pub(crate) served: AccessSet,
+    pub(crate) tag: u64,
+    /// It serves only requests for all of its bytes.
+    pub(crate) is_exact: bool,
     pub(crate) sampling: Sampling,
     /// A hit must ask a monitor, or pass a real fence.
     pub(crate) needs_check: bool,
@@ -36,10 +39,24 @@ pub(crate) struct Entry {
     key: KeyCell,
     start: AtomicUsize,
     len: AtomicUsize,
-    plain: AtomicU32,
-    link: Link<Entry>,
+    /// In the high half, the rights that it serves with its tag. The low half has the same if it has
+    /// no tag and is not exact, and otherwise none, so that a plain hit need look no further.
+    served: AtomicU32,
+    /// The [`short_tag`], and `EXACT`.
+    tag: AtomicU32,
     /// The rest lies elsewhere, so that entries lie close together.
-    record: Link<Record<Entry, Seats>>,
+    record: Link<Record<Entry>>,
+    /// Those of its cache, where a canonical handle's thread keeps its counts.
+    seats: Link<Seats>,
+}
+
+const EXACT: u32 = 1 << 31;
+/// Stands for this tag and all higher ones, which only the record tells apart.
+const LONG_TAG: u32 = EXACT - 1;
+
+#[inline(always)]
+fn short_tag(tag: u64) -> u32 {
+    tag.min(LONG_TAG.into()) as u32
 }
 
 // `mrcache.h` compiles these two places into C programs.
@@ -54,7 +71,7 @@ unsafe impl Blank for Entry {}
 
 impl Linked for Entry {
     fn link(&self) -> &Link<Self> {
-        &self.link
+        &self.record().link
     }
 }
 
@@ -80,10 +97,18 @@ impl Entry {
         AddrRange::saturating(self.start.load(Relaxed), self.len.load(Relaxed))
     }
 
-    /// Whether it serves a request that has these rights and no other distinction.
-    #[inline]
-    pub(crate) fn serves_plain(&self, access: Access) -> bool {
-        AccessSet::from_bits(self.plain.load(Relaxed)).has(access)
+    /// Whether it serves requests that have these rights and this tag, and no dma-buf.
+    #[inline(always)]
+    pub(crate) fn serves(&self, tag: u64, access: Access) -> bool {
+        self.served.load(Relaxed) >> (access.bits() | u16::BITS) & 1 != 0
+            && self.tag.load(Relaxed) & !EXACT == short_tag(tag)
+            && (tag < LONG_TAG.into() || self.record().tag() == tag)
+    }
+
+    /// Whether it serves a request for so many of its bytes.
+    #[inline(always)]
+    pub(super) fn serves_length(&self, len: usize) -> bool {
+        self.tag.load(Relaxed) & EXACT == 0 || len == self.len.load(Relaxed)
     }
 
     /// Whether a hit through a slot may use it for a request that has no dma-buf, with no more ado.
@@ -96,16 +121,22 @@ impl Entry {
         tag: u64,
         access: Access,
     ) -> bool {
+        let is_plain = || AccessSet::from_bits(self.served.load(Relaxed)).has(access);
+        let is_served = || {
+            if tag == 0 {
+                if is_plain() {
+                    return true;
+                }
+                std::hint::cold_path();
+            }
+            self.serves(tag, access) && self.serves_length(len)
+        };
         // An earlier start makes the offset wrap, to more than any entry's length.
         let room =
             || self.len.load(Relaxed).checked_sub(start.wrapping_sub(self.start.load(Relaxed)));
         self.state().allows_quick_hit()
-            && if tag == 0 {
-                self.serves_plain(access)
-            } else {
-                self.record().serves(access, &[tag, 0, 0, 0])
-            }
             && room().is_some_and(|room| len.wrapping_sub(1) < room)
+            && is_served()
     }
 
     /// Makes a free entry pending, with the caller as its one counted holder.
@@ -113,7 +144,10 @@ impl Entry {
     pub(crate) fn begin(&self, coverage: Coverage) {
         self.start.store(coverage.range.start(), Relaxed);
         self.len.store(coverage.range.len(), Relaxed);
-        self.plain.store(coverage.plain.bits(), Relaxed);
+        let served = coverage.served.bits();
+        let tag = short_tag(coverage.tag) | if coverage.is_exact { EXACT } else { 0 };
+        self.served.store(served << u16::BITS | if tag == 0 { served } else { 0 }, Relaxed);
+        self.tag.store(tag, Relaxed);
         self.life.begin(coverage.sampling, coverage.needs_check);
     }
 
@@ -126,7 +160,7 @@ impl Entry {
 
     /// All that a quick hit does not read. It is the same in every life.
     #[inline]
-    pub(crate) fn record(&self) -> &'static Record<Self, Seats> {
+    pub(crate) fn record(&self) -> &'static Record<Self> {
         #[expect(unsafe_code)]
         // SAFETY: an entry gets its record as it leaves its pool for the first time.
         unsafe {
@@ -134,14 +168,26 @@ impl Entry {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn seats(&self) -> &'static Seats {
+        #[expect(unsafe_code)]
+        // SAFETY: an entry gets them together with its record.
+        unsafe {
+            self.seats.load(Relaxed).unwrap_unchecked()
+        }
+    }
+
     /// Gives an entry that comes from its pool a record, unless it has one from an earlier life.
+    /// After a failure the entry cannot be used, not even to be put on a list.
     #[inline]
     pub(crate) fn ensure_record<E>(
         &self,
-        make: impl FnOnce() -> Result<&'static Record<Self, Seats>, E>,
+        seats: &'static Seats,
+        make: impl FnOnce() -> Result<&'static Record<Self>, E>,
     ) -> Result<(), E> {
         if self.record.load(Relaxed).is_none() {
             self.record.store(Some(make()?), Relaxed);
+            self.seats.store(Some(seats), Relaxed);
         }
         Ok(())
     }

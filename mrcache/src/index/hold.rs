@@ -8,7 +8,7 @@
 //! entry parked and queues it again.
 #![expect(unsafe_code, reason = "a hold is a tagged pointer")]
 
-use super::counts;
+use super::counts::{self, Taken};
 use super::entry::Entry;
 use super::state::AfterRelease;
 use crate::base::barrier;
@@ -81,7 +81,9 @@ pub(crate) struct Hold(NonZeroUsize);
 const COUNTED: usize = 1;
 /// Its slot has just been cleared, and the rest of the release is still to do.
 const CLEARED: usize = 2;
-const TAGS: usize = COUNTED | CLEARED;
+/// It has been taken from the thread's count, perhaps too late.
+const UNSURE: usize = 3;
+const TAGS: usize = 3;
 
 impl Hold {
     /// Stands for a count that the caller has added, such as the one that a pending entry starts with.
@@ -107,11 +109,6 @@ impl Hold {
     pub(crate) unsafe fn from_raw(raw: usize) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { NonZeroUsize::new_unchecked(raw) })
-    }
-
-    #[inline]
-    pub(crate) fn is_counted(&self) -> bool {
-        self.0.get() & COUNTED != 0
     }
 
     #[inline]
@@ -148,16 +145,36 @@ impl Hold {
         (!entry.state().allows_quick_release()).then(|| Self::tagged(entry, CLEARED))
     }
 
-    /// Lets go, and says what that leaves to do.
-    #[inline]
-    pub(crate) fn release(self) -> Option<(&'static Entry, AfterRelease)> {
-        let rest = self.release_quickly()?;
-        let entry = rest.entry();
-        if rest.is_counted() {
-            return Some((entry, counts::release(entry)?));
+    /// As [`release_quickly`](Self::release_quickly), also for a hold that its thread counts.
+    #[inline(always)]
+    pub(crate) fn release_own(self) -> Option<Self> {
+        let entry = self.entry();
+        match self.0.get() & TAGS {
+            COUNTED => match counts::take(entry) {
+                Taken::No => Some(self),
+                Taken::One => None,
+                Taken::Last if entry.state().allows_quick_release() => None,
+                Taken::Last => Some(Self::tagged(entry, CLEARED)),
+                Taken::Unsure => Some(Self::tagged(entry, UNSURE)),
+            },
+            _ => self.release_quickly(),
         }
-        // Where `membarrier` is denied, the light barrier above was not enough.
-        step!("releaser's fence", barrier::careful());
-        Some((entry, entry.life().queue_again()?))
+    }
+
+    /// Lets go, and says what that leaves to do.
+    #[inline(always)]
+    pub(crate) fn release(self) -> Option<(&'static Entry, AfterRelease)> {
+        let rest = self.release_own()?;
+        let entry = rest.entry();
+        let next = match rest.0.get() & TAGS {
+            COUNTED => entry.life().release_count(),
+            UNSURE => Some(AfterRelease::Confirm),
+            _ => {
+                // Where `membarrier` is denied, the light barrier was not enough.
+                step!("releaser's fence", barrier::careful());
+                entry.life().queue_again()
+            }
+        };
+        Some((entry, next?))
     }
 }

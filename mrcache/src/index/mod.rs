@@ -83,11 +83,11 @@ impl Index {
         tag: u64,
         access: Access,
     ) -> Result<Hold, Option<Hold>> {
-        let Some(seat) = self.seats.first_choice() else {
+        let Some(entry) = self.table.hint(start, tag, access) else {
             cold_path();
             return Err(None);
         };
-        let Some(entry) = self.table.hint(start, tag, access) else {
+        let Some(seat) = self.seats.first_choice() else {
             cold_path();
             return Err(None);
         };
@@ -111,7 +111,10 @@ impl Index {
         give_up: impl Fn(Hold),
     ) -> Option<Hold> {
         let serves = |entry: &'static Entry| {
-            entry.state().is_live() && entry.range().contains(range) && suits(entry)
+            entry.state().is_live()
+                && entry.range().contains(range)
+                && entry.serves_length(range.len())
+                && suits(entry)
         };
         // A second try finds the entry that a merge has just put in the place of the first.
         for _ in 0..2 {

@@ -96,9 +96,7 @@ impl CacheState {
         purpose: Use,
     ) -> io::Result<&'static Entry> {
         let entry = self.free_entries.take()?;
-        let has_record =
-            entry.ensure_record(|| self.records.place(Record::new(self.id, self.index.seats())));
-        has_record.inspect_err(|_| self.free_entries.give(entry))?;
+        entry.ensure_record(self.index.seats(), || self.records.place(Record::new(self.id)))?;
 
         let (record, range, rights) = (entry.record(), request.range(), request.access());
         let (served, sampling) = match purpose {
@@ -115,9 +113,10 @@ impl CacheState {
         record.calls.needs_deregister.set(true);
         record.calls.needs_retired.set(true);
         record.calls.thread.set(this_thread());
-        let plain = if request.is_plain() { served } else { AccessSet::default() };
-        let needs_check = !check.is_quick() || is_exact || !barrier::is_asymmetric();
-        entry.begin(Coverage { range, plain, sampling, needs_check });
+        let served = if request.has_dmabuf() { AccessSet::default() } else { served };
+        let needs_check = !check.is_quick() || !barrier::is_asymmetric();
+        let tag = request.tag();
+        entry.begin(Coverage { range, served, tag, is_exact, sampling, needs_check });
         self.scanner.entry_begins(entry);
         self.counters.registrations += 1;
         self.counters.pinned_bytes = self.counters.pinned_bytes.wrapping_add(range.len() as u64);

@@ -76,12 +76,6 @@ impl Request {
             && self.range.overlaps(older.range)
     }
 
-    /// Whether it has no tag and no dma-buf.
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.extras.tag == 0 && !self.has_dmabuf()
-    }
-
     /// Whether no request for other memory can have the same identity.
     #[inline]
     pub(crate) fn has_own_identity(&self) -> bool {

@@ -51,7 +51,7 @@ size_t calls_fabric(const request_t *requests, size_t count)
     size_t sum = 0;
     for (const request_t *it = requests; it < requests + count; it++) {
         fabric_entry_t *entry;
-        if (fabric_cache_search(&fabric, &(fabric_info_t){{(void *)it->addr, it->len}, WRITE, 0, &sum}, &entry)) break;
+        if (fabric_cache_search(&fabric, &(fabric_info_t){{(void *)it->addr, it->len}, MRCACHE_ACCESS_REMOTE_WRITE, 0, &sum}, &entry)) break;
         sum += (size_t)entry->data;
         fabric_cache_delete(entry);
     }

@@ -29,11 +29,18 @@ impl Cache {
     }
 
     pub(crate) fn pending_with(&'static self, range: AddrRange, tag: u64) -> &'static Entry {
-        let (entry, plain): (&Entry, _) = (leak(), AccessSet::served_by(ACCESS, false));
-        let record = Box::leak(Box::new(Record::new(self.index.seats(), tag)));
-        entry.ensure_record(|| Ok::<_, ()>(record)).unwrap();
+        let (entry, served): (&Entry, _) = (leak(), AccessSet::served_by(ACCESS, false));
+        let record = Box::leak(Box::new(Record::new(tag)));
+        entry.ensure_record(self.index.seats(), || Ok::<_, ()>(record)).unwrap();
         let needs_check = !barrier::is_asymmetric();
-        entry.begin(Coverage { range, plain, sampling: Sampling::Off, needs_check });
+        entry.begin(Coverage {
+            range,
+            served,
+            tag,
+            is_exact: false,
+            sampling: Sampling::Off,
+            needs_check,
+        });
         entry
     }
 

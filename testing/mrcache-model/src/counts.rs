@@ -78,7 +78,7 @@ fn no_hold_is_lost_or_doubled_when_counts_are_gathered_beside_a_hit() {
         scene.release(kept);
         assert!(scene.evict());
     };
-    check(model, &["counter's barrier", "look at the counts"]);
+    check(model, &["counter's barrier", "look at the counts", "gatherer's barrier"]);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn no_hold_is_lost_or_doubled_when_counts_are_gathered_beside_a_release() {
         scene.release(last);
         assert!(scene.evict());
     };
-    check(model, &["counter's barrier", "look at the counts"]);
+    check(model, &["counter's barrier", "look at the counts", "gatherer's barrier"]);
 }
 
 #[test]

@@ -141,9 +141,9 @@ pub(crate) mod pool {
 
 pub(crate) mod record {
     use super::sync::AtomicUsize;
-    use crate::terms::{Access, AccessSet};
+    use crate::link::Link;
+    use crate::terms::AccessSet;
     use std::cell::Cell;
-    use std::marker::PhantomData;
 
     #[derive(Default)]
     pub(crate) struct Seen {
@@ -152,16 +152,15 @@ pub(crate) mod record {
         pub(crate) slot: Cell<Option<&'static AtomicUsize>>,
     }
 
-    pub(crate) struct Record<E, S: 'static> {
-        pub(crate) seats: &'static S,
+    pub(crate) struct Record<E: 'static> {
+        pub(crate) link: Link<E>,
         pub(crate) seen: Seen,
         tag: u64,
-        entry: PhantomData<E>,
     }
 
-    impl<E, S> Record<E, S> {
-        pub(crate) fn new(seats: &'static S, tag: u64) -> Self {
-            Self { seats, seen: Seen::default(), tag, entry: PhantomData }
+    impl<E> Record<E> {
+        pub(crate) fn new(tag: u64) -> Self {
+            Self { link: Link::default(), seen: Seen::default(), tag }
         }
 
         pub(crate) fn tag(&self) -> u64 {
@@ -171,12 +170,8 @@ pub(crate) mod record {
         pub(crate) fn served(&self) -> AccessSet {
             AccessSet::served_by(crate::cache::ACCESS, false)
         }
-
-        pub(crate) fn serves(&self, access: Access, identity: &[u64; 4]) -> bool {
-            self.served().has(access) && identity[0] == self.tag
-        }
     }
 
     // SAFETY: loom runs one thread at a time.
-    unsafe impl<E, S> Sync for Record<E, S> {}
+    unsafe impl<E> Sync for Record<E> {}
 }

@@ -37,18 +37,23 @@ fn class_of(tag: u64, access: Access) -> usize {
 }
 
 /// The hints of one branch.
-pub(super) struct Classes([Class; CLASSES]);
+#[repr(C)]
+pub(super) struct Classes {
+    /// What a hit reads for each class: an entry that fills the branch, or else the class's hints.
+    first: [Bucket; CLASSES],
+    hints: [Link<Hints>; CLASSES],
+}
 
-#[derive(Default)]
-struct Class {
-    /// What a hit reads: an entry that fills the branch, or else `hints`.
-    first: Bucket,
-    hints: Link<Hints>,
+/// One class of one branch.
+struct Class<'a> {
+    first: &'a Bucket,
+    hints: &'a Link<Hints>,
 }
 
 impl Default for Classes {
     fn default() -> Self {
-        Self(array::from_fn(|_| Class::default()))
+        let first = array::from_fn(|_| Bucket::default());
+        Self { first, hints: array::from_fn(|_| Link::default()) }
     }
 }
 
@@ -56,7 +61,7 @@ impl Classes {
     /// An entry, a fan, or the empty word.
     #[inline(always)]
     pub(super) fn at(&self, addr: usize, tag: u64, access: Access) -> Word {
-        let first = self.0[class_of(tag, access)].first.get();
+        let first = self.first[class_of(tag, access)].get();
         let Some(hints) = first.to::<Hints>() else {
             std::hint::cold_path();
             return first;
@@ -66,13 +71,16 @@ impl Classes {
 
     /// Each class that `entry` serves.
     #[inline]
-    fn of(&self, entry: &Entry) -> impl Iterator<Item = (&Class, Access)> {
+    fn of(&self, entry: &Entry) -> impl Iterator<Item = (Class<'_>, Access)> {
         let (tag, served) = (entry.record().tag(), entry.record().served());
-        served.members().map(move |access| (&self.0[class_of(tag, access)], access))
+        served.members().map(move |access| {
+            let at = class_of(tag, access);
+            (Class { first: &self.first[at], hints: &self.hints[at] }, access)
+        })
     }
 }
 
-impl Class {
+impl Class<'_> {
     #[inline]
     fn set_hints(&self, hints: Option<&'static Hints>) {
         self.hints.store(hints, Relaxed);

@@ -72,46 +72,53 @@ impl Bucket {
 }
 
 /// Two hints for the bytes of a branch's bucket: one below a split, and one from there on.
+///
+/// Each word is shifted up, and the first has the split in the bits that this frees. So a hit reads
+/// one cache line. Linux maps nothing so high unasked that it would not fit.
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Pair {
-    /// Zero, or a word. The bits above that have the offset of the last byte below the split.
     below: AtomicUsize,
-    above: Bucket,
+    above: AtomicUsize,
 }
 
-/// The bits that an offset in such a bucket leaves for a word. Linux maps nothing higher unasked.
-const WORD_BITS: u32 = usize::BITS - GRANULE_BITS - LEAF_BITS;
-const WORD_MASK: usize = (1 << WORD_BITS) - 1;
+const BUCKET_BITS: u32 = GRANULE_BITS + LEAF_BITS;
+const _: () = assert!(BUCKET_BITS <= u16::BITS);
 
 impl Pair {
     #[inline(always)]
     pub(super) fn at(&self, addr: usize) -> Word {
-        let (below, above) = (self.below.load(Acquire), self.above.get());
-        select_unpredictable(addr << WORD_BITS < below, Word(below & WORD_MASK), above)
+        let (below, above) = (self.below.load(Acquire), self.above.load(Acquire));
+        let is_below = ((addr % (1 << BUCKET_BITS)) as u16) < below as u16;
+        Word(select_unpredictable(is_below, below, above) >> u16::BITS)
     }
 
     /// The first is empty if there is no split, and the second only if both are.
     #[inline(always)]
     pub(super) fn words(&self) -> [Word; 2] {
-        [Word(self.below.load(Acquire) & WORD_MASK), self.above.get()]
+        [&self.below, &self.above].map(|word| Word(word.load(Acquire) >> u16::BITS))
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.above.get() == Word::EMPTY
+        self.above.load(Acquire) == 0
     }
 
     #[inline]
-    pub(super) fn set(&self, below: Word, split: usize, above: Word) {
-        let last = split.checked_sub(1).filter(|_| below.0 <= WORD_MASK);
-        self.below.store(last.map_or(0, |last| last << WORD_BITS | below.0), Release);
-        self.above.set(above);
+    pub(super) fn set(&self, below: Word, split: u16, above: Word) {
+        let below = if split == 0 { 0 } else { shifted(below) | usize::from(split) };
+        self.below.store(below, Release);
+        self.replace_lone(above);
     }
 
     /// For a pair that has no split.
     #[inline(always)]
     pub(super) fn replace_lone(&self, word: Word) {
-        self.above.set(word);
+        self.above.store(shifted(word), Release);
     }
+}
+
+#[inline(always)]
+fn shifted(word: Word) -> usize {
+    word.0.checked_mul(1 << u16::BITS).unwrap_or(0)
 }
