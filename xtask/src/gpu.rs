@@ -120,7 +120,7 @@ fn cases(standins: &StandIns) -> Result<Vec<Case>> {
         // It maps no host memory.
         case("CUDA stand-in", "cuda", Path::new(&both), None, NEED_NIC + 1),
         // ROCm 5.2 exports no dma-buf, orders no copies, and does not tell mappings apart.
-        case("HIP 5 stand-in", "hip", &standins.hip5, None, NEED_NIC + 12),
+        case("HIP 5 stand-in", "hip", &standins.hip5, None, NEED_NIC + 13),
         case("HIP 6 stand-in", "hip", &standins.hip6, None, NEED_NIC),
         case("CUDA, no library", "cuda", &nothing, Some("no CUDA library"), 0),
         case("CUDA, NVIDIA's stub", "cuda", &stub, Some("NVIDIA's stub library"), 0),
