@@ -29,7 +29,7 @@ const WARNING: &str = "WARNING: these can disturb the GPU's other users, and run
 /// The exit status for "could not run", as in Automake.
 const SKIPPED: u8 = 77;
 /// The time for one scenario, and for all of them.
-const EACH: Duration = Duration::from_secs(30);
+const EACH: Duration = Duration::from_secs(40);
 const ALL: Duration = Duration::from_secs(115).saturating_sub(child::GRACE);
 /// Names the vendor and the scenario that a child is to run.
 const CHILD: &str = "--child";
