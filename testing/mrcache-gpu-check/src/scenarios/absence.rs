@@ -1,11 +1,11 @@
 //! Before a driver runs, and where none can.
 
 use crate::gpu::Gpu;
-use crate::rig::{ACCESS, LARGE, Rig};
+use crate::rig::{LARGE, Rig};
 use crate::standin::StandIn;
 use crate::vendor::Vendor;
 use anyhow::{Context, Result, ensure};
-use mrcache::{AcquireOptions, ErrorKind, MemoryKind, UncachedReason};
+use mrcache::{ErrorKind, UncachedReason};
 use std::ffi::{c_int, c_void};
 use std::sync::Barrier;
 
@@ -74,9 +74,6 @@ pub fn behind_a_lock(vendor: Vendor) -> Result<()> {
         1
     }
     let rig = Rig::without_driver(vendor, "monitors=auto")?.with(Gpu::open(vendor)?);
-    // Whatever the monitors of host memory do about a new library is done now.
-    let on_host = AcquireOptions::new().kind(MemoryKind::Host);
-    drop(rig.cache.acquire_with(&raw const rig as usize, 1, ACCESS, on_host)?);
     let (addr, gate) = (rig.gpu().alloc(LARGE)?, &Barrier::new(2));
     std::thread::scope(|scope| {
         let argument = || std::ptr::from_ref(gate).cast_mut().cast();
