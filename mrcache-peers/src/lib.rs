@@ -15,6 +15,8 @@ pub use ucx::feed_ucx;
 /// not a stable interface.
 #[doc(hidden)]
 pub mod loaded {
-    pub use crate::libfabric::{Libfabric, feed_libfabric_copy, refuse_if_monitor_is_chosen};
+    pub use crate::libfabric::{
+        Libfabric, catch_up_libfabric, feed_libfabric_copy, refuse_if_monitor_is_chosen,
+    };
     pub use crate::ucx::{check_hooks, feed_ucx_copy, ucx_blind_spot};
 }

@@ -12,9 +12,6 @@ use mrcache_report::{self as report, State, Status};
 use std::ffi::c_int;
 use std::fmt;
 
-/// This many cover gigabytes of code.
-const MOST_STEPS: usize = 16;
-
 const UCM_EVENT_VM_UNMAPPED: c_int = 1 << 17;
 
 /// All of user space. UCX adds lengths up and rounds ends, so it must not be given the very top.
@@ -61,13 +58,7 @@ fn feed(library: Library) -> Result<(), Refusal> {
     hooks.start().map_err(|why| {
         Refusal::new(heap::text(format_args!("UCX can only be fed by `memhooks`: {why}")))
     })?;
-    // A step of the search reads a bounded amount of code, and UCX will not ask for the next.
-    for _ in 0..MOST_STEPS {
-        check_hooks();
-        if hooks.blind_spot().is_none_or(|spot| spot.unheard() != Unheard::NotKnownYet) {
-            break;
-        }
-    }
+    check_hooks();
     // SAFETY: the types are those of `ucm/api/ucm.h`.
     let (set_external, vm_munmap): (unsafe extern "C" fn(c_int), VmMunmap) = unsafe {
         (function(library, c"ucm_set_external_event")?, function(library, c"ucm_vm_munmap")?)
@@ -87,8 +78,8 @@ fn feed(library: Library) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Mends the hooks if another patcher has disturbed them, and has the system calls in new libraries
-/// patched. A cache of ours does that at each miss. It costs a few loads if there is nothing to do.
+/// Mends the hooks if another patcher has disturbed them, and has large new libraries searched for
+/// system calls. A cache of ours does that at each miss. It costs a few loads if there is nothing to do.
 pub fn check_hooks() {
     let _ = monitor_memhooks::MONITOR.watch(USER_SPACE, Role::Sole);
 }

@@ -69,8 +69,13 @@ static void *do_nothing(const void *first, const void *second, const void *third
     return NULL;
 }
 
+static void *_Atomic library;
+
+int is_library_loaded(void) {
+    return library != NULL;
+}
+
 entry_point *entry(const char *name) {
-    static void *_Atomic library;
     static _Atomic int has_failed;
     if (has_failed) return do_nothing;
     if (!library) library = load_library();

@@ -138,9 +138,11 @@ static word timed(struct route *_Atomic *routes, struct symbol symbol, void *cal
     if (!route) {
         route = &found, found = (struct route){.caller = caller, .theirs = find(symbol, caller)};
         if (!found.theirs) return errno = ENOSYS, 0;
+        found.before = is_library_loaded() ? entry("mrcache_before_verbs_registration") : NULL;
         found.after = getenv("MRCACHE_REPORT") ? entry("mrcache_note_verbs_registration") : NULL;
         remember(routes, found);
     }
+    if (route->before) route->before(NULL, NULL, NULL);
     /* One of these functions may be made of another. */
     static __thread int depth;
     int is_timed = depth++ == 0 && route->after;

@@ -29,4 +29,7 @@ void *find(struct symbol wanted, void *caller);
 typedef void *entry_point(const void *, const void *, const void *);
 entry_point *entry(const char *name);
 
+/* Whether `entry` has loaded that library. */
+int is_library_loaded(void);
+
 #pragma GCC visibility pop

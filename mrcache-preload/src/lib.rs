@@ -98,6 +98,12 @@ unsafe extern "C" fn mrcache_replace_grdma(function: *const c_void, grdma: *mut 
     });
 }
 
+/// The program is about to register memory through libibverbs.
+#[unsafe(no_mangle)]
+extern "C" fn mrcache_before_verbs_registration() {
+    let _ = catch_unwind(mrcache_peers::loaded::catch_up_libfabric);
+}
+
 /// libibverbs has made a registration.
 #[unsafe(no_mangle)]
 extern "C" fn mrcache_note_verbs_registration(nanoseconds: u64) {

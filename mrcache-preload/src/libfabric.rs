@@ -7,7 +7,7 @@ use mrcache::Config;
 use mrcache_peers::loaded::{Libfabric, feed_libfabric_copy, refuse_if_monitor_is_chosen};
 use mrcache_report::{self as report, State, Status};
 use std::ffi::CStr;
-use std::path::Path;
+use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// The libfabric, if any, for which we have chosen one of its own monitors.
@@ -19,11 +19,11 @@ pub(crate) fn choose_monitor(copy: Loaded) -> Option<&'static CStr> {
         return None;
     }
     let why = feed(copy).err()?;
-    let (monitor, state, outcome) = if has_userfaultfd() && (has_omni_path() || !are_monitors_off())
-    {
+    // The providers of these devices open no domain without a monitor.
+    let needs_monitor = has_omni_path() || has_driver("efa");
+    let (monitor, state, outcome) = if has_userfaultfd() && (needs_monitor || !are_monitors_off()) {
         (Some(c"userfaultfd"), State::NotFed, "it is set to use its own userfaultfd monitor")
-    } else if has_omni_path() {
-        // Without a monitor, that provider opens no domain.
+    } else if needs_monitor {
         (None, State::NotFed, "it keeps its own monitor")
     } else {
         (Some(c"disabled"), State::Off, "it is set to cache nothing")
@@ -79,7 +79,14 @@ fn note(copy: Loaded, status: Status) {
 }
 
 fn has_omni_path() -> bool {
-    Path::new("/sys/class/infiniband/hfi1_0").exists()
+    has_driver("hfi1")
+}
+
+/// Whether an RDMA device of this machine has that driver.
+fn has_driver(name: &str) -> bool {
+    let mut devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    devices
+        .any(|it| fs::read_link(it.path().join("device/driver")).is_ok_and(|it| it.ends_with(name)))
 }
 
 fn has_userfaultfd() -> bool {

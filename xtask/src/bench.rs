@@ -3,6 +3,7 @@
 mod calls;
 mod chart;
 mod contenders;
+mod launcher;
 mod misses;
 mod report;
 mod savings;
@@ -17,20 +18,28 @@ use workloads::{Row, Section};
 
 pub const USAGE: &str = "usage: cargo xtask bench [--ucx PREFIX] [--rounds N] [--write] [WORD...]
   WORD     run only the rows whose label has one of these
-  --write  put the figures and the charts in docs/performance.md; the words must choose all of its
-           rows for misses, all of its other rows, or both";
+  --write  put the figures and the charts in docs/performance.md; the words must choose whole
+           parts of it: all rows for misses, all for the launcher, or all the others";
 
 /// A part of docs/performance.md, which is measured and written as a whole.
 struct Part {
     /// The page has it between `<!-- NAME: written by the benchmark -->` and `<!-- end of NAME -->`.
     name: &'static str,
     sections: &'static [Section],
-    chart: (&'static str, fn(&Results) -> String),
+    chart: Option<Chart>,
 }
 
-const PARTS: [Part; 2] = [
-    Part { name: "misses", sections: misses::SECTIONS, chart: ("performance.svg", savings::draw) },
-    Part { name: "figures", sections: workloads::SECTIONS, chart: ("hits.svg", chart::draw) },
+/// Its file, and what draws it.
+type Chart = (&'static str, fn(&Results) -> String);
+
+const PARTS: [Part; 3] = [
+    Part {
+        name: "misses",
+        sections: misses::SECTIONS,
+        chart: Some(("performance.svg", savings::draw)),
+    },
+    Part { name: "figures", sections: workloads::SECTIONS, chart: Some(("hits.svg", chart::draw)) },
+    Part { name: "launcher", sections: &[launcher::LAUNCHER], chart: None },
 ];
 
 impl Part {
@@ -46,7 +55,7 @@ impl Part {
         let ((before, _), (_, after)) = (text.split_once(&start).zip(text.split_once(&end)))
             .context("docs/performance.md has lost its markers")?;
         fs::write(docs.join("performance.md"), [before, &start, report, &end, after].concat())?;
-        Ok(fs::write(docs.join(self.chart.0), self.chart.1(results))?)
+        Ok(self.chart.map_or(Ok(()), |(file, draw)| fs::write(docs.join(file), draw(results)))?)
     }
 }
 

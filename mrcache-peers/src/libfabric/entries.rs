@@ -36,14 +36,14 @@ impl Changes {
 
     /// Sleeps until an entry has gone stale. Only one thread may call it.
     pub(super) fn wait(&self) {
-        while !self.has_work.swap(false, SeqCst) {
+        while !self.has_work.load(SeqCst) {
             self.bell.sleep_unless(|| self.has_work.load(SeqCst), None);
         }
     }
 
-    #[cfg(test)]
-    pub(super) fn is_announced(&self) -> bool {
-        self.has_work.load(SeqCst)
+    /// Whether an entry has gone stale since the last call.
+    pub(super) fn take(&self) -> bool {
+        self.has_work.swap(false, SeqCst)
     }
 
     pub(super) fn invalidations(&self) -> u64 {
@@ -175,13 +175,21 @@ impl Entries {
     ///
     /// If the changed byte lies in a fresh entry, that was made after the change, and telling
     /// libfabric would only cost it that registration. The stale entry then waits.
-    pub(super) fn due(&self) -> impl Iterator<Item = &Arc<Mark>> {
-        let is_in_fresh_entry =
-            |byte| self.0.iter().any(|(range, entry)| range.overlaps(byte) && entry.is_fresh());
-        self.0.iter().filter_map(move |(_, entry)| {
-            let byte = entry.mark.changed_byte()?;
-            (entry.is_in_the_way || !is_in_fresh_entry(byte)).then_some(&entry.mark)
-        })
+    pub(super) fn due(&self) -> Result<Vec<Arc<Mark>>, NoMemory> {
+        // The start of each fresh entry, and the highest end of those up to it.
+        let fresh = self.0.iter().filter(|(_, entry)| entry.is_fresh());
+        let reach = heap::collect(fresh.scan(0, |end, (range, _)| {
+            *end = range.end().max(*end);
+            Some((range.start(), *end))
+        }))?;
+        let is_in_fresh_entry = |byte| {
+            let earlier = &reach[..reach.partition_point(|(start, _)| *start <= byte)];
+            earlier.last().is_some_and(|(_, end)| byte < *end)
+        };
+        heap::collect(self.0.iter().filter_map(|(_, entry)| {
+            let byte = entry.mark.changed_byte()?.start();
+            (entry.is_in_the_way || !is_in_fresh_entry(byte)).then(|| entry.mark.clone())
+        }))
     }
 
     /// libfabric has been told of `mark`, whose entry may have been released and made anew since.

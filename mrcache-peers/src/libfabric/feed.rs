@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub(super) struct Feed {
     watcher: Watcher,
     kept: Mutex<Kept>,
+    delivering: Mutex<()>,
     changes: Arc<Changes>,
     /// Beyond this many entries, the unused ones are taken for those that libfabric has evicted.
     most_entries: usize,
@@ -35,6 +36,8 @@ struct Kept {
     /// call says so, which must not count as a second one.
     refused: Option<AddrRange>,
     added_since_expiry: usize,
+    /// Whether this libfabric says what it drops, so that no entry needs to expire.
+    reports_drops: bool,
 }
 
 impl Feed {
@@ -44,6 +47,7 @@ impl Feed {
         Ok(Self {
             watcher,
             kept,
+            delivering: Mutex::new(()),
             changes: heap::arc(Changes::default())?,
             most_entries: cache_size.saturating_mul(4),
             is_started,
@@ -80,15 +84,20 @@ impl Feed {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Waits for a change, and passes it on. Only one thread may call it.
-    pub(super) fn deliver_next(&self, notify: impl Fn(AddrRange)) {
+    /// Only one thread may call it.
+    pub(super) fn wait_for_change(&self) {
         self.changes.wait();
-        self.deliver(notify);
     }
 
-    /// Without memory the entries stay stale, which is safe, until the next change.
-    fn deliver(&self, notify: impl Fn(AddrRange)) {
-        let due = heap::collect(self.kept().entries.due().cloned());
+    /// Tells libfabric of the changes so far, or waits for the thread that is doing so. The caller
+    /// must not hold libfabric's lock.
+    pub(super) fn deliver(&self, notify: impl Fn(AddrRange)) {
+        let _alone = self.delivering.lock();
+        if !self.changes.take() {
+            return;
+        }
+        // Without memory the entries stay stale, which is safe, until the next change.
+        let due = self.kept().entries.due();
         for mark in due.unwrap_or_default() {
             mark.changed_byte().filter(|_| self.is_started()).inspect(|byte| notify(*byte));
             self.kept().entries.remove(&mark);
@@ -122,7 +131,9 @@ impl Feed {
     }
 
     fn add(&self, kept: &mut Kept, range: AddrRange) -> Option<()> {
-        if kept.entries.len().min(kept.added_since_expiry) >= self.most_entries {
+        if !kept.reports_drops
+            && kept.entries.len().min(kept.added_since_expiry) >= self.most_entries
+        {
             kept.entries.expire_unused();
             kept.added_since_expiry = 0;
         }
@@ -173,6 +184,7 @@ impl Feed {
     pub(super) fn release(&self, range: AddrRange) {
         if self.is_ours() {
             let mut kept = self.kept();
+            kept.reports_drops = true;
             if kept.refused.take() != Some(range) {
                 kept.entries.release(range);
             }

@@ -102,8 +102,14 @@ impl Imported {
         &self.feed
     }
 
-    fn monitor(&self) -> *mut MemMonitor {
-        self.monitor.get()
+    pub(super) fn deliver(&self) {
+        let monitor = self.monitor.get();
+        if self.feed.is_ours() {
+            // SAFETY: the feed delivers only once libfabric has started the monitor, after its import.
+            self.feed.deliver(|range| unsafe {
+                ((*(*monitor).import_ops).notify)(monitor, range.start(), range.len());
+            });
+        }
     }
 
     pub(super) fn serves(&self, libfabric: Libfabric) -> bool {
@@ -114,14 +120,10 @@ impl Imported {
     /// cache would still be fresh, but freed memory would stay pinned.
     fn start(&'static self) -> io::Result<()> {
         if self.feed.start() && self.feed.is_ours() {
-            let monitor = move || Self::monitor(self);
-            // SAFETY: libfabric has filled in the operations, before it started the monitor.
-            let notify = move |range: AddrRange| unsafe {
-                ((*(*monitor()).import_ops).notify)(monitor(), range.start(), range.len());
-            };
             let deliver = move || {
                 loop {
-                    self.feed.deliver_next(notify);
+                    self.feed.wait_for_change();
+                    self.deliver();
                 }
             };
             Thread::spawn(c"mrcache-fabric", deliver)?.detach();

@@ -115,6 +115,12 @@ fn feed(
     Ok(())
 }
 
+/// Tells each copy of libfabric what our thread has yet to tell it. Call it as libfabric registers
+/// memory, which it does without its lock. News that came later could cost it that registration.
+pub fn catch_up_libfabric() {
+    IMPORTED.iter().for_each(|monitor| monitor.deliver());
+}
+
 extern "C" fn withdraw() {
     IMPORTED.iter().for_each(|monitor| monitor.withdraw());
 }

@@ -17,10 +17,11 @@ pub(super) fn chosen_monitor() -> Option<&'static str> {
     variable(c"FI_MR_CACHE_MONITOR")
 }
 
-/// At least as many entries as one of libfabric's caches may have.
+/// At least as many entries as one of libfabric's caches may have. Its default is 1,024,
+/// and some providers raise that by themselves.
 pub(super) fn cache_size() -> usize {
     let set = variable(c"FI_MR_CACHE_MAX_COUNT").and_then(|it| it.trim().parse().ok());
-    set.unwrap_or(0).max(1024)
+    set.unwrap_or(0).max(16_384)
 }
 
 /// `ofi_monitor_import`.

@@ -53,7 +53,11 @@ impl Module {
         let registration = handle.key().as_ptr();
         // SAFETY: the handle, and then its word, keeps the registration.
         let context = unsafe { self.cache.registrar().context(registration) };
-        context.store(handle.canonical().into_raw(), Relaxed);
+        // The word never changes, and threads that share a registration should not fight over it.
+        let word = handle.canonical().into_raw();
+        if context.load(Relaxed) != word {
+            context.store(word, Relaxed);
+        }
         registration.as_ptr()
     }
 

@@ -20,7 +20,7 @@ struct Transport {
 const BTL_UCT: Transport = Transport {
     name: "btl uct",
     flags: "--mca pml ob1 --mca btl uct,self --mca btl_uct_memory_domains rxe0 \
-            --mca btl_uct_transports rc_verbs,ud_verbs --mca osc rdma",
+            --mca btl_uct_transports rc_verbs,ud_verbs --mca osc rdma,sm",
     in_report: "replaced (grdma); caches made by its transports: 1",
 };
 const PML_UCX: Transport = Transport {
@@ -148,38 +148,51 @@ fn the_programs_for_the_guest_compile() {
     }
 }
 
-/// The second run of each is as in a container, and also keeps freed blocks.
-#[test]
-#[ignore = "needs the guest"]
-fn an_ordinary_user_registers_once_for_each_buffer_and_once_for_each_replacement() {
-    let _guest = guest();
-    let others = [(Mpi::Mpich43, &CH4_OFI), (Mpi::Mpich43, &CH4_UCX), (Mpi::Intel, &PLUG_IN)];
-    for (mpi, transport) in SET_UPS[..3].iter().copied().chain(others) {
-        for is_second in [false, true] {
-            let mut job = job(mpi, transport, true);
-            job.args(is_second.then_some("--keep-freed")).arg(mpi.compiled("kinds", &[]));
-            registered_lengths();
-            let wrapper = is_second.then(|| compiled("in_container", &[]));
-            let printed = run_job(&mut as_ordinary_user(&job, wrapper));
-            // As in kinds.c. A cache may round a buffer up to pages.
-            let lengths = registered_lengths();
-            let counts = [0, 1, 2, 3, 4, 5, 6].map(|kind| {
-                let exact = (260 + 16 * kind) << 10;
-                lengths.iter().filter(|length| (exact..=exact + 4096).contains(*length)).count()
-            });
-            println!("{mpi:?}, {}: {counts:?}", transport.name);
-            assert_has(&printed, "stale sends: 0\n");
-            assert_has(&printed, transport.in_report);
-            let numbers = printed.split("verbs registrations: ").skip(1);
-            let reported =
-                numbers.map(|it| it.split(',').next().unwrap().parse::<usize>().unwrap());
-            // The kernel also pins the queues of some devices.
-            assert!((counts.iter().sum()..=lengths.len()).contains(&reported.sum()), "{printed}");
-            assert_eq!(counts[..6], [1, 2, 2, 1, 1, 1], "{printed}");
-            assert!(if is_second { counts[6] <= 3 } else { counts[6] == 30 }, "{printed}");
-            assert_eq!(printed.contains("--keep-freed"), !is_second, "{printed}");
-            assert_eq!(printed.matches("] uncached: 0").count(), 2, "{printed}");
+macro_rules! ordinary_user_tests {
+    ($($name:ident: $mpi:ident, $transport:ident;)*) => {$(
+        #[test]
+        #[ignore = "needs the guest"]
+        fn $name() {
+            registers_once_for_each_buffer_and_each_replacement(Mpi::$mpi, &$transport);
         }
+    )*};
+}
+
+ordinary_user_tests! {
+    an_ordinary_user_on_btl_uct: Open50, BTL_UCT;
+    an_ordinary_user_on_pml_ucx: Open50, PML_UCX;
+    an_ordinary_user_on_mtl_ofi: Open50, MTL_OFI;
+    an_ordinary_user_on_mpich_with_ofi: Mpich43, CH4_OFI;
+    an_ordinary_user_on_mpich_with_ucx: Mpich43, CH4_UCX;
+    an_ordinary_user_on_intel_mpi: Intel, PLUG_IN;
+}
+
+/// The second run is as in a container, and also keeps freed blocks.
+fn registers_once_for_each_buffer_and_each_replacement(mpi: Mpi, transport: &Transport) {
+    let _guest = guest();
+    for is_second in [false, true] {
+        let mut job = job(mpi, transport, true);
+        job.args(is_second.then_some("--keep-freed")).arg(mpi.compiled("kinds", &[]));
+        registered_lengths();
+        let wrapper = is_second.then(|| compiled("in_container", &[]));
+        let printed = run_job(&mut as_ordinary_user(&job, wrapper));
+        // As in kinds.c. A cache may round a buffer up to pages.
+        let lengths = registered_lengths();
+        let counts = [0, 1, 2, 3, 4, 5, 6].map(|kind| {
+            let exact = (260 + 16 * kind) << 10;
+            lengths.iter().filter(|length| (exact..=exact + 4096).contains(*length)).count()
+        });
+        println!("{mpi:?}, {}: {counts:?}", transport.name);
+        assert_has(&printed, "stale sends: 0\n");
+        assert_has(&printed, transport.in_report);
+        let numbers = printed.split("verbs registrations: ").skip(1);
+        let reported = numbers.map(|it| it.split(',').next().unwrap().parse::<usize>().unwrap());
+        // The kernel also pins the queues of some devices.
+        assert!((counts.iter().sum()..=lengths.len()).contains(&reported.sum()), "{printed}");
+        assert_eq!(counts[..6], [1, 2, 2, 1, 1, 1], "{printed}");
+        assert!(if is_second { counts[6] <= 3 } else { counts[6] == 30 }, "{printed}");
+        assert_eq!(printed.contains("--keep-freed"), !is_second, "{printed}");
+        assert_eq!(printed.matches("] uncached: 0").count(), 2, "{printed}");
     }
 }
 

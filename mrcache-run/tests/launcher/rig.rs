@@ -108,7 +108,7 @@ impl Mpi {
             Self::Open50 => conda("bin/mpirun"),
             Self::Mpich => "/usr/bin/mpirun.mpich".into(),
             Self::Mpich43 => tool("mpich/bin/mpiexec"),
-            Self::Intel => tool("impi/bin/mpiexec"),
+            Self::Intel => tool("intel-mpi/bin/mpiexec"),
         }
     }
 
@@ -147,9 +147,10 @@ impl Mpi {
             Self::Intel => "-hosts 127.0.0.1 -iface lo".into(),
         };
         if self == Self::Intel {
-            let path = format!("{}:/usr/bin:/bin", tool("impi/bin").display());
-            command.env("I_MPI_ROOT", tool("impi")).env("PATH", path);
-            command.envs(["LD_LIBRARY_PATH", "FI_PROVIDER_PATH"].map(|it| (it, tool("impi/lib"))));
+            let path = format!("{}:/usr/bin:/bin", tool("intel-mpi/bin").display());
+            command.env("I_MPI_ROOT", tool("intel-mpi")).env("PATH", path);
+            command.env("LD_LIBRARY_PATH", tool("intel-mpi/lib"));
+            command.env("FI_PROVIDER_PATH", tool("intel-mpi/lib/libfabric"));
             command.envs([("I_MPI_PIN", "0"), ("I_MPI_WAIT_MODE", "1"), ("I_MPI_FABRICS", "ofi")]);
         }
         command.args(["-np", "2"]).args(own.split_whitespace()).args(flags.split_whitespace());

@@ -1,6 +1,7 @@
 //! Building the caches to compare, and starting the worker on one.
 
 use super::Job;
+use super::launcher::Programs;
 use crate::install::Install;
 use crate::shell::{self, cargo, root, target_dir, tools_dir};
 use crate::wheel;
@@ -23,9 +24,17 @@ pub enum Who {
     RustWithCuda,
     /// The wheel. The options name the way to get a key.
     Python,
+    /// A program that knows nothing of mrcache.
+    Stock,
+    /// The same under `mrcache-run`.
+    Launched,
 }
 
 impl Who {
+    fn is_unmodified(self) -> bool {
+        matches!(self, Self::Stock | Self::Launched)
+    }
+
     fn has_gpu_features(self) -> bool {
         matches!(self, Self::RustWithGpu | Self::RustWithCuda)
     }
@@ -37,34 +46,26 @@ pub struct Contenders {
     jemalloc: Option<PathBuf>,
     cuda: Option<PathBuf>,
     python: Option<PathBuf>,
+    unmodified: Option<Programs>,
 }
 
 impl Contenders {
     pub fn build(ucx: Option<PathBuf>, wanted: impl Iterator<Item = Who>) -> Result<Self> {
         let dir = target_dir().join("bench");
-        let installed =
-            Install { prefix: dir.join("prefix"), libraries_only: true, ..Install::default() }
-                .run()?;
-        compile(&dir, "mrcache", &installed, &["-lmrcache"])?;
         let wanted: Vec<Who> = wanted.collect();
         let install = || wheel::install(&wheel::build()?, "pytorch", &dir.join("python"));
         let python = wanted.contains(&Who::Python).then(install);
         let python = python.and_then(|built| built.inspect_err(|why| eprintln!("{why:#}")).ok());
-        let with_gpu = wanted.into_iter().any(Who::has_gpu_features);
+        let unmodified =
+            wanted.iter().any(|who| who.is_unmodified()).then(|| Programs::build(&dir));
+        let unmodified =
+            unmodified.and_then(|built| built.inspect_err(|why| eprintln!("{why:#}")).ok());
+        let with_gpu = wanted.iter().any(|who| who.has_gpu_features());
         let cuda = with_gpu.then(crate::gpu::cuda_standin);
         let cuda = cuda.and_then(|built| built.inspect_err(|why| eprintln!("{why:#}")).ok());
-        for (name, features) in
-            [("worker-gpu", "gpu"), ("worker", "")].into_iter().skip(usize::from(!with_gpu))
-        {
-            shell::run(cargo().args([
-                "build",
-                "--release",
-                "--package",
-                "mrcache-bench",
-                "--features",
-                features,
-            ]))?;
-            fs::copy(target_dir().join("release/mrcache-bench"), dir.join(name))?;
+        fs::create_dir_all(&dir)?;
+        if !wanted.iter().all(|who| who.is_unmodified()) {
+            build_workers(&dir, with_gpu)?;
         }
 
         if Path::new("/usr/include/infiniband/verbs.h").exists() {
@@ -94,7 +95,14 @@ impl Contenders {
         }
         let jemalloc = shell::read(Command::new("cc").arg("-print-file-name=libjemalloc.so.2"))?;
         let jemalloc = Some(PathBuf::from(jemalloc.trim())).filter(|path| path.is_absolute());
-        Ok(Self { dir, ucx_version: found.map(|(_, version)| version), jemalloc, cuda, python })
+        Ok(Self {
+            dir,
+            ucx_version: found.map(|(_, version)| version),
+            jemalloc,
+            cuda,
+            python,
+            unmodified,
+        })
     }
 
     /// The job's figures; none if it needs something that is not installed.
@@ -106,12 +114,18 @@ impl Contenders {
         {
             return Ok(Vec::new());
         }
+        if job.who.is_unmodified() {
+            return self
+                .unmodified
+                .as_ref()
+                .map_or(Ok(Vec::new()), |it| figures(&mut it.command(job)));
+        }
         let mut worker = Command::new(match &self.python {
             Some(python) if job.who == Who::Python => python.clone(),
             _ => self.dir.join(if job.who.has_gpu_features() { "worker-gpu" } else { "worker" }),
         });
         worker.arg(match job.who {
-            Who::Bare => "bare".into(),
+            Who::Bare | Who::Stock | Who::Launched => "bare".into(),
             Who::Ucx => self.dir.join("ucx.so"),
             Who::Unlocked => self.dir.join("unlocked.so"),
             Who::C => self.dir.join("mrcache.so"),
@@ -122,11 +136,27 @@ impl Contenders {
         worker.envs(self.jemalloc.iter().filter(|_| job.jemalloc).map(|path| ("LD_PRELOAD", path)));
         let cuda = self.cuda.iter().filter(|_| job.who == Who::RustWithCuda);
         worker.envs(cuda.map(|folder| ("LD_LIBRARY_PATH", folder)));
-        shell::read(&mut worker)?
-            .lines()
-            .map(|line| line.parse().context("the worker printed no figure"))
-            .collect()
+        figures(&mut worker)
     }
+}
+
+fn figures(worker: &mut Command) -> Result<Vec<f64>> {
+    let printed = shell::read(worker)?;
+    printed.lines().map(|line| line.parse().context("the worker printed no figure")).collect()
+}
+
+fn build_workers(dir: &Path, with_gpu: bool) -> Result<()> {
+    let installed =
+        Install { prefix: dir.join("prefix"), libraries_only: true, ..Install::default() }.run()?;
+    compile(dir, "mrcache", &installed, &["-lmrcache"])?;
+    for (name, features) in
+        [("worker-gpu", "gpu"), ("worker", "")].into_iter().skip(usize::from(!with_gpu))
+    {
+        let mut build = cargo();
+        shell::run(build.args(["build", "--release", "-pmrcache-bench", "--features", features]))?;
+        fs::copy(target_dir().join("release/mrcache-bench"), dir.join(name))?;
+    }
+    Ok(())
 }
 
 fn usual_places() -> Vec<PathBuf> {

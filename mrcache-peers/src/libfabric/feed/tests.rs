@@ -31,13 +31,12 @@ fn only_a_change_to_a_kept_range_wakes_the_thread_and_is_passed_on() {
         let (feed, pages) = (feed_of(8), Pages::new(3));
         notify(Event::ANYTHING);
         assert!(feed.watch(part(&pages, 0, 2)));
-        feed.changes.announce();
-        feed.changes.wait();
+        told(&feed);
         change(part(&pages, 2, 1));
-        assert!(!feed.changes.is_announced());
+        assert!(!feed.changes.take());
         assert!(feed.is_fresh(part(&pages, 0, 2)));
         change(part(&pages, 1, 2));
-        assert!(feed.changes.is_announced());
+        feed.wait_for_change();
         assert_eq!(told(&feed), [pages.page(1)]);
         assert!(!feed.is_fresh(part(&pages, 0, 2)));
     });
@@ -114,7 +113,7 @@ fn an_entry_on_a_file_is_not_fresh_once_the_file_was_truncated() {
             assert_eq!(mapped, at);
             file
         };
-        testkit::eventually("the file can be kept", || feed.watch(range));
+        assert!(feed.watch(range));
         assert!(feed.is_fresh(range));
         file.set_len(0).and_then(|()| file.set_len(range.len() as u64)).unwrap();
         assert!(!feed.is_fresh(range));
