@@ -5,6 +5,7 @@ use crate::recorder::events_of;
 use monitor_core::Event;
 use monitor_memhooks::MONITOR;
 use std::ffi::{c_int, c_long, c_void};
+use test_registrar::open;
 use testkit::{Pages, isolated};
 
 type Fork = fn() -> c_long;
@@ -68,4 +69,20 @@ fn before_linux_5_12_every_fork_is_an_event_on_everything_and_a_thread_is_none()
 #[test]
 fn on_a_later_kernel_no_fork_is_an_event() {
     isolated(|| check(mrcache_process::fork_moves_pinned_pages()));
+}
+
+/// Before glibc 2.36 a handler that added another would hang.
+#[test]
+fn a_fork_handler_may_open_a_cache() {
+    extern "C" fn open_and_use() {
+        let (cache, pages) = (open(""), Pages::new(1));
+        let handle = cache.acquire_addr(pages.addr, 1, mrcache::Access::LOCAL_READ).unwrap();
+        assert_eq!(handle.uncached(), None);
+    }
+    isolated(|| {
+        let handler = Some(open_and_use as unsafe extern "C" fn());
+        assert_eq!(unsafe { libc::pthread_atfork(handler, handler, handler) }, 0);
+        let _cache = open("");
+        testkit::in_fork(|| testkit::in_fork(|| ()));
+    });
 }
