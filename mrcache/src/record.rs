@@ -42,6 +42,8 @@ pub(crate) struct Record<E: 'static> {
     pub(crate) watch: Cell<Watch>,
     /// Why the cache will not keep the registration, if that was known from the start.
     pub(crate) uncached: Cell<Option<Uncached>>,
+    /// It is a pool, which is neither merged nor replaced.
+    pub(crate) is_pool: Cell<bool>,
     /// Any holder may add to these, and the deregistration takes them.
     pub(crate) kept_buffers: KeptBuffers,
 
@@ -73,6 +75,7 @@ impl<E> Record<E> {
             check,
             watch,
             uncached,
+            is_pool: false.into(),
             kept_buffers: KeptBuffers::default(),
             seen,
             links,
@@ -208,8 +211,6 @@ pub(crate) struct Credit {
     pub(crate) walk: Cell<u64>,
     /// How many newer entries have taken its place. After one it stays only while it is held.
     pub(crate) replacements: Cell<u8>,
-    /// It is a pool, which is neither merged nor replaced.
-    pub(crate) is_pool: Cell<bool>,
 }
 
 /// Which calls to the registrar the entry still needs, and who is making one.

@@ -128,3 +128,11 @@ fn an_event_during_its_registration_has_it_registered_again() {
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::BadOption);
     });
 }
+
+#[test]
+fn a_cancelled_transfer_inside_it_leaves_it_in_service() {
+    let ((cache, _), buffer) = (open(""), vec![0_u8; 100]);
+    let pool = register(&cache, AddrRange::of(&buffer).to_pages());
+    drop(cache.acquire_owned(buffer, Access::LOCAL_WRITE).unwrap());
+    assert!(!pool.handle().is_retired());
+}

@@ -111,7 +111,8 @@ pub(crate) unsafe fn borrow_handle(
 ///
 /// Ownership: release the handle once. It may outlive its thread and its cache, and its
 /// registration stays valid whatever is freed meanwhile.
-/// Threads: any. A hit takes no lock; a miss calls the registrar on this thread.
+/// Threads: any. A miss calls the registrar on this thread. With `background=off` a hit may do so
+/// too, to deregister.
 /// cbindgen:prefix=MRCACHE_HOT_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_acquire(
@@ -167,7 +168,7 @@ pub unsafe extern "C" fn mrcache_key(handle: *const mrcache_handle_t) -> *mut c_
 }
 
 /// Lets go of a handle. It may call the registrar, if the registration is uncached or the cache
-/// is beyond a limit, is closed or has no background thread. Null does nothing.
+/// is closed or has no background thread. Null does nothing.
 ///
 /// Ownership: takes the handle.
 /// Threads: any, not only the one that acquired it.

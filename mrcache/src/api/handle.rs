@@ -15,8 +15,8 @@ use std::mem::ManuallyDrop;
 /// Keeps a registration valid until it is dropped, whatever is freed or invalidated meanwhile.
 ///
 /// It is one word. It may be cloned, sent to another thread, and outlive its thread and its cache.
-/// Dropping it may call the registrar: if it is uncached, or the cache is beyond a limit, is closed
-/// or has no background thread.
+/// Dropping it may call the registrar: if it is uncached, or the cache is closed or has no
+/// background thread.
 #[repr(transparent)]
 #[must_use = "the registration may end as soon as the handle is dropped"]
 pub struct Handle<R: Registrar> {

@@ -3,7 +3,7 @@
 use super::instance::Instance;
 use super::options::AcquireOptions;
 use super::process::{reclaim, store_of};
-use super::release::{release, retire_and_release};
+use super::release::release;
 use crate::index::Hold;
 use crate::registrar::Request;
 use crate::terms::{Error, ErrorKind};
@@ -44,7 +44,8 @@ pub(crate) fn deregister_pool(hold: Hold) -> Result<(), Error> {
     // Its cache may have closed, and no other may take the store over until this is done.
     store.lock().users += 1;
     let life = entry.state().life();
-    retire_and_release(hold);
+    store.retire(entry);
+    release(hold);
     let (outcome, state) = (reclaim(store, false), entry.state());
     store.remove_user();
     if state.life() == life && state.is_retired() {

@@ -58,9 +58,11 @@ pub(crate) fn canonical(hold: Hold) -> Hold {
     }
 }
 
-/// Lets go of a hold, and has its entry deregistered as soon as the other holds have gone.
+/// Lets go of a hold, and has its entry deregistered as soon as the other holds have gone. A pool
+/// is left in service, because only its owner ends it.
 pub(crate) fn retire_and_release(hold: Hold) {
-    store_of(hold.entry()).inspect(|store| store.retire(hold.entry()));
+    let entry = hold.entry();
+    store_of(entry).filter(|_| !entry.record().is_pool.get()).inspect(|store| store.retire(entry));
     release(hold);
 }
 

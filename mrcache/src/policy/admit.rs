@@ -106,6 +106,7 @@ impl CacheState {
             Use::Uncached => (self.served_by(rights), Sampling::Endless),
         };
         record.begin(request, check, served);
+        record.is_pool.set(purpose == Use::Pool);
         let is_exact = self.has_exact_ranges && rights.is_remote() && purpose != Use::Pool;
         if is_exact {
             record.serve_only_around(range);

@@ -124,7 +124,6 @@ impl<'a> Plan<'a> {
         credit.asked.set(self.request.range());
         credit.bytes.set(self.earned());
         credit.replacements.set(0);
-        credit.is_pool.set(self.is_pool);
     }
 
     /// A small miss earns more than its bytes, because the call has a price.
@@ -207,7 +206,7 @@ impl CacheState {
                 return;
             }
             let (theirs, is_live) = (record.request.get(), entry.state().is_live());
-            let may_replace = is_live && !record.credit.is_pool.get();
+            let may_replace = is_live && !record.is_pool.get();
             if !record.has_identity(&identity) {
                 if may_replace && plan.request.supersedes(&theirs) {
                     state.replace(entry);
@@ -315,7 +314,7 @@ impl CacheState {
         let (served, identity) = (self.served_by(plan.extent.access), plan.request.identity());
         self.walk(plan.extent.range, plan.request.tag(), |state, old| {
             if old.state().is_live()
-                && !old.record().credit.is_pool.get()
+                && !old.record().is_pool.get()
                 && new.is_none_or(|new| !ptr::eq(new, old))
                 && plan.extent.range.contains(old.range())
                 && old.record().has_identity(&identity)
