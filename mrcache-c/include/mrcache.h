@@ -1007,7 +1007,8 @@ int mrcache_options(mrcache_t *cache, char *buffer, size_t size);
  *
  * Ownership: release the handle once. It may outlive its thread and its cache, and its
  * registration stays valid whatever is freed meanwhile.
- * Threads: any. A hit takes no lock; a miss calls the registrar on this thread.
+ * Threads: any. A miss calls the registrar on this thread. With `background=off` a hit may do so
+ * too, to deregister.
  */
 MRCACHE_HOT_
 int mrcache_acquire(mrcache_t *cache,
@@ -1042,7 +1043,7 @@ MRCACHE_HOT_ void *mrcache_key(const mrcache_handle_t *handle);
 
 /**
  * Lets go of a handle. It may call the registrar, if the registration is uncached or the cache
- * is beyond a limit, is closed or has no background thread. Null does nothing.
+ * is closed or has no background thread. Null does nothing.
  *
  * Ownership: takes the handle.
  * Threads: any, not only the one that acquired it.

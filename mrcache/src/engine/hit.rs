@@ -7,7 +7,7 @@ use super::release::release;
 use crate::index::{Entry, Hold, OwnSeat};
 use crate::registrar::Request;
 use crate::terms::{Uncached, UncachedReason};
-use monitor_core::MemoryKind;
+use monitor_core::{AddrRange, MemoryKind};
 use mrcache_watch::Verdict;
 
 const REQUESTED: Uncached =
@@ -27,6 +27,11 @@ impl Instance {
         if let Some(why) = Self::reason_not_to_cache(request, options) {
             return Err(Some(why));
         }
+        // Most misses end here, on pages where the table has nothing.
+        let (seat, first_byte) = (self.seat(), AddrRange::saturating(request.range().start(), 1));
+        if self.index().table().is_clear(first_byte, |entry| entry.state().is_live()) {
+            return Err(None);
+        }
         let (identity, access) = (request.identity(), request.access());
         let suits = |entry: &Entry| match request.has_dmabuf() {
             false => entry.serves(request.tag(), access),
@@ -36,7 +41,6 @@ impl Instance {
             suits(entry)
                 && (!entry.state().needs_check() || entry.record().serves_part(request.range()))
         };
-        let seat = self.seat();
         let class = (request.tag(), access);
         let hold = self.index().hold(seat, request.range(), class, suits, release).ok_or(None)?;
         self.accept(hold, seat, request, options)

@@ -312,6 +312,7 @@ impl<'a> Miss<'a> {
         plan: &mut Plan<'_>,
     ) -> Option<Result<Pending, Hold>> {
         let mut may_evict = true;
+        state.prefetch(plan);
         state.pay_share();
         loop {
             // A callback may ask while its cache closes, and nothing would retire the entry then.

@@ -33,10 +33,15 @@ enum Use {
 }
 
 impl CacheState {
+    /// Starts to fetch what [`begin`](Self::begin) will read for a request in host memory.
+    #[inline]
+    pub(crate) fn prefetch(&self, plan: &Plan<'_>) {
+        self.eviction_order[0].prefetch(plan.fingerprint());
+    }
+
     /// Decides what `plan` is to register.
     #[inline]
     pub(crate) fn complete(&mut self, plan: &mut Plan<'_>) -> Result<(), Conflict> {
-        self.eviction_order[0].prefetch(plan.fingerprint());
         loop {
             let Err(existing) = self.choose_extent(plan) else { return Ok(()) };
             if existing.state().is_pending()

@@ -59,11 +59,15 @@ pub(crate) struct Budget {
     costs: [usize; 2],
     /// Those of the charged entries that are kept beyond the limit, which no other sum includes.
     cost_beyond: usize,
+    /// The limit on bytes, less what those entries have taken of the ceiling.
+    room: usize,
 }
 
 impl Budget {
     pub(super) fn new(limits: Limits) -> Self {
-        Self { limits, ..Self::default() }
+        let mut budget = Self { limits, ..Self::default() };
+        budget.update_room();
+        budget
     }
 
     /// Keeps no more than `entries` from now on.
@@ -113,11 +117,9 @@ impl Budget {
             <= self.limits.ceiling
     }
 
-    /// The limit on bytes, less what the entries beyond it have taken of the ceiling.
-    #[inline]
-    fn room(&self) -> usize {
+    fn update_room(&mut self) {
         let left = |ceiling: usize| ceiling.saturating_sub(self.cost_beyond);
-        self.limits.ceiling.map_or(usize::MAX, left).min(self.limits.bytes)
+        self.room = self.limits.ceiling.map_or(usize::MAX, left).min(self.limits.bytes);
     }
 
     /// Whether no entry at all is kept while it is idle.
@@ -146,7 +148,7 @@ impl Budget {
             .fold((self.entries, self.own()), |(entries, cost), charge| {
                 (entries - 1, cost.wrapping_sub(cost_within(charge)))
             });
-        if cost > self.room() {
+        if cost > self.room {
             return Some(Victims::Bytes);
         }
         (entries > self.limits.entries).then_some(Victims::Any)
@@ -155,7 +157,7 @@ impl Budget {
     /// By how much the limit on bytes would be exceeded with `cost` more.
     #[inline]
     pub(crate) fn excess(&self, cost: usize) -> usize {
-        self.total().saturating_add(cost).saturating_sub(self.room())
+        self.total().saturating_add(cost).saturating_sub(self.room)
     }
 
     /// This cache's part of the shared sum.
@@ -227,11 +229,13 @@ impl Budget {
     #[inline]
     fn count(&mut self, charge: &Charge, is_charged: bool) -> usize {
         let signed = |amount: usize| if is_charged { amount } else { amount.wrapping_neg() };
-        let sum = match charge.is_beyond_limit.get() {
-            true => &mut self.cost_beyond,
-            false => &mut self.costs[usize::from(charge.is_on_device.get())],
-        };
-        *sum = sum.wrapping_add(signed(charge.cost.get()));
+        if charge.is_beyond_limit.get() {
+            self.cost_beyond = self.cost_beyond.wrapping_add(signed(charge.cost.get()));
+            self.update_room();
+        } else {
+            let sum = &mut self.costs[usize::from(charge.is_on_device.get())];
+            *sum = sum.wrapping_add(signed(charge.cost.get()));
+        }
         self.entries = self.entries.wrapping_add(signed(1));
         charge.is_charged.set(is_charged);
         signed(cost_within(charge))
