@@ -1,4 +1,4 @@
-apt_install binutils build-essential openmpi-bin python3-mpi4py
+apt_install binutils build-essential libopenmpi-dev openmpi-bin
 
 # pip_install ENV ARGUMENT...
 pip_install() {

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from rig import run
+from rig import ROOT, run
 
 import mrcache
 
@@ -32,10 +32,13 @@ def test_the_commands_run():
     assert "memhooks" in run(SCRIPTS / "mrcache-info").stdout
 
 
-def test_the_launcher_replaces_the_cache_of_open_mpi():
-    if not shutil.which("ompi_info") or not Path("/usr/lib/python3/dist-packages/mpi4py").exists():
-        pytest.skip("there is no Open MPI with mpi4py")
+def test_the_launcher_replaces_the_cache_of_open_mpi(tmp_path):
+    if not shutil.which("mpicc.openmpi"):
+        pytest.skip("there is no Open MPI")
+    program = tmp_path / "transport"
+    source = ROOT / "mrcache-run/tests/launcher/c/transport.c"
+    run("mpicc.openmpi", source, "-lopen-pal", "-o", program)
     alone = {"ess_singleton_isolated": "1", "pml": "ob1", "btl": "self"}
     variables = {f"OMPI_MCA_{name}": value for name, value in alone.items()}
-    job = [LAUNCHER, "/usr/bin/python3", "-c", "from mpi4py import MPI"]
-    assert "grdma replaced" in run(*job, MRCACHE_REPORT="stderr", **variables).stderr
+    report = run(LAUNCHER, program, "hits", MRCACHE_REPORT="stderr", **variables).stderr
+    assert "replaced (grdma)" in report and "hits: 5, misses: 3" in report
