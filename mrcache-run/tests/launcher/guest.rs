@@ -189,7 +189,9 @@ fn registers_once_for_each_buffer_and_each_replacement(mpi: Mpi, transport: &Tra
         let reported = numbers.map(|it| it.split(',').next().unwrap().parse::<usize>().unwrap());
         // The kernel also pins the queues of some devices.
         assert!((counts.iter().sum()..=lengths.len()).contains(&reported.sum()), "{printed}");
-        assert_eq!(counts[..6], [1, 2, 2, 1, 1, 1], "{printed}");
+        // On libfabric, MPICH registers the whole window as it makes it, and that serves the sends.
+        let for_window = usize::from(transport.flags != CH4_OFI.flags);
+        assert_eq!(counts[..6], [1, 2, 2, 1, 1, for_window], "{printed}");
         assert!(if is_second { counts[6] <= 3 } else { counts[6] == 30 }, "{printed}");
         assert_eq!(printed.contains("--keep-freed"), !is_second, "{printed}");
         assert_eq!(printed.matches("] uncached: 0").count(), 2, "{printed}");
