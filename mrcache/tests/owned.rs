@@ -55,7 +55,10 @@ fn a_dropped_buffer_is_freed_just_after_its_registration_has_ended() {
         let (cache, probe) = open(settings);
         let (owned, buffer) = watched(&cache, options);
         let (other_user, seen) = (owned.handle().clone(), buffer.clone());
-        probe.on_deregister(move |_| Ok(assert_eq!(seen.strong_count(), 1)));
+        probe.on_deregister(move |_| {
+            assert_eq!(seen.strong_count(), 1);
+            Ok(())
+        });
         drop(owned);
         cache.reclaim().unwrap();
         assert!(buffer.strong_count() == 1 && probe.is_live(*other_user.key()), "{settings}");
