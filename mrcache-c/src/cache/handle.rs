@@ -127,7 +127,7 @@ pub unsafe extern "C" fn mrcache_acquire(
         if hit::quickly(cache, addr, len, access, Some(AcquireOptions::new()), handle) {
             return MRCACHE_OK;
         }
-        hit::acquire_slowly(cache, addr, len, access, std::ptr::null(), handle)
+        hit::plain_slowly(cache, addr, len, access, handle)
     }
 }
 

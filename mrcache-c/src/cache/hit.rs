@@ -80,6 +80,19 @@ unsafe fn slowly(
 
 #[cold]
 #[inline(never)]
+pub(super) unsafe extern "C" fn plain_slowly(
+    cache: *mut mrcache_t,
+    addr: *const c_void,
+    len: usize,
+    access: u32,
+    handle: Output,
+) -> c_int {
+    // SAFETY: as for `slowly`.
+    unsafe { acquire_slowly(cache, addr, len, access, std::ptr::null(), handle) }
+}
+
+#[cold]
+#[inline(never)]
 pub(super) unsafe extern "C" fn acquire_slowly(
     cache: *mut mrcache_t,
     addr: *const c_void,

@@ -135,8 +135,8 @@ impl Entry {
         let room =
             || self.len.load(Relaxed).checked_sub(start.wrapping_sub(self.start.load(Relaxed)));
         self.state().allows_quick_hit()
-            && room().is_some_and(|room| len.wrapping_sub(1) < room)
             && is_served()
+            && room().is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
     /// Makes a free entry pending, with the caller as its one counted holder.
