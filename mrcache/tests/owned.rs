@@ -36,11 +36,10 @@ fn an_owned_buffer_crosses_threads_and_awaits_and_is_given_back() {
     assert_eq!((refused.error.kind(), refused.buffer[7]), (ErrorKind::RegistrarFailed, 2));
 }
 
+type Shared = Owned<Recorder, Arc<[u8]>>;
+
 /// An owned buffer, and a way to see whether it has been freed.
-fn watched(
-    cache: &Cache<Recorder>,
-    options: AcquireOptions,
-) -> (Owned<Recorder, Arc<[u8]>>, Weak<[u8]>) {
+fn watched(cache: &Cache<Recorder>, options: AcquireOptions) -> (Shared, Weak<[u8]>) {
     let buffer = Arc::<[u8]>::from([1; 100]);
     let weak = Arc::downgrade(&buffer);
     (cache.acquire_owned_with(buffer, SEND, options).unwrap(), weak)

@@ -45,7 +45,11 @@ pub fn run(contender: &Contender, way: &str, count: usize, threads: usize) -> Re
     let (together, finished) = (Barrier::new(threads), AtomicBool::new(false));
     let keep_company = || {
         together.wait();
-        while !finished.load(Relaxed) && pass().is_ok() {}
+        while !finished.load(Relaxed) {
+            if pass().is_err() {
+                break;
+            }
+        }
     };
     contender.expect_misses(0, || {
         std::thread::scope(|scope| {
