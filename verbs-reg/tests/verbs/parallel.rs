@@ -1,8 +1,8 @@
-//! Several NICs at once, on the stand-in.
+//! Several NICs at once, on the stand-in and on a device.
 
 use crate::stand_in::{ALWAYS, StandIn, on_stand_in};
 use mrcache::{Access, AddrRange, Registrar, Request};
-use verbs_reg::Verbs;
+use verbs_reg::{Domain, Verbs};
 
 const LARGE: usize = 64 << 20;
 
@@ -72,5 +72,28 @@ fn a_small_range_stays_on_the_callers_thread_and_so_does_one_without_threads() {
         testkit::deny(libc::SYS_clone, libc::EAGAIN);
         testkit::deny(libc::SYS_clone3, libc::EAGAIN);
         assert_eq!(calls_from_elsewhere(LARGE), 0);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn real_domains_pin_all_or_none_under_the_lock_limit() {
+    const LEN: usize = 8 << 20;
+    testkit::isolated(|| {
+        let with_domains = |count| {
+            let open = || Domain::open_first().unwrap();
+            (1..count).fold(Verbs::new(open()), |verbs, _| verbs.with_domain(open()).unwrap())
+        };
+        let (three, five) = (with_domains(3), with_domains(5));
+        let pages = testkit::Pages::new(LEN / testkit::page_size());
+        let request = Request::new(AddrRange::saturating(pages.addr, LEN), Access::LOCAL_WRITE);
+        let pinned = || mrcache_process::size_in_file(c"/proc/self/status", "VmPin:").unwrap();
+        testkit::drop_privileges(4 * LEN as u64);
+
+        let key = three.register(&request).unwrap();
+        assert_eq!(pinned(), 3 * LEN);
+        three.deregister(key).unwrap();
+        assert_eq!(five.register(&request).unwrap_err().errno(), Some(libc::ENOMEM));
+        assert_eq!(pinned(), 0);
     });
 }

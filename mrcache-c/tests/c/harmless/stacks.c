@@ -43,6 +43,23 @@ static void miss_on_a_file(void) {
     key_of(cache, mapped, PAGE), key_of(cache, mapped, PAGE);
 }
 
+/* The new chunk is backed with huge pages. */
+static void open_pinning(void) {
+    mrcache_registrar_t registrar = ledger_registrar(&ledger);
+    registrar.flags = MRCACHE_REGISTRAR_PINS_PAGES;
+    OK(mrcache_open(&registrar, NULL, &cache));
+}
+
+static void use_an_allocator(void) {
+    mrcache_allocator_t *allocator;
+    mrcache_buffer_t *buffer;
+    OK(mrcache_allocator_open(cache, MRCACHE_ACCESS_LOCAL_WRITE, SIZE_MAX, &allocator));
+    OK(mrcache_alloc(allocator, 16 << 20, &buffer));
+    mrcache_free(buffer);
+    OK(mrcache_allocator_trim(allocator));
+    mrcache_allocator_close(allocator);
+}
+
 static void refuse(int status) {
     ledger.reg_status = status;
     CHECK(mrcache_acquire(cache, map_at(NULL, PAGE), PAGE, 1, &handle));
@@ -150,6 +167,7 @@ static const scene_t SCENES[] = {
     CALL(fill, patchers), CALL(fill, describe), CALL(nothing, subscribe),
     CALL(subscribe, unsubscribe), CALL(fill_for_unpinning, fork_a_child), CALL(fill_and_load, miss),
     CALL(fill, use_windows), CALL(nothing, feed_ucx), CALL(nothing, feed_libfabric),
+    CALL(open_pinning, use_an_allocator),
     EVENT(unmap), EVENT(move), EVENT(report)};
 
 static const scene_t *scene;
