@@ -7,7 +7,9 @@ use crate::heap::{Growth, Heap};
 use crate::shard::{Record, Shard};
 use mrcache::{Access, Cache, Registrar};
 use mrcache_process::heap::{self, NoMemory};
-use mrcache_process::{Bell, PerProcess, Thread, shared_limit, this_thread, wait_at_most};
+use mrcache_process::{
+    Bell, PerProcess, Thread, shared_limit, this_thread, wait_at_most, with_stack_room,
+};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -114,12 +116,12 @@ impl<R: Registrar> Allocator<R> {
         let room = heap::room().map_err(no_memory)?;
         let piece = match pool.heap.take(Size::of(len)) {
             Some(piece) => piece,
-            None => self.grow(pool, len, chunk_len)?,
+            None => with_stack_room(|| self.grow(pool, len, chunk_len))?,
         };
         Ok(Box::write(room, Record { piece, len, shard: None, next: None }))
     }
 
-    #[cold]
+    #[inline(never)] // With the miss that it makes, it needs more than a small stack has.
     fn grow(&self, pool: &Pool<R>, len: usize, chunk_len: usize) -> Result<Piece<R>, Error> {
         let (heap, size) = (&pool.heap, Size::of(len));
         // Otherwise ever longer buffers would leave a trail of chunks.

@@ -4,7 +4,7 @@ use crate::error::{Error, no_memory};
 use crate::units::{Run, Units};
 use mrcache::{Access, AddrRange, Cache, Handle, Registrar};
 use mrcache_huge::OwnMapping;
-use mrcache_process::{heap, kernel_version, with_stack_room};
+use mrcache_process::{heap, kernel_version};
 use std::sync::Arc;
 
 /// Chunks are aligned to this, and are multiples of it.
@@ -43,7 +43,8 @@ impl Size {
 }
 
 pub(crate) struct Chunk<R: Registrar> {
-    // Fields are dropped in order, so the handle goes before the memory.
+    // Fields are dropped in order, so the handle goes before the memory. A `Pool` would deregister
+    // on the allocator's thread, which forks and exits do not wait for as they do for the cache's.
     pub(crate) handle: Handle<R>,
     memory: OwnMapping,
     cache: Arc<Cache<R>>,
@@ -101,7 +102,7 @@ impl<R: Registrar> Space<R> {
         len: usize,
         unit: usize,
     ) -> Result<Self, Error> {
-        let free = with_stack_room(|| Units::new(len / unit)).map_err(no_memory)?;
+        let free = Units::new(len / unit).map_err(no_memory)?;
         let chunk = heap::arc(Chunk::new(cache, access, len)?).map_err(no_memory)?;
         Ok(Self { chunk, unit, free, pieces: 0, is_recent: true })
     }

@@ -110,6 +110,8 @@ impl Contender {
     fn settle(&self) -> Result<()> {
         // UCX deregisters in its next miss.
         self.with_key(Block::private(4096)?.range(), || {})?;
+        // This lets the processor's caches go as cold for one contender as for another.
+        thread::sleep(Duration::from_millis(20));
         for _ in (0..2000).take_while(|_| PINNED.load(SeqCst) > 1) {
             thread::sleep(Duration::from_millis(1));
         }
