@@ -1164,6 +1164,7 @@ const mrcache_handle_t *mrcache_pool_handle(const mrcache_pool_t *pool);
 /**
  * Ends a pool's service, and deregisters it. If handles still hold it, the result is
  * MRCACHE_ERR_STILL_HELD, and it goes after the last of them. Null does nothing.
+ * Like `mrcache_reclaim`, it deregisters the other retired entries too, and returns the first failure.
  *
  * Ownership: takes the pool, also on failure.
  * Threads: any. It calls the registrar on this thread.

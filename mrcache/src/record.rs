@@ -11,7 +11,7 @@ use crate::terms::{Access, AccessSet, Uncached};
 use monitor_core::AddrRange;
 use mrcache_watch::{Check, Watch};
 use std::cell::Cell;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Names the store that an entry belongs to, in this life and in any other.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,11 +29,13 @@ pub(crate) struct Record<E: 'static> {
     pub(crate) link: Link<E>,
 
     // The miss writes these before its entry goes live or is handed out. One who has neither a
-    // hold nor the lock may read only the first three.
+    // hold nor the lock may read only the atomic ones.
     served: AtomicU32,
     identity: [AtomicU64; 4],
     /// It serves only requests that start at or before the first, and end at or after the second.
     span: [AtomicUsize; 2],
+    /// It is a pool, which is neither checked, merged nor replaced.
+    pub(crate) is_pool: AtomicBool,
     /// What the registrar was asked for.
     pub(crate) request: Cell<Request>,
     /// What a hit must ask the monitors.
@@ -42,8 +44,6 @@ pub(crate) struct Record<E: 'static> {
     pub(crate) watch: Cell<Watch>,
     /// Why the cache will not keep the registration, if that was known from the start.
     pub(crate) uncached: Cell<Option<Uncached>>,
-    /// It is a pool, which is neither merged nor replaced.
-    pub(crate) is_pool: Cell<bool>,
     /// Any holder may add to these, and the deregistration takes them.
     pub(crate) kept_buffers: KeptBuffers,
 
@@ -95,6 +95,11 @@ impl<E> Record<E> {
         self.span.iter().zip([usize::MAX, 0]).for_each(|(word, it)| word.store(it, Relaxed));
         self.check.set(check);
         self.uncached.set(None);
+    }
+
+    #[inline]
+    pub(crate) fn is_pool(&self) -> bool {
+        self.is_pool.load(Relaxed)
     }
 
     /// Has it serve only the requests that contain `span`.

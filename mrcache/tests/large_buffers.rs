@@ -95,3 +95,12 @@ fn a_bound_that_the_user_has_set_stays_hard() {
         assert_eq!([0; 2].map(|_| (key(&cache, pages(0, 160)), probe.live())), [(1, 0), (2, 0)]);
     });
 }
+
+#[test]
+fn overlapping_views_of_one_settle_on_one_registration() {
+    isolated(|| {
+        let (cache, probe) = open("");
+        (0..50).for_each(|turn| _ = key(&cache, pages(turn % 2, 160)));
+        assert_eq!((probe.get().made, probe.live()), (2, 1));
+    });
+}

@@ -136,3 +136,23 @@ fn a_cancelled_transfer_inside_it_leaves_it_in_service() {
     drop(cache.acquire_owned(buffer, Access::LOCAL_WRITE).unwrap());
     assert!(!pool.handle().is_retired());
 }
+
+#[test]
+fn it_is_not_rounded_out_over_pages_that_nobody_has_vouched_for() {
+    let (cache, _) =
+        open_declaring(Capabilities::new().alignment(16 * page_size()), "monitors=none");
+    assert_eq!(register(&cache, pages(4, 4)).handle().range(), pages(4, 4));
+}
+
+#[test]
+fn it_goes_before_a_larger_entry_that_needs_a_check() {
+    isolated(|| {
+        let ((cache, _), len) = (open("monitors=auto"), 64 * page_size());
+        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+        // SAFETY: the mapping is new.
+        let addr = unsafe { libc::mmap(std::ptr::null_mut(), len, 3, flags, -1, 0) } as usize;
+        key(&cache, AddrRange::saturating(addr, len));
+        let pool = register(&cache, AddrRange::saturating(addr, len / 2));
+        assert_eq!(key(&cache, AddrRange::saturating(addr, 100)), *pool.handle().key());
+    });
+}

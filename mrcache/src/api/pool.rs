@@ -44,6 +44,8 @@ impl<R: Registrar> Pool<R> {
 
     /// Ends the pool's service, and deregisters it on this thread. If handles still hold it, the
     /// result is [`StillHeld`](crate::ErrorKind::StillHeld), and it goes after the last of them.
+    ///
+    /// Like [`Cache::reclaim`], it deregisters the other retired entries too, and returns the first failure.
     pub fn deregister(mut self) -> Result<(), Error> {
         self.end()
     }

@@ -9,6 +9,7 @@ use crate::registrar::Request;
 use crate::terms::{Uncached, UncachedReason};
 use monitor_core::{AddrRange, MemoryKind};
 use mrcache_watch::Verdict;
+use std::sync::atomic::Ordering::Relaxed;
 
 const REQUESTED: Uncached =
     UncachedReason::Requested.because("the caller asked for an uncached registration");
@@ -42,7 +43,14 @@ impl Instance {
                 && (!entry.state().needs_check() || entry.record().serves_part(request.range()))
         };
         let class = (request.tag(), access);
-        let hold = self.index().hold(seat, request.range(), class, suits, release).ok_or(None)?;
+        // A pool goes before any entry around it, which might need a check or be stale.
+        let is_pool = |entry: &Entry| entry.record().is_pool() && suits(entry);
+        let pool = self
+            .has_had_pools
+            .load(Relaxed)
+            .then(|| self.index().hold(seat, request.range(), class, is_pool, release));
+        let any = || self.index().hold(seat, request.range(), class, suits, release);
+        let hold = pool.flatten().or_else(any).ok_or(None)?;
         self.accept(hold, seat, request, options)
     }
 
@@ -77,7 +85,11 @@ impl Instance {
                     .contains(&entry.record().request.get().location().kind)
         };
         let is_quick = !entry.state().needs_check() && seat.is_some_and(OwnSeat::allows_quick_hit);
-        let confirmed = if is_quick { Ok(()) } else { self.confirm(entry, request) };
+        let confirmed = if is_quick || entry.record().is_pool() {
+            Ok(())
+        } else {
+            self.confirm(entry, request)
+        };
         if confirmed.is_err() || !entry.state().is_live() || !options.kind.is_none_or(is_as_stated)
         {
             release(hold);

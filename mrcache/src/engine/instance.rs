@@ -40,6 +40,7 @@ pub(crate) struct Instance {
     pub(super) timed_registrations: AtomicU32,
     pub(super) mapping_count: MappingCount,
     pub(super) huge_pages: HugePages,
+    pub(super) has_had_pools: AtomicBool,
     pub(super) workers: Workers,
     /// No more workers may start.
     pub(super) is_closing: AtomicBool,
@@ -86,6 +87,7 @@ impl Instance {
                 config.declared().is_known_to_pin(),
                 config.has_background(),
             ),
+            has_had_pools: false.into(),
             workers: Workers::default(),
             is_closing: false.into(),
             subscription: None,

@@ -202,7 +202,8 @@ impl<'a> Miss<'a> {
         let (asked, mut previous) = (request.range(), None);
         let is_exact = self.options.uncached || declared.has_exact_ranges();
         let page = if in_pages && !is_exact { page_size() } else { 1 };
-        let alignment = if is_exact { 1 } else { declared.unit() };
+        // A pool's owner has vouched for no other pages.
+        let alignment = if is_exact || self.options.is_pool { 1 } else { declared.unit() };
         let round_out = move |unit: usize| {
             let start = asked.start() & !(unit - 1);
             AddrRange::new(start, (asked.end().checked_add(unit - 1)? & !(unit - 1)) - start)
@@ -279,8 +280,9 @@ impl<'a> Miss<'a> {
             {
                 self.passed_over = Some(RACED);
             } else if plan.check != Check::File || self.widen(&mut watch, plan) {
-                // Nothing is evicted for the sake of more than was asked for.
-                let may_evict = self.may_evict && !plan.is_widened();
+                // Nothing is evicted for the sake of more than was asked for, unless the entry is so
+                // large that there is no room for it beside those that it takes in.
+                let may_evict = self.may_evict && (!plan.is_widened() || plan.is_beyond_limit);
                 let Err(failure) = self.call_registrar(&mut pending, may_evict) else {
                     return Some(self.go_live(pending, plan, watch, epoch));
                 };
@@ -333,7 +335,6 @@ impl<'a> Miss<'a> {
                     state.budget.is_large(cost) && state.may_go_beyond_limit(plan, cost);
                 if plan.is_beyond_limit {
                     state.make_room(plan.rounded.len(), CacheState::lack_beyond_limit);
-                    plan.may_merge = false;
                     continue;
                 }
                 // An entry that could never be kept needs no room, and a merge makes its own. Neither

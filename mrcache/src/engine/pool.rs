@@ -7,6 +7,7 @@ use super::release::release;
 use crate::index::Hold;
 use crate::registrar::Request;
 use crate::terms::{Error, ErrorKind};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// An event that arrives during the registration keeps it out of the table, so it is made again.
 const TRIES: usize = 4;
@@ -24,6 +25,7 @@ impl Instance {
         }
         let (mut options, mut obstacle) = (options, "");
         options.is_pool = true;
+        self.has_had_pools.store(true, Relaxed);
         for _ in 0..TRIES {
             let hold = self.miss(&mut { *request }, &options, None)?;
             let Some(why) = hold.entry().record().uncached.get() else { return Ok(hold) };

@@ -62,7 +62,7 @@ pub(crate) fn canonical(hold: Hold) -> Hold {
 /// is left in service, because only its owner ends it.
 pub(crate) fn retire_and_release(hold: Hold) {
     let entry = hold.entry();
-    store_of(entry).filter(|_| !entry.record().is_pool.get()).inspect(|store| store.retire(entry));
+    store_of(entry).filter(|_| !entry.record().is_pool()).inspect(|store| store.retire(entry));
     release(hold);
 }
 

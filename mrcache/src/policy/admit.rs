@@ -11,6 +11,7 @@ use crate::terms::{AccessSet, Uncached, UncachedReason};
 use mrcache_process::this_thread;
 use mrcache_watch::Check;
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 const BEYOND_LIMITS: Uncached = UncachedReason::OverLimit.because(
     "the request alone exceeds max_bytes or max_entries, so it is shared only while it is held",
@@ -111,7 +112,7 @@ impl CacheState {
             Use::Uncached => (self.served_by(rights), Sampling::Endless),
         };
         record.begin(request, check, served);
-        record.is_pool.set(purpose == Use::Pool);
+        record.is_pool.store(purpose == Use::Pool, Relaxed);
         let is_exact = self.has_exact_ranges && rights.is_remote() && purpose != Use::Pool;
         if is_exact {
             record.serve_only_around(range);

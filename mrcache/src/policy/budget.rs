@@ -106,6 +106,11 @@ impl Budget {
         self.is_large(cost) && (cost > self.limits.bytes || is_worth_it())
     }
 
+    /// Whether an entry that the limit could never hold may be widened from one cost to another.
+    pub(super) fn may_widen_beyond_limit(&self, own: usize, widened: usize) -> bool {
+        self.is_large(own) && own > self.limits.bytes && Some(widened) <= self.limits.ceiling
+    }
+
     /// Whether the limit on bytes is not a hard bound, and this is a large part of it.
     #[inline]
     pub(crate) fn is_large(&self, cost: usize) -> bool {

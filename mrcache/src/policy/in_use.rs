@@ -25,7 +25,7 @@ impl CacheState {
         let has_come_back = order.has_come_back(plan.fingerprint());
         let is_kept =
             self.budget.excess(cost) > 0 && self.budget.keeps_beyond_limit(cost, has_come_back);
-        if is_kept && !(has_come_back && self.budget.fits_ceiling(cost)) {
+        if is_kept && !plan.is_merge() && !(has_come_back && self.budget.fits_ceiling(cost)) {
             // The program may have moved on from the others. If not, they come back and stay too.
             for _ in 0..self.in_use.len() {
                 self.in_use.pop_front().inspect(|other| self.evict_from_use(other));

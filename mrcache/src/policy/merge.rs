@@ -206,7 +206,7 @@ impl CacheState {
                 return;
             }
             let (theirs, is_live) = (record.request.get(), entry.state().is_live());
-            let may_replace = is_live && !record.is_pool.get();
+            let may_replace = is_live && !record.is_pool();
             if !record.has_identity(&identity) {
                 if may_replace && plan.request.supersedes(&theirs) {
                     state.replace(entry);
@@ -253,9 +253,10 @@ impl CacheState {
         let worth = |extent: &Extent| (extent.range.len(), extent.replaces);
         let has_room = |&Extent { range, replaces, .. }: &Extent| {
             let cost_of = |len: usize| self.budget.cost_of(len, plan.is_exempt);
-            self.budget.could_keep(cost_of(range.len()))
-                && self.budget.lack(1, cost_of(range.len().saturating_sub(replaces)))
-                    != Some(Victims::Bytes)
+            self.budget.may_widen_beyond_limit(cost_of(own.len()), cost_of(range.len()))
+                || self.budget.could_keep(cost_of(range.len()))
+                    && self.budget.lack(1, cost_of(range.len().saturating_sub(replaces)))
+                        != Some(Victims::Bytes)
         };
         let mut best = unmerged;
         for merged in
@@ -314,7 +315,7 @@ impl CacheState {
         let (served, identity) = (self.served_by(plan.extent.access), plan.request.identity());
         self.walk(plan.extent.range, plan.request.tag(), |state, old| {
             if old.state().is_live()
-                && !old.record().is_pool.get()
+                && !old.record().is_pool()
                 && new.is_none_or(|new| !ptr::eq(new, old))
                 && plan.extent.range.contains(old.range())
                 && old.record().has_identity(&identity)
