@@ -101,6 +101,6 @@ fn overlapping_views_of_one_settle_on_one_registration() {
     isolated(|| {
         let (cache, probe) = open("");
         (0..50).for_each(|turn| _ = key(&cache, pages(turn % 2, 160)));
-        assert_eq!((probe.get().made, probe.live()), (2, 1));
+        assert_eq!((cache.counters().misses, probe.live()), (2, 1));
     });
 }

@@ -2,8 +2,8 @@
 //!
 //! A registration can split the mapping that it lies in, as each does after `ibv_fork_init` on an
 //! old kernel. No registrar can promise that it never will, so the cache counts the process's
-//! mappings now and then. Once its entries may account for as many as are left, it keeps no more
-//! entries than it has.
+//! mappings now and then. Once its entries may account for as many as are left, and it has seen a
+//! registration add one, it keeps no more entries than it has.
 
 use super::store::Store;
 use mrcache_process::{for_each_mapping, read_file};
@@ -31,30 +31,30 @@ impl MappingCount {
         registrations >= FEWEST && misses >= self.due_at.load(Relaxed)
     }
 
-    /// Counts the mappings, and lowers the store's limit if need be. The caller has no lock.
+    /// Counts the mappings, and makes a registration. If they are short, it counts them again, and
+    /// lowers the store's limit if the registration has added any. The caller has no lock.
     #[cold]
     #[inline(never)]
-    pub(super) fn take(&self, store: &'static Store) {
+    pub(super) fn around<T>(&self, store: &'static Store, register: impl FnOnce() -> T) -> T {
         // Other threads need not count as well. Without `/proc`, nobody tries again.
-        if self.due_at.swap(u64::MAX, Relaxed) == u64::MAX {
-            return;
-        }
-        let Some((count, most)) = count_and_limit() else { return };
+        let is_ours = self.due_at.swap(u64::MAX, Relaxed) != u64::MAX;
+        let (before, outcome) = (is_ours.then(count_and_limit).flatten(), register());
+        let Some((count, most)) = before else { return outcome };
         let first = self.first.compare_exchange(0, count, Relaxed, Relaxed).err().unwrap_or(count);
-        let mut state = store.lock();
-        let (registrations, left) =
-            (state.counters.registrations as usize, most.saturating_sub(count));
-        if count.saturating_sub(first).min(registrations * SPLITS) >= left {
-            state.budget.lower_entries(registrations);
-            drop(state);
+        let (counters, left) = (store.lock().counters, most.saturating_sub(count));
+        let registrations = counters.registrations as usize;
+        let is_short = count.saturating_sub(first).min(registrations * SPLITS) >= left;
+        if is_short && count_and_limit().is_some_and(|(after, _)| after > count) {
+            store.lock().budget.lower_entries(registrations);
             mrcache_log::info!(
                 registrations,
                 "the process is short of mappings, so no more entries are kept"
             );
         } else {
             let misses = FEWEST.max((left / STRIDE / SPLITS) as u64);
-            self.due_at.store(state.counters.misses + misses, Relaxed);
+            self.due_at.store(counters.misses + misses, Relaxed);
         }
+        outcome
     }
 }
 

@@ -264,9 +264,6 @@ impl<'a> Miss<'a> {
             let published = self.publish(&mut state, plan);
             let Counters { misses, registrations, .. } = state.counters;
             state.finish();
-            if self.cache.mapping_count.is_due(misses, registrations) {
-                self.cache.mapping_count.take(self.cache.store);
-            }
             let mut pending = match published? {
                 Ok(pending) => pending,
                 Err(other) => match self.share(other, &mut deadline) {
@@ -283,7 +280,14 @@ impl<'a> Miss<'a> {
                 // Nothing is evicted for the sake of more than was asked for, unless the entry is so
                 // large that there is no room for it beside those that it takes in.
                 let may_evict = self.may_evict && (!plan.is_widened() || plan.is_beyond_limit);
-                let Err(failure) = self.call_registrar(&mut pending, may_evict) else {
+                let Instance { mapping_count, store, .. } = self.cache;
+                let outcome = match mapping_count.is_due(misses, registrations) {
+                    true => {
+                        mapping_count.around(store, || self.call_registrar(&mut pending, may_evict))
+                    }
+                    false => self.call_registrar(&mut pending, may_evict),
+                };
+                let Err(failure) = outcome else {
                     return Some(self.go_live(pending, plan, watch, epoch));
                 };
                 self.refusal = Some((failure, plan.rounded));
