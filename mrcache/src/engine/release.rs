@@ -101,6 +101,9 @@ fn follow_up(
         return None;
     };
     let is_retiring = next == AfterRelease::Enqueue || state.is_replaced(entry);
+    // The releaser of a cached handle may be a thread that must not wait for the registrar.
+    let is_left =
+        state.reclaimer == Reclaimer::Background && entry.record().uncached.get().is_none();
     let must_deregister = match next {
         AfterRelease::Deregister => state.end_uncached(entry),
         AfterRelease::Report => state.take_back(entry),
@@ -110,9 +113,6 @@ fn follow_up(
         }
         AfterRelease::Gather | AfterRelease::Confirm => false,
     };
-    let is_left = must_deregister
-        && state.reclaimer == Reclaimer::Background
-        && entry.record().uncached.get().is_none();
     let deregisters_now = must_deregister && !is_left && state.backlog.depth() < deepest;
     if deregisters_now {
         let task = state.begin_task(entry, true);
@@ -121,8 +121,7 @@ fn follow_up(
         state.backlog.add_claimed(entry);
         state.has_deferred_tasks |= !is_left;
     } else if next == AfterRelease::Deregister {
-    } else if state.reclaimer == Reclaimer::Background {
-        // The releaser of a cached handle may be a thread that must not wait for the registrar.
+    } else if is_left {
         state.must_trim |= state.budget.lack(0, 0).is_some();
         if state.must_trim {
             store.raise_alarm();
