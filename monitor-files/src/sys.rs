@@ -3,7 +3,7 @@
 
 use libc::{c_int, c_long};
 use monitor_core::AddrRange;
-use mrcache_process::{Thread, without_signals};
+use mrcache_process::{Thread, leave_descriptors};
 use std::ffi::CStr;
 use std::io;
 use std::mem::{self, MaybeUninit};
@@ -121,32 +121,7 @@ pub(crate) fn scan_finds_all(pagemap: RawFd, pages: AddrRange) -> io::Result<boo
 /// Runs `body` on a thread that has a table of descriptors of its own, and waits for it. Closing a
 /// file there leaves the program's POSIX locks on that file alone.
 pub(crate) fn with_own_descriptors(body: &mut (dyn FnMut() + Send)) -> io::Result<()> {
-    const STACK: usize = 128 << 10;
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-    }
-    // SAFETY: the thread is joined below, and neither a signal nor a cancellation cuts that short.
-    let body: &'static mut (dyn FnMut() + Send) = unsafe { mem::transmute(body) };
-    let run = move || {
-        let (all, unshare) = (u32::MAX, libc::CLOSE_RANGE_UNSHARE);
-        // SAFETY: either call affects this thread alone. The second is for kernels before 5.9.
-        if unsafe {
-            libc::syscall(libc::SYS_close_range, 0, all, unshare) == 0
-                || libc::unshare(libc::CLONE_FILES) == 0
-        } {
-            body();
-        }
-    };
-    without_signals(|blocked| {
-        blocked.map_err(io::Error::from_raw_os_error)?;
-        let (thread, mut state) = (Thread::spawn_with_stack(c"mrcache-open", STACK, run)?, 0);
-        // SAFETY: the state is writable, and is put back.
-        unsafe {
-            pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state);
-            thread.join();
-            pthread_setcancelstate(state, &raw mut state);
-        }
-        Ok(())
-    })
+    // SAFETY: the body opens what it needs.
+    let run = || _ = unsafe { leave_descriptors() }.then(body);
+    Thread::run(c"mrcache-open", 128 << 10, run)
 }

@@ -27,7 +27,7 @@ pub use lockfree::bell::Bell;
 pub use lockfree::listeners::Listeners;
 pub use lockfree::readers::{Grace, Readers, Reading};
 pub use os::changes::{discards, segment_at};
-pub use os::descriptors::{for_each_descriptor, status_of};
+pub use os::descriptors::{copy_descriptors, for_each_descriptor, leave_descriptors, status_of};
 pub use os::heap;
 pub use os::hmm::{may_use_hmm, note_hmm};
 pub use os::kernel::read_words;

@@ -17,11 +17,29 @@ pub(crate) struct NewCode {
     range: AddrRange,
     offset: u64,
     inode: u64,
+    version: Version,
+    /// Whether the file had changed so recently that another change might get the same time.
+    was_just_changed: bool,
     is_writable: bool,
     pub(crate) is_loaders: bool,
     path: [u8; 512],
     /// This is 0 if the path does not fit.
     path_len: usize,
+}
+
+/// A file's size, and its time of change.
+type Version = (i64, (i64, i64));
+
+fn version_of(status: &libc::stat) -> Version {
+    (status.st_size, (status.st_ctime, status.st_ctime_nsec))
+}
+
+/// The time that a change to a file would get now.
+fn file_time() -> (i64, i64) {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the structure is writable.
+    _ = unsafe { kernel::call(libc::SYS_clock_gettime, [libc::CLOCK_REALTIME_COARSE as usize, &raw mut now as usize]) };
+    (now.tv_sec, now.tv_nsec)
 }
 
 impl NewCode {
@@ -33,13 +51,19 @@ impl NewCode {
         is_writable: bool,
         is_loaders: bool,
     ) -> Option<Self> {
-        let inode = match kernel::status_of(fd) {
+        let (inode, version) = match kernel::status_of(fd) {
             Some(status) if status.st_mode & libc::S_IFMT != libc::S_IFREG => return None,
-            status => status.map_or(0, |status| status.st_ino),
+            status => status.map(|it| (it.st_ino, version_of(&it))).unwrap_or_default(),
         };
+        let was_just_changed = version.1 >= file_time();
         let mut path = [0; _];
         let path_len = kernel::path_of(fd as u32, &mut path).map_or(0, <[u8]>::len);
-        Some(Self { range, offset, inode, is_writable, is_loaders, path, path_len })
+        Some(Self { range, offset, inode, version, was_just_changed, is_writable, is_loaders, path, path_len })
+    }
+
+    /// Whether `status` is of the file that was mapped, and that may hold other bytes by now.
+    pub(crate) fn may_differ_from(&self, status: &libc::stat) -> bool {
+        status.st_ino == self.inode && (self.was_just_changed || version_of(status) != self.version)
     }
 
     pub(crate) fn segment(&self) -> Mapping<'_> {

@@ -18,6 +18,8 @@ const UNREAD: BlindSpot = BlindSpot::new(
     Unheard::NotKnownYet,
     "the program's code is still being searched for system calls of its own",
 );
+pub(crate) const NO_THREAD: &str =
+    "the program's new code cannot be searched for system calls, because no thread can be started; raise `ulimit -u`";
 
 /// The level that is known, and that for which the entries have been retired.
 static FOUND: AtomicUsize = AtomicUsize::new(0);
@@ -28,12 +30,18 @@ static REASONS: [Published<String>; 3] = [const { Published::empty() }; _];
 static RING_REASON: Published<String> = Published::empty();
 /// Whether anything has been watched by the hooks alone.
 static IS_RELIED_ON: AtomicBool = AtomicBool::new(false);
+static LACKS_THREAD: AtomicBool = AtomicBool::new(false);
+
+/// Notes whether unread code stays so for lack of a thread. Returns what was noted before.
+pub(crate) fn set_lacks_thread(lacks: bool) -> bool {
+    LACKS_THREAD.swap(lacks, SeqCst)
+}
 
 #[inline]
 pub(crate) fn blind_spot() -> Option<BlindSpot> {
     // This order matters: what is found in some code is published before that counts as read.
     if !unread::is_empty() && FLUSHED.load(SeqCst) < RISING.len() {
-        return Some(UNREAD);
+        return Some(if LACKS_THREAD.load(SeqCst) { BlindSpot::new(Unheard::NotKnownYet, NO_THREAD) } else { UNREAD });
     }
     let index = FOUND.load(SeqCst).checked_sub(1)?;
     let reason = REASONS[index].get().or(RING_REASON.get());

@@ -63,10 +63,13 @@ impl<'a> Image<'a> {
         self.error.take().map_or(Ok(()), Err)
     }
 
-    /// Copies the bytes from `offset` on. Those that are missing stay as they are.
+    /// Copies the bytes from `offset` on. Those that the object never had stay as they are.
     pub(super) fn copy(&self, offset: usize, into: &mut [u8]) -> io::Result<()> {
         let (mappings, file) = match self.source {
-            Source::File(file) => return file.read_at(offset as u64, into).map(drop),
+            Source::File(file) => {
+                let is_whole = file.read_at(offset as u64, into)? >= into.len().min(self.len.saturating_sub(offset));
+                return if is_whole { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) };
+            }
             Source::Memory(mappings, file) => (mappings, file),
         };
         for (addr, part) in loaded(mappings, file) {

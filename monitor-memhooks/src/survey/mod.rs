@@ -69,11 +69,14 @@ pub(crate) fn while_loading(code: &NewCode, fd: usize) -> bool {
 ///
 /// Returns `false` after a shortage. The next opening then tries again, or a request starts the thread.
 pub(crate) fn while_opening(hooked: &'static [Text]) -> bool {
-    let read = |budget| unread::take_all(|has_gaps| read_all(hooked, budget, has_gaps)).is_ok();
+    let read = |budget| {
+        let all = |has_gaps| Ok::<_, Refusal>(read_all(hooked, budget, has_gaps)? && rings::look(budget <= AT_ONCE, || ())?);
+        unread::take_all(all).is_ok()
+    };
     read(AT_ONCE) && (catch_up(hooked) || read(usize::MAX))
 }
 
-/// Reads all the code in the process, and looks for rings. Returns `false` if that is more than the
+/// Reads all the code in the process. Returns `false` if that is more than the
 /// `budget`. If the record `has_gaps`, some code may have come and gone without being read.
 fn read_all(hooked: &[Text], mut budget: usize, has_gaps: bool) -> Result<bool, Refusal> {
     let is_wanted = |it: &Mapping<'_>| {
@@ -87,7 +90,7 @@ fn read_all(hooked: &[Text], mut budget: usize, has_gaps: bool) -> Result<bool, 
         Ok(())
     })?;
     all.sort_unstable_by_key(|(segment, _)| std::cmp::Reverse(segment.range.len()));
-    let (is_bounded, mut is_done) = (budget <= AT_ONCE, true);
+    let mut is_done = true;
     for (segment, name) in &all {
         if !read_loaded(&Mapping { name, ..*segment }, false, &mut budget)? {
             (is_done, budget) = (false, budget.min(WHEN_BEHIND));
@@ -96,15 +99,20 @@ fn read_all(hooked: &[Text], mut budget: usize, has_gaps: bool) -> Result<bool, 
     if has_gaps {
         verdict::flush();
     }
-    Ok(is_done && rings::look(is_bounded)?)
+    Ok(is_done)
 }
 
 /// Reads a mapping that the hooks have recorded.
 fn read_new(code: &NewCode, hooked: &[Text]) -> Result<(), Refusal> {
     let segment = code.segment();
     if !hooked.iter().any(|text| text.range().overlaps(segment.range)) {
-        let mut budget = usize::MAX;
+        let has_changed = || File::status_at(segment.name).is_ok_and(|now| code.may_differ_from(&now));
+        let (had_changed, mut budget) = (has_changed(), usize::MAX);
         read_loaded(&segment, code.is_loaders, &mut budget)?;
+        // Nobody can tell any more what the file's earlier code did.
+        if had_changed || has_changed() {
+            verdict::flush();
+        }
     }
     Ok(())
 }
@@ -176,14 +184,10 @@ fn patch_loaded(segment: &Mapping<'_>, text: &Text, is_loaders: bool) -> Result<
         }));
         outcome.map_err(Failure::Shortage)?
     };
-    let is_patched = match is_program(segment) {
-        true => patch(true)?,
-        false => while_loaded(first, segment.name, || patch(true))?.unwrap_or_else(|| patch(false))?,
-    };
-    if is_patched {
-        mrcache_log::info!(library = %named(segment.name), "it makes system calls of its own");
+    match is_program(segment) {
+        true => patch(true),
+        false => while_loaded(first, segment.name, || patch(true))?.unwrap_or_else(|| patch(false)),
     }
-    Ok(is_patched)
 }
 
 /// Takes the segment's code from the `budget`, unless there is too much of it.

@@ -19,14 +19,19 @@ pub(super) fn may_have_missed_one() {
     IS_WANTED.store(true, SeqCst);
 }
 
+pub(super) fn is_wanted() -> bool {
+    IS_WANTED.load(SeqCst) && verdict::is_worse(Unheard::Discards)
+}
+
 /// Returns `false` if the look `is_bounded`, and there are too many descriptors for that.
-pub(super) fn look(is_bounded: bool) -> Result<bool, Refusal> {
-    if !IS_WANTED.load(SeqCst) || !verdict::is_worse(Unheard::Discards) {
+/// It opens no file before it has called `prepare`.
+pub(super) fn look(is_bounded: bool, prepare: fn()) -> Result<bool, Refusal> {
+    if !is_wanted() {
         return Ok(true);
     }
     let cannot = |error| failed("cannot look for rings of io_uring", &error);
     let most = if is_bounded { 4096 } else { usize::MAX };
-    let Some(has_ring) = has_advising_ring(most).map_err(cannot)? else { return Ok(false) };
+    let Some(has_ring) = has_advising_ring(most, prepare).map_err(cannot)? else { return Ok(false) };
     if has_ring || has_polling_thread().map_err(cannot)? {
         verdict::on_ring();
     }

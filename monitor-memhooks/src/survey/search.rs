@@ -91,7 +91,9 @@ pub(super) fn is_program(segment: &Mapping<'_>) -> bool {
 }
 
 pub(super) fn unreadable(segment: &Mapping<'_>, error: &io::Error) -> Failure {
-    Failure::of(error, failed(format_args!("cannot read the code of {}", named(segment.name)), error))
+    let why = failed(format_args!("cannot read the code of {}", named(segment.name)), error);
+    // A file that has shrunk meanwhile is read again later.
+    if error.kind() == io::ErrorKind::UnexpectedEof { Failure::Shortage(why) } else { Failure::of(error, why) }
 }
 
 pub(super) fn search(segment: &Mapping<'_>, image: &Image<'_>) -> Result<Calls, Failure> {

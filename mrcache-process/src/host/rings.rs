@@ -46,8 +46,12 @@ pub fn is_making_harmless_ring() -> bool {
 
 /// Whether the process has a ring that can give advice. The answer is `None` if the process has
 /// more than `most` descriptors to look through.
-pub fn has_advising_ring(most: usize) -> io::Result<Option<bool>> {
+///
+/// No harmless ring is made between `prepare` and the answer, so that may
+/// copy the table of descriptors.
+pub fn has_advising_ring(most: usize, prepare: impl FnOnce()) -> io::Result<Option<bool>> {
     TURNS.take(|| {
+        prepare();
         let (mut harmless, mut left, mut answer) = (Vec::new(), 0..most, Ok(Some(false)));
         for_each_descriptor(|fd, name| {
             // SAFETY: the command takes no argument.

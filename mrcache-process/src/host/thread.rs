@@ -82,6 +82,31 @@ impl Thread {
         }
     }
 
+    /// Runs `body` on a new thread with `stack` bytes for its frames, and waits for it.
+    pub fn run<T: Send>(
+        name: &'static CStr,
+        stack: usize,
+        body: impl FnOnce() -> T + Send,
+    ) -> io::Result<T> {
+        const PTHREAD_CANCEL_DISABLE: c_int = 1;
+        unsafe extern "C" {
+            safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+        }
+        let (mut body, mut result) = (Some(body), None);
+        let run: &mut (dyn FnMut() + Send) = &mut || result = body.take().map(|body| body());
+        // SAFETY: the thread is joined below, and neither a signal nor a cancellation cuts that short.
+        let run: &'static mut (dyn FnMut() + Send) = unsafe { std::mem::transmute(run) };
+        without_signals(|blocked| {
+            blocked.map_err(io::Error::from_raw_os_error)?;
+            let (thread, mut state) = (Self::spawn_with_stack(name, stack, run)?, 0);
+            pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+            thread.join();
+            pthread_setcancelstate(state, &mut 0);
+            io::Result::Ok(())
+        })?;
+        result.ok_or(io::ErrorKind::Other.into())
+    }
+
     /// Whether the caller is this thread.
     pub fn is_current(&self) -> bool {
         // SAFETY: no preconditions.

@@ -51,6 +51,34 @@ pub fn for_each_descriptor(
     }
 }
 
+/// Gives the calling thread a copy of its table of descriptors, and returns whether that worked.
+/// Closing a file there leaves the program's POSIX locks on that file alone.
+pub fn copy_descriptors() -> bool {
+    // SAFETY: it affects this thread alone. It is for kernels before 5.9, and Docker denies it.
+    unshare_below(u32::MAX) || unsafe { libc::unshare(libc::CLONE_FILES) == 0 }
+}
+
+/// Gives the calling thread an empty table of descriptors, and returns whether that worked.
+///
+/// # Safety
+/// The thread uses none of the descriptors that were open before.
+pub unsafe fn leave_descriptors() -> bool {
+    let close = |fd: RawFd, name: &[u8]| {
+        // The list that is being read is among them.
+        if !(name.starts_with(b"/proc/") && name.ends_with(b"/fd")) {
+            // SAFETY: it is this thread's copy.
+            unsafe { libc::syscall(libc::SYS_close, fd) };
+        }
+        ControlFlow::Continue(())
+    };
+    unshare_below(0) || copy_descriptors().then(|| for_each_descriptor(close)).is_some()
+}
+
+fn unshare_below(end: u32) -> bool {
+    // SAFETY: the table is unshared first, so only this thread's copies are closed.
+    unsafe { libc::syscall(libc::SYS_close_range, end, u32::MAX, libc::CLOSE_RANGE_UNSHARE) == 0 }
+}
+
 /// The names in the records that `getdents64` has written.
 fn names(mut records: &[u8]) -> impl Iterator<Item = &CStr> {
     std::iter::from_fn(move || {

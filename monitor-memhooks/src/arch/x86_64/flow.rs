@@ -146,6 +146,11 @@ impl Paths {
     /// What `rax` can hold at the system call at `position`. This follows the value backwards along
     /// every path, through copies between registers, to the constants that it comes from.
     pub(super) fn numbers(&self, position: usize) -> Result<Numbers, NoMemory> {
+        // A table may lead to a part that has been set aside, and that to any instruction here.
+        let loads_constant = |from| self.runs_on(from) && matches!(source(self.at(from), RegSpec::rax()), Source::Constant(_));
+        if self.has_indirect_jump() && !position.checked_sub(1).is_some_and(loads_constant) {
+            return Ok(Numbers::UNKNOWN);
+        }
         // Each instruction has a bit for each register that has been followed to its start.
         let mut seen = heap::filled(0_u16, self.instructions.len())?;
         let mut open = heap::collect([(position, RegSpec::rax())])?;

@@ -11,6 +11,8 @@
 #include <link.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -169,6 +171,64 @@ static void a_file_may_shrink_while_it_is_read(void) {
     CHECK(!unlink(path));
 }
 
+static void the_search_takes_none_of_the_programs_descriptors(void) {
+    char *buffer = cached_buffer();
+    discard_t *function = (discard_t *)dlsym(load("LARGE_CALL"), "discard");
+    struct stat library, opened;
+    CHECK(!stat(getenv("LARGE_CALL"), &library) && !probe_hits(map(PROBE_LEN)) && probe_was_uncached());
+    for (int round = 0; round < 500; round++, usleep(100))
+        for (int file = 0; file < 32; file++)
+            CHECK(fstat(file, &opened) || opened.st_ino != library.st_ino || opened.st_dev != library.st_dev);
+    check_discards_are_heard(function, buffer);
+}
+
+/* A file of one page, which has a copy of `code` amid instructions that do nothing. */
+static int file_of_code(char *path, const char *code, size_t len) {
+    char page[PAGE];
+    memcpy((char *)memset(page, 0x90, PAGE) + 256, code, len);
+    int file = mkstemp(path);
+    CHECK_EQ(write(file, page, PAGE), PAGE);
+    return file;
+}
+
+static void the_search_leaves_the_programs_locks_alone(void) {
+    char *buffer = cached_buffer(), path[] = "/tmp/mrcache-code-XXXXXX";
+    int file = file_of_code(path, "", 0);
+    struct flock lock = {.l_type = F_WRLCK};
+    CHECK(!fcntl(file, F_SETLK, &lock) && mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0) != MAP_FAILED);
+    wait_until_cached(buffer);
+    CHECK(!unlink(path) && !fcntl(file, F_OFD_GETLK, &lock));
+    CHECK_EQ(lock.l_type, F_WRLCK);
+}
+
+static void code_is_not_judged_by_what_its_file_holds_later(void) {
+    char *buffer = cached_buffer();
+    for (int round = 0; round < 4; round++) {
+        char path[] = "/tmp/mrcache-code-XXXXXX";
+        /* mov $28, %eax; syscall; ret */
+        int file = file_of_code(path, "\xb8\x1c\0\0\0\x0f\x05\xc3", 8);
+        if (round / 2) usleep(30000);
+        char *code = mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0);
+        CHECK(!((long (*)(char *, size_t, long))code)(buffer, PROBE_LEN, MADV_DONTNEED) && !munmap(code, PAGE));
+        CHECK(round % 2 ? !ftruncate(file, 0) : pwrite(file, "\x90\x90", 2, 256 + 5) == 2);
+        wait_until_cached(buffer);
+        CHECK(!unlink(path));
+    }
+}
+
+static void a_search_that_gets_no_thread_says_so_and_is_made_up_for(void) {
+    char *buffer = cached_buffer();
+    int file = open(getenv("SMALL"), O_RDONLY);
+    struct rlimit limit;
+    /* The limit does not hold for root. */
+    CHECK((getuid() || !setuid(65534)) && !getrlimit(RLIMIT_NPROC, &limit));
+    CHECK(!setrlimit(RLIMIT_NPROC, &(struct rlimit){0, limit.rlim_max}));
+    CHECK(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0) != MAP_FAILED);
+    CHECK(!probe_is_cached(buffer) && strstr(probe_reason(), "no thread can be started"));
+    CHECK(!setrlimit(RLIMIT_NPROC, &limit));
+    wait_until_cached(buffer);
+}
+
 static void trim(char *start, size_t len, long offset, const char *path) {
     (void)offset, (void)path;
     CHECK(!madvise(start, len, MADV_DONTNEED));
@@ -205,4 +265,6 @@ CASES(CASE(no_request_waits_for_the_loaders_lock), CASE(a_harmless_library_retir
       CASE(a_view_of_a_library_is_read_but_never_patched), CASE(nor_is_a_later_and_writable_one),
       CASE(a_load_that_fails_leaves_nothing_behind), CASE(an_executable_arena_is_not_made_resident),
       CASE(a_file_may_shrink_while_it_is_read), CASE(trimming_code_spares_the_patches_and_the_entries),
-      CASE(code_that_is_mapped_again_is_patched_again))
+      CASE(code_that_is_mapped_again_is_patched_again), CASE(the_search_takes_none_of_the_programs_descriptors),
+      CASE(the_search_leaves_the_programs_locks_alone), CASE(code_is_not_judged_by_what_its_file_holds_later),
+      CASE(a_search_that_gets_no_thread_says_so_and_is_made_up_for))

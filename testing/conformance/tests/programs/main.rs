@@ -131,7 +131,9 @@ fn code_may_come_go_and_change_without_harm() {
 
 #[test]
 fn a_call_that_a_jump_table_leads_to_is_left_to_userfaultfd() {
-    assert_eq!(bypass(&library("switch.c", &[]), as_it_is), [COVERED; 2]);
+    for name in ["switch.c", "cold_case.c"] {
+        assert_eq!(bypass(&library(name, &[]), as_it_is), [COVERED; 2], "{name}");
+    }
 }
 
 #[test]

@@ -84,6 +84,8 @@ int probe_is_cached(char *buffer) { return probe_hits(buffer), probe_hits(buffer
 /* Whether the last request was served uncached. */
 int probe_was_uncached(void) { return *last_reason != 0; }
 
+const char *probe_reason(void) { return last_reason; }
+
 const char *probe_monitors(void) {
     static char monitors[100];
     CHECK(mrcache_monitors(cache, monitors, sizeof monitors) >= 0);
