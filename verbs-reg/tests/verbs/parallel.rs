@@ -30,6 +30,7 @@ fn a_large_range_has_all_eight_calls_under_way_at_once() {
         let lkeys: Vec<_> = (0..8).map(|index| key.region(index).unwrap().lkey()).collect();
         assert_eq!(lkeys, [100, 100, 100, 101, 100, 100, 100, 100]);
         verbs.deregister(key).unwrap();
+        nic.meet(1); // The domains are freed one at a time.
         let calls = nic.calls();
         assert_eq!([count(&calls, "reg_mr"), count(&calls, "dereg_mr")], [8, 8]);
     });
