@@ -60,6 +60,8 @@ pub fn from_packages(site: &Site) -> Result<()> {
     }
     let mut package = cargo();
     package.args(["package", "--workspace", "--allow-dirty", "--no-verify", "--quiet"]);
+    // It is never published, and neither is the registrar that it depends on.
+    package.args(["--exclude", "mrcache-gpu-check"]);
     shell::run(package.env("CARGO_TARGET_DIR", &built))?;
 
     let unpacked = site.folder.join("packages");
