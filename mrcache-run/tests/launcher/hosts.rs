@@ -52,6 +52,14 @@ fn ucx_keeps_its_hooks_for_whoever_wants_other_events() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn ucx_hears_a_system_call_in_a_case_of_a_switch() {
+    if has(&[UCX]) {
+        assert_has(&run(reporting().arg(ucx_user(&[])).arg("switch")), "made: 1, then 2");
+    }
+}
+
+#[test]
 fn a_peer_that_is_bound_deeply_is_fed() {
     let deeply = |script: &str| {
         let mut command = reporting();

@@ -133,6 +133,14 @@ impl Paths {
             && self.branches_to(position).next().is_none()
     }
 
+    /// The constant that the instruction puts in `rax`.
+    pub(super) fn loaded_number(&self, position: usize) -> Option<usize> {
+        match source(self.at(position), RegSpec::rax()) {
+            Source::Constant(number) => Some(number),
+            _ => None,
+        }
+    }
+
     fn runs_on(&self, from: usize) -> bool {
         let (this, next) = (self.at(from), self.instructions.get(from + 1));
         !this.ends_block() && next.is_some_and(|next| next.offset == this.offset + this.len)
@@ -147,7 +155,7 @@ impl Paths {
     /// every path, through copies between registers, to the constants that it comes from.
     pub(super) fn numbers(&self, position: usize) -> Result<Numbers, NoMemory> {
         // A table may lead to a part that has been set aside, and that to any instruction here.
-        let loads_constant = |from| self.runs_on(from) && matches!(source(self.at(from), RegSpec::rax()), Source::Constant(_));
+        let loads_constant = |from| self.runs_on(from) && self.loaded_number(from).is_some();
         if self.has_indirect_jump() && !position.checked_sub(1).is_some_and(loads_constant) {
             return Ok(Numbers::UNKNOWN);
         }

@@ -3,13 +3,13 @@
 //! The bytes `0f 05` are rare, and most of them lie inside other instructions or in tables. Where
 //! the unwind table has a function around them, that function is decoded, and a call in it can be
 //! patched. Elsewhere only the bytes nearby are decoded, and they may be data after all. So nothing
-//! is patched there, except in Go's code, which has no such table and no data among it.
+//! is patched there, except a plain fork, and Go's code, which has no such table and no data among it.
 
 use super::flow::Paths;
 use super::instruction::{Instruction, LONGEST_INSTRUCTION, boundary, decode_all, decode_part};
 use super::sites::adds_to_break;
 use super::{JUMP_LEN, LONGEST_RUN, OWN_CALL, SHORTEST_REPLACED, SYSCALL, go};
-use crate::arch::call::Call;
+use crate::arch::call::{Call, is_hooked_fork};
 use crate::arch::findings::{Code, Findings, Function, Numbers};
 use crate::arch::{Origin, Site, occurrences};
 use mrcache_process::heap::{self, NoMemory};
@@ -115,14 +115,22 @@ fn in_function(paths: &Paths, offset: usize, origin: Origin, findings: &mut Find
         let it = paths.at(position);
         paths.only_follows(position + 1) && it.is_movable() && offset - it.offset <= LONGEST_RUN
     };
-    let can_patch = paths.can_be_reached(call) && !paths.has_indirect_jump() && !then_exits;
-    let run =
-        (0..if can_patch { call } else { 0 }).rev().take_while(can_repeat).map(|it| paths.at(it));
+    let run = (0..if then_exits { 0 } else { call }).rev().take_while(can_repeat);
+    let is_plain = run.clone().any(|it| paths.loaded_number(it).and_then(Call::from_number).is_some());
+    let run = run.map(|it| paths.at(it));
     let long = run.clone().find(|it| it.len >= JUMP_LEN);
     let short = run.filter(|it| long.is_none() && it.len >= SHORTEST_REPLACED);
     let end = offset + SYSCALL.len();
     let site = |it: &Instruction| Site { at: it.offset, end, call: None, origin };
-    findings.add(offset, numbers, long.into_iter().chain(short).map(site), long.is_some())
+    if paths.can_be_reached(call) && !paths.has_indirect_jump() {
+        return findings.add(offset, numbers, long.into_iter().chain(short).map(site), long.is_some());
+    }
+    // A table may lead past a patch, so the call counts as unpatched. The patch still serves those
+    // who rely on the hooks alone, as UCX does.
+    if is_plain && paths.has_indirect_jump() {
+        findings.add(offset, numbers, long.map(site), long.is_some())?;
+    }
+    findings.add(offset, numbers, [], false)
 }
 
 /// Judges bytes that no orderly function holds, by whether they stand among sensible instructions.
@@ -149,8 +157,11 @@ fn in_the_open(
     let follows_code = (start == 0 || before.len() >= CONVINCING_RUN)
         && !before.iter().rev().take(CONVINCING_RUN).any(Instruction::is_nonsense);
     let leads_to_code = !after.iter().take(CONVINCING_RUN).any(Instruction::is_nonsense);
-    if is_go && follows_code && leads_to_code {
-        in_function(&paths, offset, Origin::Go, findings)
+    // glibc's `clone` leaves its call out of the unwind table, which shows in a static program.
+    let is_fork = before.last().is_some_and(|it| it.len >= JUMP_LEN)
+        && paths.loaded_number(call - 1).is_some_and(is_hooked_fork);
+    if (is_go || is_fork) && follows_code && leads_to_code {
+        in_function(&paths, offset, if is_go { Origin::Go } else { Origin::Program }, findings)
     } else if follows_code || leads_to_code || plain_load(code, offset).is_some() {
         findings.add(offset, paths.numbers(call)?, [], false)
     } else {

@@ -29,9 +29,41 @@ static void free_each_block(void) {
     printf("made: %d\n", made);
 }
 
+#ifdef __x86_64__
+/* An indirect jump leads to the system call, as the table of a `switch` does. */
+void discard_in_a_case(void *page);
+__asm__(".pushsection .text\n"
+        "discard_in_a_case:\n"
+        ".cfi_startproc\n"
+        "lea 2f(%rip), %rcx\n"
+        "movslq (%rcx), %rax\n"
+        "add %rcx, %rax\n"
+        "jmp *%rax\n"
+        "1: mov $28, %eax\n" /* madvise */
+        "mov $4096, %esi\n"
+        "mov $4, %edx\n" /* MADV_DONTNEED */
+        "syscall\n"
+        "ret\n"
+        ".cfi_endproc\n"
+        ".section .rodata\n"
+        "2: .long 1b - 2b\n"
+        ".popsection");
+
+static void discard_between_requests(void) {
+    char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ask_ucx(page, 4096);
+    printf("made: %d", ask_ucx(page, 4096));
+    discard_in_a_case(page);
+    printf(", then %d\n", ask_ucx(page, 4096));
+}
+#endif
+
 int main(int words, char **word) {
     if (words < 2) printf("fresh: %d\n", is_fresh());
     else if (strcmp(word[1], "listen") == 0) ask_for_events();
+#ifdef __x86_64__
+    else if (strcmp(word[1], "switch") == 0) discard_between_requests();
+#endif
     else free_each_block();
     return 0;
 }
