@@ -140,10 +140,18 @@ impl Rig {
         Ok(())
     }
 
-    /// Checks that a new host buffer misses once, and is then cached.
+    /// Checks that a new host buffer misses once, and is then cached. A vendor's large libraries
+    /// are first searched for system calls, which this waits for.
     pub fn expect_host_caching(&self) -> Result<Handle> {
         let buffer = Vec::leak(vec![1u8; MIB]).as_ptr() as usize;
-        let first = self.try_acquire(buffer, MIB)?;
+        let deadline = Instant::now() + Duration::from_secs(20);
+        let mut first = self.try_acquire(buffer, MIB)?;
+        while first.uncached().is_some_and(|why| why.detail().contains("still being searched"))
+            && Instant::now() < deadline
+        {
+            thread::sleep(Duration::from_millis(10));
+            first = self.try_acquire(buffer, MIB)?;
+        }
         ensure!(first.location().kind.is_host(), "host memory is {:?}", first.location());
         same(first, &self.try_acquire(buffer, MIB)?)
     }
