@@ -44,7 +44,8 @@ pub(crate) static IS_HOOKED: [AtomicBool; NUMBER_LIMIT] = {
 
 /// These are no [`Call`]s, because they are hooked only on old kernels.
 #[cfg(target_arch = "x86_64")]
-pub(crate) const FORKS: [usize; 3] = [libc::SYS_fork as _, libc::SYS_clone as _, libc::SYS_clone3 as _];
+pub(crate) const FORKS: [usize; 3] =
+    [libc::SYS_fork as _, libc::SYS_clone as _, libc::SYS_clone3 as _];
 /// What a hook returns to have the site make the call. The kernel never returns it.
 #[cfg(target_arch = "x86_64")]
 pub(crate) const LEFT_TO_SITE: isize = -4096;

@@ -87,15 +87,22 @@ pub(super) struct Numbers {
 
 impl Numbers {
     /// A call whose number cannot be told.
-    pub(super) const UNKNOWN: Self =
-        Self { effect: Some(Effect::Anything), makes_rings: false, is_worth_hearing: false, exits: false, is_brk: false };
+    pub(super) const UNKNOWN: Self = Self {
+        effect: Some(Effect::Anything),
+        makes_rings: false,
+        is_worth_hearing: false,
+        exits: false,
+        is_brk: false,
+    };
 
     pub(super) fn with(self, number: usize) -> Self {
         let call = Call::from_number(number);
         Self {
             effect: self.effect.max(call.and_then(Call::effect)),
             makes_rings: self.makes_rings || call == Some(Call::IoUringSetup),
-            is_worth_hearing: self.is_worth_hearing || call == Some(Call::IoUringEnter) || is_hooked_fork(number),
+            is_worth_hearing: self.is_worth_hearing
+                || call == Some(Call::IoUringEnter)
+                || is_hooked_fork(number),
             is_brk: self.is_brk || call == Some(Call::Brk),
             exits: self.exits || number == libc::SYS_exit as usize,
         }

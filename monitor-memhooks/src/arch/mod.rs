@@ -27,19 +27,19 @@ pub(crate) use native::enter_kernel;
 /// The only addresses that the jump at a site can lead to, given its original bytes and their
 /// address, if the instruction there is too short to make room for all of the jump.
 pub(crate) use native::forced_targets;
+/// The link for a site, given its original bytes and their address, and the hook.
+pub(crate) use native::link_for;
 /// Makes what was stored to a range visible to the fetching of instructions.
 pub(crate) use native::make_fetchable;
+/// Turns the original bytes of a site at one address into a jump to another, and says how many
+/// of them that takes.
+pub(crate) use native::put_jump;
 /// The code that a site jumps to, given its original bytes, their address, and the code's own.
 pub(crate) use native::trampoline;
 /// The length of a debugger's breakpoint, and whether some bytes of that length are one.
 pub(crate) use native::{BREAKPOINT_LEN, is_breakpoint};
 /// The reach of the jump at a site, and where the bytes of a patched site lead, given their address.
 pub(crate) use native::{JUMP_REACH, jump_target};
-/// The link for a site, given its original bytes and their address, and the hook.
-pub(crate) use native::link_for;
-/// Turns the original bytes of a site at one address into a jump to another, and says how many
-/// of them that takes.
-pub(crate) use native::put_jump;
 /// Bounds on the sizes of hugetlb pages.
 pub(crate) use native::{LARGEST_HUGE_PAGE, SMALLEST_HUGE_PAGE};
 

@@ -52,7 +52,13 @@ pub(crate) fn link_for(
     hook: Intercept,
     next: Option<&'static Link>,
 ) -> Result<Link, NoMemory> {
-    Ok(Link::new(super::native::stub as *const () as usize, hook, hook, addr + original.len(), next))
+    Ok(Link::new(
+        super::native::stub as *const () as usize,
+        hook,
+        hook,
+        addr + original.len(),
+        next,
+    ))
 }
 
 pub(crate) fn put_jump(site: &mut [u8], from: usize, to: usize) -> usize {

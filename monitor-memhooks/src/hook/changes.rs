@@ -16,9 +16,7 @@ use crate::arch::link::Link;
 use crate::sys::kernel::{self, Outcome};
 use monitor_core::support::{before_discard, before_munmap, discards, segment_at};
 use monitor_core::{AddrRange, Backing, Cause, Event, KnownMappings, notify, page_size};
-use mrcache_process::{
-    is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file,
-};
+use mrcache_process::{is_making_harmless_ring, mprotect_moves_pinned_pages, size_in_file};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Makes the call. It must be used exactly once.
@@ -50,7 +48,11 @@ pub(super) fn observe(call: Pending<'_>) -> isize {
     let (raw, addr, cause) = if number == libc::SYS_madvise && discards(third as i32) {
         before_discard(pages(addr, len));
         let is_patched = patches::first_in(pages(addr, len)).is_some();
-        (if is_patched { discard_around_patches(call) } else { call.proceed() }, addr, Cause::Discarded)
+        (
+            if is_patched { discard_around_patches(call) } else { call.proceed() },
+            addr,
+            Cause::Discarded,
+        )
     } else if number == libc::SYS_munmap {
         before_unmapping(addr, len);
         let raw = call.proceed();

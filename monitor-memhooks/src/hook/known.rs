@@ -192,7 +192,12 @@ impl Leaf {
 
     /// Whether `holds` is true of each word that has some of `pages`, given the mask of those.
     #[inline(always)]
-    fn all(&self, region: usize, pages: AddrRange, holds: impl Fn(&AtomicU64, u64) -> bool) -> bool {
+    fn all(
+        &self,
+        region: usize,
+        pages: AddrRange,
+        holds: impl Fn(&AtomicU64, u64) -> bool,
+    ) -> bool {
         let base = region << REGION_SHIFT;
         let offset = |addr: usize| addr.saturating_sub(base).min(1 << REGION_SHIFT);
         let first = offset(pages.start()) >> PAGE_SHIFT;
@@ -246,7 +251,9 @@ fn give_leaf(region: usize, pages: AddrRange) {
         let owner = at(place).and_then(Leaf::region);
         owner.is_none_or(|owner| places(owner).all(|other| !std::ptr::eq(other, *place)))
     };
-    let Some(place) = places(region).find(is_free).filter(|_| leaf(region).is_none()) else { return };
+    let Some(place) = places(region).find(is_free).filter(|_| leaf(region).is_none()) else {
+        return;
+    };
     let count = LEAVES.partition_point(|place| at(place).is_some());
     let looks = if count < KEPT { 0 } else { LOOKS };
     let mut old = (0..looks).filter_map(|_| at(&LEAVES[NEXT_LOOK.fetch_add(1, Relaxed) % count]));
@@ -303,7 +310,8 @@ mod tests {
     #[test]
     fn ever_new_addresses_reuse_the_leaves_of_those_that_were_unmapped() {
         testkit::isolated(|| {
-            let buffer = |nth: usize| AddrRange::saturating((5 << 40) + (nth << REGION_SHIFT), 1 << 20);
+            let buffer =
+                |nth: usize| AddrRange::saturating((5 << 40) + (nth << REGION_SHIFT), 1 << 20);
             for nth in 0..5000 {
                 Known.learn(buffer(nth), Backing::Anonymous, Known.version());
                 assert!(Known.is_anonymous(buffer(nth)));

@@ -43,7 +43,8 @@ pub(crate) fn add(pages: AddrRange, sample: [usize; 2], trampolines: Code) -> Re
         place = &record.next;
     };
     let trampolines = trampolines.leak();
-    let fields = record.sample.iter().chain(&record.trampolines).chain([&record.len, &record.start]);
+    let fields =
+        record.sample.iter().chain(&record.trampolines).chain([&record.len, &record.start]);
     let values = [trampolines.start(), trampolines.len(), pages.len(), pages.start()];
     fields.zip(sample.into_iter().chain(values)).for_each(|(to, value)| to.store(value, SeqCst));
     Ok(())
@@ -53,12 +54,15 @@ pub(crate) fn add(pages: AddrRange, sample: [usize; 2], trampolines: Code) -> Re
 #[inline(always)]
 pub(super) fn first_in(range: AddrRange) -> Option<AddrRange> {
     let overlap = |record: &Record| {
-        let start = Some(record.start.load(SeqCst)).filter(|start| (1..usize::MAX).contains(start))?;
+        let start =
+            Some(record.start.load(SeqCst)).filter(|start| (1..usize::MAX).contains(start))?;
         let pages = AddrRange::saturating(start, record.len.load(SeqCst));
         let [addr, len] = record.trampolines.each_ref().map(|it| it.load(SeqCst));
-        let own = [pages, AddrRange::saturating(addr, len)].into_iter().filter(|it| it.overlaps(range));
+        let own =
+            [pages, AddrRange::saturating(addr, len)].into_iter().filter(|it| it.overlaps(range));
         // The record may have been given to other code since `start` was read.
-        own.min_by_key(|it| it.start()).filter(|_| record.is_intact() && record.start.load(SeqCst) == start)
+        own.min_by_key(|it| it.start())
+            .filter(|_| record.is_intact() && record.start.load(SeqCst) == start)
     };
     records().filter_map(overlap).min_by_key(|pages| pages.start())
 }

@@ -38,7 +38,9 @@ pub(super) fn on_protection_change(range: AddrRange) {
 
 /// Whether `range` has some of the code that stays loaded.
 pub(super) fn covers(range: AddrRange) -> bool {
-    COVERED.iter().any(|[start, end]| range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end())
+    COVERED
+        .iter()
+        .any(|[start, end]| range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end())
 }
 
 /// Makes a call that puts other pages in the place of those in `range`.

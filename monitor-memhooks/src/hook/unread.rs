@@ -38,7 +38,12 @@ fn version_of(status: &libc::stat) -> Version {
 fn file_time() -> (i64, i64) {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the structure is writable.
-    _ = unsafe { kernel::call(libc::SYS_clock_gettime, [libc::CLOCK_REALTIME_COARSE as usize, &raw mut now as usize]) };
+    _ = unsafe {
+        kernel::call(
+            libc::SYS_clock_gettime,
+            [libc::CLOCK_REALTIME_COARSE as usize, &raw mut now as usize],
+        )
+    };
     (now.tv_sec, now.tv_nsec)
 }
 
@@ -58,7 +63,17 @@ impl NewCode {
         let was_just_changed = version.1 >= file_time();
         let mut path = [0; _];
         let path_len = kernel::path_of(fd as u32, &mut path).map_or(0, <[u8]>::len);
-        Some(Self { range, offset, inode, version, was_just_changed, is_writable, is_loaders, path, path_len })
+        Some(Self {
+            range,
+            offset,
+            inode,
+            version,
+            was_just_changed,
+            is_writable,
+            is_loaders,
+            path,
+            path_len,
+        })
     }
 
     /// Whether `status` is of the file that was mapped, and that may hold other bytes by now.
@@ -133,7 +148,9 @@ pub(crate) fn take_all<E>(read: impl FnOnce(bool) -> Result<bool, E>) -> Result<
 /// # Safety
 ///
 /// No other thread is calling this.
-pub(crate) unsafe fn take_each<E>(mut read: impl FnMut(&NewCode) -> Result<(), E>) -> Result<(), E> {
+pub(crate) unsafe fn take_each<E>(
+    mut read: impl FnMut(&NewCode) -> Result<(), E>,
+) -> Result<(), E> {
     while let index @ ..u64::BITS = FILLED.load(SeqCst).trailing_zeros() {
         // SAFETY: the place is filled, and only this thread can free it.
         read(unsafe { &*PLACES.0[index as usize].get() })?;

@@ -18,8 +18,7 @@ const UNREAD: BlindSpot = BlindSpot::new(
     Unheard::NotKnownYet,
     "the program's code is still being searched for system calls of its own",
 );
-pub(crate) const NO_THREAD: &str =
-    "the program's new code cannot be searched for system calls, because no thread can be started; raise `ulimit -u`";
+pub(crate) const NO_THREAD: &str = "the program's new code cannot be searched for system calls, because no thread can be started; raise `ulimit -u`";
 
 /// The level that is known, and that for which the entries have been retired.
 static FOUND: AtomicUsize = AtomicUsize::new(0);
@@ -41,7 +40,11 @@ pub(crate) fn set_lacks_thread(lacks: bool) -> bool {
 pub(crate) fn blind_spot() -> Option<BlindSpot> {
     // This order matters: what is found in some code is published before that counts as read.
     if !unread::is_empty() && FLUSHED.load(SeqCst) < RISING.len() {
-        return Some(if LACKS_THREAD.load(SeqCst) { BlindSpot::new(Unheard::NotKnownYet, NO_THREAD) } else { UNREAD });
+        return Some(if LACKS_THREAD.load(SeqCst) {
+            BlindSpot::new(Unheard::NotKnownYet, NO_THREAD)
+        } else {
+            UNREAD
+        });
     }
     let index = FOUND.load(SeqCst).checked_sub(1)?;
     let reason = REASONS[index].get().or(RING_REASON.get());

@@ -18,9 +18,7 @@ use guard::Guard;
 use monitor_core::{
     AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
 };
-use mrcache_process::{
-    Mapping, Published, heap, keep_library_loaded, nap, with_stack_room,
-};
+use mrcache_process::{Mapping, Published, heap, keep_library_loaded, nap, with_stack_room};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -152,7 +150,9 @@ fn install() -> Result<Guard, Refusal> {
     let Resident { texts, wrappers } = RESIDENT.get().map_or_else(find_resident, Ok)?;
     let trips = wait_for_other_patchers(texts)?;
     // SAFETY: these stay loaded.
-    with_code_at_rest(|mappings| Ok(unsafe { patch::apply(texts, &wrappers.entries(), mappings) }?))?;
+    with_code_at_rest(|mappings| {
+        Ok(unsafe { patch::apply(texts, &wrappers.entries(), mappings) }?)
+    })?;
     if tripwire::has_lost_patches() {
         unread::add_all();
     }

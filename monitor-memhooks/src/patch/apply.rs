@@ -89,7 +89,9 @@ pub(crate) unsafe fn apply(
     let mut done = Vec::new();
     done.try_reserve_exact(swaps.len()).map_err(NoMemory::from)?;
     // Once a jump has been live, a thread may be in its trampoline until the code is unloaded.
-    trampolines.into_iter().try_for_each(|(pages, sample, code)| patches::add(pages, sample, code))?;
+    trampolines
+        .into_iter()
+        .try_for_each(|(pages, sample, code)| patches::add(pages, sample, code))?;
     for Swap { text, pages, patched, unpatched } in swaps {
         // SAFETY: the pages differ only in whole instructions, and a jump does what it replaces.
         if let Err(error) = unsafe { patched.replace(pages.start()) } {
@@ -192,13 +194,16 @@ fn build_trampolines(
             let contents = arch::link_for(site.origin, original, addr, hook::intercept, next)?;
             // SAFETY: an aligned place in our own writable mapping.
             unsafe { (link as *mut Link).write(contents) };
-            memory.write(offset + size_of::<Link>(), arch::trampoline(original, addr, entry).bytes());
+            memory
+                .write(offset + size_of::<Link>(), arch::trampoline(original, addr, entry).bytes());
             let len = arch::put_jump(original, addr, entry);
             Ok::<_, NoMemory>((AddrRange::saturating(addr, len), bytes))
         };
         let mut jump = None;
         for choice @ (site, original) in choices {
-            if let Some(window) = arch::forced_targets(&original[..site.end - site.at], base + site.at) {
+            if let Some(window) =
+                arch::forced_targets(&original[..site.end - site.at], base + site.at)
+            {
                 let Some(mut page) = Scratch::within(window, base + site.at)? else {
                     continue;
                 };
@@ -234,7 +239,9 @@ fn prepare<'a>(
     let is_libc = text.sites().iter().all(|(site, _)| site.origin == Origin::Libc);
     let pages_of = |(changed, _): &Jump| {
         let holders = mappings.iter().filter(|it| is_libc && it.range.overlaps(*changed));
-        holders.filter_map(|it| it.range.intersection(text.range())).fold(changed.to_pages(), AddrRange::hull)
+        holders
+            .filter_map(|it| it.range.intersection(text.range()))
+            .fold(changed.to_pages(), AddrRange::hull)
     };
     let mut sample = [0; 2];
     for run in jumps.chunk_by(|a, b| pages_of(a).overlaps(pages_of(b))) {

@@ -113,7 +113,10 @@ impl Text {
     pub(crate) fn add(&mut self, site: Site, start: usize, bytes: &[u8]) -> Result<(), NoMemory> {
         let mut original = [0; _];
         original[..bytes.len()].copy_from_slice(bytes);
-        heap::push(&mut self.sites, (Site { at: start + site.at, end: start + site.end, ..site }, original))
+        heap::push(
+            &mut self.sites,
+            (Site { at: start + site.at, end: start + site.end, ..site }, original),
+        )
     }
 
     /// Makes it count as code other than libc's, and drops each site that is not to be kept.

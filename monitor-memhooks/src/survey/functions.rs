@@ -31,7 +31,9 @@ impl<'a> Functions<'a> {
     pub(super) fn of(image: &'a Image<'a>) -> Result<Self, NoMemory> {
         let index = image.program_headers(elf::PT_GNU_EH_FRAME).next();
         let mut listed = Vec::new();
-        if index.is_none() && let Some((addr, bytes)) = image.section(b".eh_frame") {
+        if index.is_none()
+            && let Some((addr, bytes)) = image.section(b".eh_frame")
+        {
             let (bases, table) =
                 (BaseAddresses::default().set_eh_frame(addr), EhFrame::new(bytes, LittleEndian));
             let mut entries = table.entries(&bases);
@@ -84,6 +86,8 @@ impl<'a> Functions<'a> {
     fn bytes_from(&self, addr: u64) -> Option<&'a [u8]> {
         let load = self.loads().find(|it| addr.wrapping_sub(it.p_vaddr(Le)) < it.p_filesz(Le))?;
         let skip = addr - load.p_vaddr(Le);
-        self.image.read_bytes_at(load.p_offset(Le).checked_add(skip)?, load.p_filesz(Le) - skip).ok()
+        self.image
+            .read_bytes_at(load.p_offset(Le).checked_add(skip)?, load.p_filesz(Le) - skip)
+            .ok()
     }
 }

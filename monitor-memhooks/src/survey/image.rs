@@ -39,7 +39,10 @@ pub(super) struct Image<'a> {
 }
 
 /// The address of each part of a `file` that is loaded as code or constants, and its offsets.
-fn loaded<'a>(mappings: &'a [Mapping<'_>], file: Option<Mapping<'a>>) -> impl Iterator<Item = (usize, Range<usize>)> {
+fn loaded<'a>(
+    mappings: &'a [Mapping<'_>],
+    file: Option<Mapping<'a>>,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
     // A large writable part is an arena for generated code, and reading it would make it resident.
     let parts = mappings.iter().filter(move |it| {
         file.is_some_and(|file| (file.device, file.inode) == (it.device, it.inode))
@@ -67,7 +70,8 @@ impl<'a> Image<'a> {
     pub(super) fn copy(&self, offset: usize, into: &mut [u8]) -> io::Result<()> {
         let (mappings, file) = match self.source {
             Source::File(file) => {
-                let is_whole = file.read_at(offset as u64, into)? >= into.len().min(self.len.saturating_sub(offset));
+                let is_whole = file.read_at(offset as u64, into)?
+                    >= into.len().min(self.len.saturating_sub(offset));
                 return if is_whole { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) };
             }
             Source::Memory(mappings, file) => (mappings, file),
@@ -76,7 +80,10 @@ impl<'a> Image<'a> {
             let (start, end) = (part.start.max(offset), part.end.min(offset + into.len()));
             if start < end {
                 // A mapping may reach beyond the end of its file, where there is nothing to copy.
-                match kernel::read_memory(addr + start - part.start, &mut into[start - offset..end - offset]) {
+                match kernel::read_memory(
+                    addr + start - part.start,
+                    &mut into[start - offset..end - offset],
+                ) {
                     Ok(_) | Err(libc::EFAULT) => {}
                     Err(errno) => return Err(io::Error::from_raw_os_error(errno)),
                 }
@@ -120,7 +127,10 @@ impl<'a> Image<'a> {
         FileHeader64::parse(self).ok()
     }
 
-    pub(super) fn program_headers(&self, kind: elf::ProgramType) -> impl Iterator<Item = &ProgramHeader64<Le>> + Clone {
+    pub(super) fn program_headers(
+        &self,
+        kind: elf::ProgramType,
+    ) -> impl Iterator<Item = &ProgramHeader64<Le>> + Clone {
         let all = self.header().and_then(|it| it.program_headers(Le, self).ok());
         all.unwrap_or_default().iter().filter(move |it| it.p_type(Le) == kind)
     }
@@ -140,7 +150,9 @@ impl<'a> Image<'a> {
         let everything = listed.clone().next().is_none().then_some((0, u64::MAX));
         let first = segment.offset as usize;
         let last = self.len.min(first + segment.range.len());
-        let clip = move |(at, len): (u64, u64)| first.max(at as usize)..last.min(at.saturating_add(len) as usize);
+        let clip = move |(at, len): (u64, u64)| {
+            first.max(at as usize)..last.min(at.saturating_add(len) as usize)
+        };
         listed.chain(everything).map(clip).filter(|it| !it.is_empty())
     }
 
@@ -177,7 +189,9 @@ impl<'a> ReadRef<'a> for &'a Image<'_> {
 
     fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
         let end = offset.checked_add(size).filter(|&end| end <= self.len as u64).ok_or(())?;
-        Some(self.bytes(offset as usize..end as usize)).filter(|it| it.len() as u64 == size).ok_or(())
+        Some(self.bytes(offset as usize..end as usize))
+            .filter(|it| it.len() as u64 == size)
+            .ok_or(())
     }
 
     fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {

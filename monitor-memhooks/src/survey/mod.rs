@@ -70,7 +70,11 @@ pub(crate) fn while_loading(code: &NewCode, fd: usize) -> bool {
 /// Returns `false` after a shortage. The next opening then tries again, or a request starts the thread.
 pub(crate) fn while_opening(hooked: &'static [Text]) -> bool {
     let read = |budget| {
-        let all = |has_gaps| Ok::<_, Refusal>(read_all(hooked, budget, has_gaps)? && rings::look(budget <= AT_ONCE, || ())?);
+        let all = |has_gaps| {
+            Ok::<_, Refusal>(
+                read_all(hooked, budget, has_gaps)? && rings::look(budget <= AT_ONCE, || ())?,
+            )
+        };
         unread::take_all(all).is_ok()
     };
     read(AT_ONCE) && (catch_up(hooked) || read(usize::MAX))
@@ -85,7 +89,10 @@ fn read_all(hooked: &[Text], mut budget: usize, has_gaps: bool) -> Result<bool, 
     let mut all = Vec::new();
     with_code_at_rest(|mappings| {
         for it in segments(mappings).filter(is_wanted) {
-            heap::push(&mut all, (Mapping { name: &[], ..it }, heap::collect(it.name.iter().copied())?))?;
+            heap::push(
+                &mut all,
+                (Mapping { name: &[], ..it }, heap::collect(it.name.iter().copied())?),
+            )?;
         }
         Ok(())
     })?;
@@ -106,7 +113,8 @@ fn read_all(hooked: &[Text], mut budget: usize, has_gaps: bool) -> Result<bool, 
 fn read_new(code: &NewCode, hooked: &[Text]) -> Result<(), Refusal> {
     let segment = code.segment();
     if !hooked.iter().any(|text| text.range().overlaps(segment.range)) {
-        let has_changed = || File::status_at(segment.name).is_ok_and(|now| code.may_differ_from(&now));
+        let has_changed =
+            || File::status_at(segment.name).is_ok_and(|now| code.may_differ_from(&now));
         let (had_changed, mut budget) = (has_changed(), usize::MAX);
         read_loaded(&segment, code.is_loaders, &mut budget)?;
         // Nobody can tell any more what the file's earlier code did.
@@ -119,8 +127,14 @@ fn read_new(code: &NewCode, hooked: &[Text]) -> Result<(), Refusal> {
 
 /// Deals with code that may have run already, or be gone. Returns `false` if it is more than the
 /// `budget`. Only a shortage is an error, so that the caller tries again.
-fn read_loaded(segment: &Mapping<'_>, is_loaders: bool, budget: &mut usize) -> Result<bool, Refusal> {
-    let read = |image: &Image<'_>| spend(budget, segment, image).then(|| search(segment, image)).transpose();
+fn read_loaded(
+    segment: &Mapping<'_>,
+    is_loaders: bool,
+    budget: &mut usize,
+) -> Result<bool, Refusal> {
+    let read = |image: &Image<'_>| {
+        spend(budget, segment, image).then(|| search(segment, image)).transpose()
+    };
     let outcome = with_image(segment, read).and_then(|calls| {
         let Some(Calls { text, unpatchable }) = calls else { return Ok(false) };
         let is_patched = !text.sites().is_empty() && patch_loaded(segment, &text, is_loaders)?;
@@ -138,19 +152,24 @@ fn with_image<T>(
     segment: &Mapping<'_>,
     body: impl FnOnce(&Image<'_>) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
-    let run = |source: Source<'_>| body(&Image::new(source).map_err(|it| unreadable(segment, &it))?);
-    let file = File::status_at(segment.name).and_then(|status| match status.st_ino == segment.inode {
-        true if status.st_mode & libc::S_IFMT == libc::S_IFREG => File::open(segment.name).map(Some),
-        true => Ok(None),
-        false => Err(std::io::ErrorKind::NotFound.into()),
-    });
+    let run =
+        |source: Source<'_>| body(&Image::new(source).map_err(|it| unreadable(segment, &it))?);
+    let file =
+        File::status_at(segment.name).and_then(|status| match status.st_ino == segment.inode {
+            true if status.st_mode & libc::S_IFMT == libc::S_IFREG => {
+                File::open(segment.name).map(Some)
+            }
+            true => Ok(None),
+            false => Err(std::io::ErrorKind::NotFound.into()),
+        });
     match file {
         Ok(Some(file)) => run(Source::File(&file)),
         // A device, such as `/dev/zero`, holds no code but what the program generates.
         Ok(None) => run(Source::Memory(&[], None)),
         Err(error) if is_shortage(&error) => Err(unreadable(segment, &error)),
         Err(_) => {
-            let read = |mappings: &[Mapping<'_>]| run(Source::Memory(mappings, find(segment, mappings)));
+            let read =
+                |mappings: &[Mapping<'_>]| run(Source::Memory(mappings, find(segment, mappings)));
             let result = maps::list(read).map_err(|it| unreadable(segment, &it))?;
             // Nobody can tell any more what code that has gone did.
             if !maps::list(|mappings| find(segment, mappings).is_some()).unwrap_or(false) {
@@ -166,22 +185,30 @@ fn find<'a>(segment: &Mapping<'_>, mappings: &[Mapping<'a>]) -> Option<Mapping<'
     let origin = |it: &Mapping<'_>| (it.range.start() as u64).wrapping_sub(it.offset);
     // A stacked file system may show another inode here than to `fstat`.
     let is_same_file = |it: &Mapping<'_>| it.inode == segment.inode || it.name == segment.name;
-    segments(mappings).find(|it| it.range.overlaps(segment.range) && origin(it) == origin(segment) && is_same_file(it))
+    segments(mappings).find(|it| {
+        it.range.overlaps(segment.range) && origin(it) == origin(segment) && is_same_file(it)
+    })
 }
 
 /// Patches code that other threads may be running. Returns whether its calls may have gone unheard.
 fn patch_loaded(segment: &Mapping<'_>, text: &Text, is_loaders: bool) -> Result<bool, Failure> {
     let first = text.range().start() + text.sites()[0].0.at;
     let patch = |is_loaded: bool| {
-        let outcome = with_code_at_rest(|mappings| Ok(match find(segment, mappings) {
-            // SAFETY: the loader has it, and cannot unmap it meanwhile.
-            Some(now) if is_loaded && !now.writable => unsafe { patch::apply(slice::from_ref(text), &[], mappings) },
-            Some(_) if is_loaded || !is_loaders => Err(Failure::Lasting(because(format_args!(
-                "{} has system calls of its own, which cannot be patched where the program has mapped it",
-                named(segment.name)
-            )))),
-            _ => Ok(true),
-        }));
+        let outcome = with_code_at_rest(|mappings| {
+            Ok(match find(segment, mappings) {
+                // SAFETY: the loader has it, and cannot unmap it meanwhile.
+                Some(now) if is_loaded && !now.writable => unsafe {
+                    patch::apply(slice::from_ref(text), &[], mappings)
+                },
+                Some(_) if is_loaded || !is_loaders => {
+                    Err(Failure::Lasting(because(format_args!(
+                        "{} has system calls of its own, which cannot be patched where the program has mapped it",
+                        named(segment.name)
+                    ))))
+                }
+                _ => Ok(true),
+            })
+        });
         outcome.map_err(Failure::Shortage)?
     };
     match is_program(segment) {
@@ -200,7 +227,9 @@ fn spend(budget: &mut usize, segment: &Mapping<'_>, image: &Image<'_>) -> bool {
 fn report(segment: &Mapping<'_>, unpatchable: Option<(Unheard, usize)>) -> Result<(), Failure> {
     let Some((unheard, offset)) = unpatchable else { return Ok(()) };
     let path = named(segment.name);
-    let why = format_args!("{path} makes a system call of its own, at offset {offset:#x}, that cannot be patched");
+    let why = format_args!(
+        "{path} makes a system call of its own, at offset {offset:#x}, that cannot be patched"
+    );
     Ok(verdict::publish(unheard, why)?)
 }
 

@@ -31,7 +31,9 @@ pub(super) fn look(is_bounded: bool, prepare: fn()) -> Result<bool, Refusal> {
     }
     let cannot = |error| failed("cannot look for rings of io_uring", &error);
     let most = if is_bounded { 4096 } else { usize::MAX };
-    let Some(has_ring) = has_advising_ring(most, prepare).map_err(cannot)? else { return Ok(false) };
+    let Some(has_ring) = has_advising_ring(most, prepare).map_err(cannot)? else {
+        return Ok(false);
+    };
     if has_ring || has_polling_thread().map_err(cannot)? {
         verdict::on_ring();
     }

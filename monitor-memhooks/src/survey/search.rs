@@ -44,10 +44,7 @@ pub(super) struct Object<'a> {
 
 impl<'a> Object<'a> {
     pub(super) fn of(image: &'a Image<'a>) -> Result<Self, NoMemory> {
-        Ok(Self {
-            image,
-            functions: Functions::of(image)?,
-        })
+        Ok(Self { image, functions: Functions::of(image)? })
     }
 
     pub(super) fn section(&'a self, in_file: Range<usize>) -> Section<'a> {
@@ -93,7 +90,11 @@ pub(super) fn is_program(segment: &Mapping<'_>) -> bool {
 pub(super) fn unreadable(segment: &Mapping<'_>, error: &io::Error) -> Failure {
     let why = failed(format_args!("cannot read the code of {}", named(segment.name)), error);
     // A file that has shrunk meanwhile is read again later.
-    if error.kind() == io::ErrorKind::UnexpectedEof { Failure::Shortage(why) } else { Failure::of(error, why) }
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        Failure::Shortage(why)
+    } else {
+        Failure::of(error, why)
+    }
 }
 
 pub(super) fn search(segment: &Mapping<'_>, image: &Image<'_>) -> Result<Calls, Failure> {

@@ -45,7 +45,8 @@ fn start(hooked: &'static [Text]) -> bool {
     let Ok(shared) = STATE.get() else { return false };
     let Ok(mut state) = shared.try_lock() else { return true };
     if state.running.is_none() && state.failed_to_start.is_none_or(|at| at.elapsed() >= PAUSE) {
-        state.running = Thread::spawn(NAME, move || run(shared, hooked)).inspect_err(note_no_thread).ok();
+        state.running =
+            Thread::spawn(NAME, move || run(shared, hooked)).inspect_err(note_no_thread).ok();
         state.failed_to_start = state.running.is_none().then(Instant::now);
     }
     state.running.is_some()
@@ -80,7 +81,9 @@ fn run(state: &Mutex<State>, hooked: &[Text]) {
     let read = || {
         unread::take_all(|has_gaps| search(|| read_all(hooked, usize::MAX, has_gaps)))?;
         // SAFETY: there is one such thread at a time.
-        unsafe { unread::take_each(|code| search(|| read_new(code, hooked).map(|()| true)).map(drop)) }
+        unsafe {
+            unread::take_each(|code| search(|| read_new(code, hooked).map(|()| true)).map(drop))
+        }
     };
     while has_work() {
         // Hits go on once the doubt is resolved, so after a failure they must find nothing.
@@ -91,5 +94,11 @@ fn run(state: &Mutex<State>, hooked: &[Text]) {
         }
     }
     // If more has come since, the next request starts another thread.
-    state.lock().unwrap_or_else(PoisonError::into_inner).running.take().into_iter().for_each(Thread::join);
+    state
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .running
+        .take()
+        .into_iter()
+        .for_each(Thread::join);
 }

@@ -22,7 +22,8 @@ pub(crate) fn with_code_at_rest<T>(
         let file = File::open(b"/proc/self/fd").ok();
         let lock = |how: c_int| {
             // SAFETY: the call takes two numbers.
-            file.as_ref().map(|it| unsafe { kernel::call(libc::SYS_flock, [it.descriptor(), how as usize]) })
+            file.as_ref()
+                .map(|it| unsafe { kernel::call(libc::SYS_flock, [it.descriptor(), how as usize]) })
         };
         let has_turn = || lock(libc::LOCK_EX | libc::LOCK_NB) != Some(Err(libc::EWOULDBLOCK));
         wait_at_most(Duration::from_secs(5), has_turn);

@@ -1,7 +1,7 @@
 //! Finding the sites in aarch64 code.
 
-use crate::arch::{Origin, Site};
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
+use crate::arch::{Origin, Site};
 
 const SVC: u32 = 0xd400_0001;
 
@@ -43,5 +43,10 @@ fn filter_site(code: &[u8], start: usize) -> Option<Site> {
     let is_move = |word: u32| word & 0x7fe0_ffe0 == 0x2a00_03e0;
     let mut offsets = (start..).step_by(WORD).take(16);
     let call = offsets.find(|&offset| !word_at(code, offset).is_some_and(is_move))?;
-    (word_at(code, call)? == SVC).then(|| Site { at: call - WORD, end: call + WORD, call: None, origin: Origin::Libc })
+    (word_at(code, call)? == SVC).then(|| Site {
+        at: call - WORD,
+        end: call + WORD,
+        call: None,
+        origin: Origin::Libc,
+    })
 }

@@ -1,7 +1,7 @@
 //! Finding the sites in ppc64le code. A wrapper has both `scv` and `sc`, and picks at run time.
 
-use crate::arch::{Origin, Site};
 use crate::arch::words::{Isa, Meaning, WORD, distance, word_at};
+use crate::arch::{Origin, Site};
 
 pub(super) const SC: u32 = 0x4400_0002;
 const SCV: u32 = 0x4400_0001;

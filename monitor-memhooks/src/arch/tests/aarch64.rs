@@ -126,7 +126,9 @@ fn a_hooked_call_needs_no_missing_landing_pad() {
         let entry = LINK + size_of::<Link>();
         // bti c; mov x8, #233; svc #0; ret
         let wrapper = assemble("d503245f d2801d28 d4000001 d65f03c0");
-        let mut link = arch::link_for(arch::Origin::Libc, &[0; 4], base + SITE, crate::hook::intercept, None).unwrap();
+        let mut link =
+            arch::link_for(arch::Origin::Libc, &[0; 4], base + SITE, crate::hook::intercept, None)
+                .unwrap();
         (&raw mut link).byte_add(Link::STUB_AT).cast::<usize>().write(base + STUB);
         ((base + LINK) as *mut Link).write(link);
         page.write(PAD, &wrapper);

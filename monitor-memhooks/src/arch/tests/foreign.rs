@@ -1,9 +1,9 @@
 //! What a survey makes of x86-64 code other than libc's.
 
-use crate::arch::call::Effect;
-use crate::arch::findings::Findings;
 use super::Bytes;
 use crate::arch::Origin;
+use crate::arch::call::Effect;
+use crate::arch::findings::Findings;
 
 #[derive(Debug, PartialEq)]
 enum Verdict {
@@ -36,7 +36,11 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
         Patched(0),
     ),
     ("a `switch`, which may enter anywhere", "ffe1 b81c000000 0f05 c3", Blind(Effect::Anything)),
-    ("one that may pass a harmless number by", "ffe0 41b8ca000000 4c89c0 0f05 c3", Blind(Effect::Anything)),
+    (
+        "one that may pass a harmless number by",
+        "ffe0 41b8ca000000 4c89c0 0f05 c3",
+        Blind(Effect::Anything),
+    ),
     ("one on the number itself", "ff24fd00000000 4889f8 0f05 c3", Blind(Effect::Anything)),
     ("one that cannot bring a number", "ffe0 b8ca000000 0f05 c3", Harmless),
     ("bytes inside a constant", "b90f050000 c3", Harmless),
@@ -70,7 +74,10 @@ fn a_call_in_a_function_is_patched_unless_it_is_harmless_or_cannot_be() {
 #[test]
 fn outside_a_function_nothing_is_patched_and_no_call_is_overlooked() {
     let padding = "4889e5 4883ec20 31c0 90".repeat(30);
-    for (name, code, expected) in FUNCTIONS.iter().filter(|it| it.2 != Harmless && !it.1.contains("b8ca000000 4c89c0 0f05 c3")) {
+    for (name, code, expected) in FUNCTIONS
+        .iter()
+        .filter(|it| it.2 != Harmless && !it.1.contains("b8ca000000 4c89c0 0f05 c3"))
+    {
         let findings = search(&bytes(&format!("{padding} c3 {code} {padding}")), false);
         assert!(
             findings.sites().is_empty() && findings.unpatchable().is_some(),

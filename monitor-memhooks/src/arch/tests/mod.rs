@@ -15,10 +15,10 @@ mod sites;
 mod words;
 
 use crate::arch::findings::{Code, Findings, Function};
-use std::ops::Range;
 use crate::patch::text::{self, Text};
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
+use std::ops::Range;
 
 /// Some bytes, which may be one function.
 struct Bytes<'a> {
@@ -53,8 +53,6 @@ impl Bytes<'_> {
 
 /// All of this process's code that needs hooks.
 fn texts() -> Vec<Text> {
-    let all = with_mappings(|mappings| {
-        text::resident(mappings, Wrappers::find()?.anchors())
-    });
+    let all = with_mappings(|mappings| text::resident(mappings, Wrappers::find()?.anchors()));
     all.unwrap()
 }

@@ -23,7 +23,12 @@ pub(super) fn assemble(text: &str) -> Vec<u8> {
 }
 
 fn placed(sites: &[(usize, usize, Option<Call>)], base: usize) -> impl Iterator<Item = Site> {
-    sites.iter().map(move |&(at, end, call)| Site { at: base + at, end: base + end, call, origin: Origin::Libc })
+    sites.iter().map(move |&(at, end, call)| Site {
+        at: base + at,
+        end: base + end,
+        call,
+        origin: Origin::Libc,
+    })
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What a survey makes of code other than libc's on aarch64 and ppc64le, where it patches nothing.
 
-use crate::arch::call::Effect;
 use super::Bytes;
+use crate::arch::call::Effect;
 
 /// The system call, a return, and a copy of an argument to the register for the call's number.
 const WORDS: [u32; 3] = cfg_select! {

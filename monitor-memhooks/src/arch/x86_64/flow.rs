@@ -176,7 +176,8 @@ impl Paths {
                 Arrival::Entry | Arrival::SideEntry => return Ok(Numbers::UNKNOWN),
             }
             // An indirect jump may lead here, unless the register holds an address for it.
-            let jumps = self.indirect_jumps.iter().filter(|&&it| !self.at(it).jumps_through(holder));
+            let jumps =
+                self.indirect_jumps.iter().filter(|&&it| !self.at(it).jumps_through(holder));
             let before = to.checked_sub(1).filter(|&from| self.runs_on(from));
             for from in self.branches_to(to).chain(before).chain(jumps.copied()) {
                 match source(self.at(from), holder) {

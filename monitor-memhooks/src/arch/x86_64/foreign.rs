@@ -70,7 +70,9 @@ fn may_start_instruction(code: &[u8], offset: usize) -> bool {
 
 /// Where `mov eax, N` starts, if it comes right before `offset` and `N` is a hooked number.
 fn plain_load(code: &dyn Code, offset: usize) -> Option<usize> {
-    let &[0xb8 | 0xc0, low, high, 0, 0] = code.bytes(offset.checked_sub(5)?..offset) else { return None };
+    let &[0xb8 | 0xc0, low, high, 0, 0] = code.bytes(offset.checked_sub(5)?..offset) else {
+        return None;
+    };
     Call::from_number(u16::from_le_bytes([low, high]).into()).map(|_| offset - 5)
 }
 
@@ -97,7 +99,12 @@ fn paths_of(code: &dyn Code, function: Function) -> Result<Paths, NoMemory> {
     if parts.len() == 1 { Ok(alone) } else { Paths::new(code, &parts, has_landing_pads) }
 }
 
-fn in_function(paths: &Paths, offset: usize, origin: Origin, findings: &mut Findings) -> Result<(), NoMemory> {
+fn in_function(
+    paths: &Paths,
+    offset: usize,
+    origin: Origin,
+    findings: &mut Findings,
+) -> Result<(), NoMemory> {
     let Some(call) = paths.position(offset) else { return Ok(()) };
     let numbers = paths.numbers(call)?;
     if numbers.may_be_brk() && adds_to_break(&paths.instructions()[..call]) {
@@ -116,14 +123,20 @@ fn in_function(paths: &Paths, offset: usize, origin: Origin, findings: &mut Find
         paths.only_follows(position + 1) && it.is_movable() && offset - it.offset <= LONGEST_RUN
     };
     let run = (0..if then_exits { 0 } else { call }).rev().take_while(can_repeat);
-    let is_plain = run.clone().any(|it| paths.loaded_number(it).and_then(Call::from_number).is_some());
+    let is_plain =
+        run.clone().any(|it| paths.loaded_number(it).and_then(Call::from_number).is_some());
     let run = run.map(|it| paths.at(it));
     let long = run.clone().find(|it| it.len >= JUMP_LEN);
     let short = run.filter(|it| long.is_none() && it.len >= SHORTEST_REPLACED);
     let end = offset + SYSCALL.len();
     let site = |it: &Instruction| Site { at: it.offset, end, call: None, origin };
     if paths.can_be_reached(call) && !paths.has_indirect_jump() {
-        return findings.add(offset, numbers, long.into_iter().chain(short).map(site), long.is_some());
+        return findings.add(
+            offset,
+            numbers,
+            long.into_iter().chain(short).map(site),
+            long.is_some(),
+        );
     }
     // A table may lead past a patch, so the call counts as unpatched. The patch still serves those
     // who rely on the hooks alone, as UCX does.

@@ -17,7 +17,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 /// How `Syscall6` begins, through which Go makes nearly all its calls. It moves its arguments, of
 /// which one comes in `rcx`, makes the call, and compares the result.
-const SYSCALL6: &[u8] = b"\x49\x89\xf2\x48\x89\xfa\x48\x89\xce\x48\x89\xdf\x0f\x05\x48\x3d\x01\xf0\xff\xff";
+const SYSCALL6: &[u8] =
+    b"\x49\x89\xf2\x48\x89\xfa\x48\x89\xce\x48\x89\xdf\x0f\x05\x48\x3d\x01\xf0\xff\xff";
 
 /// The last move, the call and the comparison. Only the comparison has room for a jump, so it gives
 /// way, and the move becomes a short jump to it.
@@ -30,8 +31,12 @@ pub(super) const SKIP: [u8; 2] = [0xeb, BEFORE as u8 - 2];
 /// The site of `Syscall6`, if the call at `offset` is that function's.
 pub(super) fn site_around(code: &dyn Code, offset: usize) -> Option<Site> {
     let end = offset + 2 + SITE.len() - BEFORE;
-    (code.bytes(end.checked_sub(SYSCALL6.len())?..end) == SYSCALL6)
-        .then(|| Site { at: end - SITE.len(), end, call: None, origin: Origin::Go })
+    (code.bytes(end.checked_sub(SYSCALL6.len())?..end) == SYSCALL6).then(|| Site {
+        at: end - SITE.len(),
+        end,
+        call: None,
+        origin: Origin::Go,
+    })
 }
 
 /// Begins the trampoline of [`SITE`], which is entered both before the call and after it. Afterwards

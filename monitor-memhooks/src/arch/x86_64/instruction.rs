@@ -195,7 +195,10 @@ pub(super) fn decode_all(
 }
 
 /// As [`decode_all`], in code that has yet to be read.
-pub(super) fn decode_part(code: &dyn Code, part: Range<usize>) -> impl Iterator<Item = Instruction> {
+pub(super) fn decode_part(
+    code: &dyn Code,
+    part: Range<usize>,
+) -> impl Iterator<Item = Instruction> {
     decode_all(code.bytes(part.start..part.end + LONGEST_INSTRUCTION), 0, part.len())
         .map(move |it| Instruction { offset: part.start + it.offset, ..it })
 }

@@ -17,8 +17,8 @@ pub(crate) use sites::find_sites;
 use super::{Origin, Trampoline};
 use crate::arch::call::{LEFT_TO_SITE, NUMBER_LIMIT};
 use crate::arch::link::{Intercept, Link, Request};
-use mrcache_process::heap::NoMemory;
 use monitor_core::AddrRange;
+use mrcache_process::heap::NoMemory;
 use std::arch::{asm, naked_asm};
 
 pub(crate) const JUMP_REACH: usize = 1 << 31;

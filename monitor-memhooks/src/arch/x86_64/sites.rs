@@ -31,9 +31,9 @@ pub(crate) fn find_sites(code: &[u8]) -> Result<Vec<Site>, SearchError> {
         let mut is_fork = false;
         let call = match number(lead) {
             Some(Number::Constant(number)) if is_hooked_fork(number) => {
- is_fork = true;
- None
- }
+                is_fork = true;
+                None
+            }
             Some(Number::Constant(number)) => match Call::from_number(number) {
                 None => continue,
                 call => call,
@@ -62,7 +62,7 @@ fn may_load_hooked_number(mut bytes: &[u8]) -> bool {
             [0x48, 0x89, 0xf8, ..] => return true, // mov rax, rdi
             [0xb8..=0xc7, low, high, 0, 0, ..]
                 if let number = u16::from_le_bytes([low, high]).into()
- && (Call::from_number(number).is_some() || is_hooked_fork(number)) =>
+                    && (Call::from_number(number).is_some() || is_hooked_fork(number)) =>
             {
                 return true;
             }
