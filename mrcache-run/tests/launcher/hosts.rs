@@ -55,7 +55,7 @@ fn ucx_keeps_its_hooks_for_whoever_wants_other_events() {
 #[cfg(target_arch = "x86_64")]
 fn ucx_hears_a_system_call_in_a_case_of_a_switch() {
     if has(&[UCX]) {
-        assert_has(&run(reporting().arg(ucx_user(&[])).arg("switch")), "made: 1, then 2");
+        assert_has(&run(reporting().arg(ucx_user(&["-DSWITCH"])).arg("switch")), "made: 1, then 2");
     }
 }
 

@@ -66,5 +66,13 @@ int main(void) {
 
     send_from(NULL, FREED);
     if (rank == 1) printf("stale sends: %d\n", stale);
+
+    /* MPICH destroys its UCX worker without waiting for the other rank, which may then wait for ever
+     * for an acknowledgement. So both ranks first let those arrive. */
+    MPI_Barrier(MPI_COMM_WORLD);
+    for (int turn = 0, has_message; turn < 200; turn++) {
+        MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &has_message, MPI_STATUS_IGNORE);
+        usleep(5000);
+    }
     return MPI_Finalize();
 }

@@ -29,7 +29,7 @@ static void free_each_block(void) {
     printf("made: %d\n", made);
 }
 
-#ifdef __x86_64__
+#ifdef SWITCH
 /* An indirect jump leads to the system call, as the table of a `switch` does. */
 void discard_in_a_case(void *page);
 __asm__(".pushsection .text\n"
@@ -61,7 +61,7 @@ static void discard_between_requests(void) {
 int main(int words, char **word) {
     if (words < 2) printf("fresh: %d\n", is_fresh());
     else if (strcmp(word[1], "listen") == 0) ask_for_events();
-#ifdef __x86_64__
+#ifdef SWITCH
     else if (strcmp(word[1], "switch") == 0) discard_between_requests();
 #endif
     else free_each_block();
