@@ -149,8 +149,8 @@ fn renew(broken: Option<&'static Guard>) -> Result<(), Refusal> {
 fn install() -> Result<Guard, Refusal> {
     let Resident { texts, wrappers } = RESIDENT.get().map_or_else(find_resident, Ok)?;
     let trips = wait_for_other_patchers(texts)?;
-    // SAFETY: these stay loaded.
     with_code_at_rest(|mappings| {
+        // SAFETY: these stay loaded.
         Ok(unsafe { patch::apply(texts, &wrappers.entries(), mappings) }?)
     })?;
     if tripwire::has_lost_patches() {
