@@ -173,7 +173,8 @@ fn linked(standins: &StandIns) -> Result<Vec<Row>> {
 
 /// Runs the harmless scenarios, and then those that must be named.
 fn check(program: &Path, case: &Case, monitors: &str) -> Result<Row> {
-    let help = shell::read(Command::new(program).arg("--help"))?;
+    let help =
+        shell::read(Command::new(program).arg("--help").env("LD_LIBRARY_PATH", &case.libraries))?;
     let warned = help.lines().skip_while(|line| !line.starts_with("WARNING")).skip(1);
     let harmful: Vec<_> = warned.filter_map(|line| line.split_whitespace().next()).collect();
     ensure!(!harmful.is_empty(), "gpu-check warns of no scenario:\n{help}");
