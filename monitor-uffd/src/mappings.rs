@@ -46,9 +46,10 @@ impl Mappings {
         let Some(maps) = &self.queries else { return scan_for_neighbours(extent) };
         let part_at = |addr| Part::of(&query_mapping(maps.raw(), addr, &mut []).ok()??);
         let below = |part: &Part| {
-            part_at(part.range.start().checked_sub(1)?).filter(|next| part.spreads_to(next))
+            part_at(part.range.start().checked_sub(1)?).filter(|next| next.may_merge_with(part))
         };
-        let above = |part: &Part| part_at(part.range.end()).filter(|next| part.spreads_to(next));
+        let above =
+            |part: &Part| part_at(part.range.end()).filter(|next| part.may_merge_with(next));
         let lowest = part_at(extent.start());
         let highest = lowest.filter(|it| it.range == extent).or_else(|| part_at(extent.end() - 1));
         let below = successors(lowest, below).take(MOST_PARTS);
@@ -70,12 +71,9 @@ impl Part {
         (mapping.inode == 0 && !mapping.shared).then_some(Self { range: mapping.range, protection })
     }
 
-    /// Two that have the same protection would have merged already if they could. What lies beyond a
-    /// guard is likely to be another allocation, which the program's own userfaultfd may want.
-    fn spreads_to(&self, next: &Self) -> bool {
-        let touches =
-            self.range.end() == next.range.start() || next.range.end() == self.range.start();
-        touches && self.protection != next.protection && self.protection != [false; 3]
+    /// Two that have the same protection would have merged already if they could.
+    fn may_merge_with(&self, next: &Self) -> bool {
+        self.range.end() == next.range.start() && self.protection != next.protection
     }
 }
 
@@ -83,9 +81,7 @@ fn scan_for_neighbours(extent: AddrRange) -> AddrRange {
     let (mut whole, mut row, mut previous) = (extent, AddrRange::default(), None::<Part>);
     let _ = for_each_mapping(|mapping| {
         let part = Part::of(mapping);
-        let is_above = mapping.range.start() > extent.start();
-        let outwards = if is_above { previous.zip(part) } else { part.zip(previous) };
-        if outwards.is_some_and(|(nearer, further)| nearer.spreads_to(&further)) {
+        if previous.zip(part).is_some_and(|(previous, part)| previous.may_merge_with(&part)) {
             row = row.hull(mapping.range);
         } else if mapping.range.start() < extent.end() {
             row = mapping.range;

@@ -122,24 +122,6 @@ fn a_second_userfaultfd_cannot_have_any_of_a_watched_mapping() {
 }
 
 #[test]
-fn but_it_can_have_what_lies_beyond_a_guard() {
-    monitored(|| {
-        let range = anonymous(5);
-        for guard in [1, 3] {
-            let guard = part(range, guard, 1);
-            // SAFETY: nothing uses the page.
-            let result =
-                unsafe { libc::mprotect(guard.start() as _, guard.len(), libc::PROT_NONE) };
-            assert_eq!(result, 0);
-        }
-        MONITOR.watch(part(range, 2, 1), Role::Sole).unwrap();
-        for beyond in [0, 4] {
-            register_elsewhere(part(range, beyond, 1)).unwrap();
-        }
-    });
-}
-
-#[test]
 fn a_new_neighbour_does_not_merge_so_growing_both_at_once_fails() {
     monitored(|| {
         let watched = anonymous(4);
