@@ -166,6 +166,8 @@ static void only_memory_without_a_dma_buf_counts_against_the_lock_limit(void) {
     USE(0);
     ALLOC(&device);
     key_of(cache, device, LEN);
+    /* An entry that is above the bound goes three seconds after its last use. */
+    sleep(5);
     CHECK_EQ(live, 1);
 #ifndef __HIP_PLATFORM_AMD__
     standin_lack_dma_buf();
@@ -173,6 +175,7 @@ static void only_memory_without_a_dma_buf_counts_against_the_lock_limit(void) {
         OK(mrcache_flush(cache));
         key_of(cache, device, LEN);
     }
+    for (int turn = 0; live && turn < 300; turn++) usleep(100000);
     CHECK_EQ(live, 0);
 #endif
 }
