@@ -114,6 +114,7 @@ mod tests {
     #[test]
     fn the_setting_of_the_size_overrides_the_general_one() {
         let folder = testkit::scratch_dir("huge-settings");
+        fs::remove_dir_all(&folder).unwrap(); // An earlier run has left its settings.
         let read = |file: &str, text: &str| {
             fs::create_dir_all(folder.join("hugepages-2048kB")).unwrap();
             fs::write(folder.join(file), text).unwrap();
