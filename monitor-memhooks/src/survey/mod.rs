@@ -154,14 +154,18 @@ fn with_image<T>(
 ) -> Result<T, Failure> {
     let run =
         |source: Source<'_>| body(&Image::new(source).map_err(|it| unreadable(segment, &it))?);
-    let file =
-        File::status_at(segment.name).and_then(|status| match status.st_ino == segment.inode {
-            true if status.st_mode & libc::S_IFMT == libc::S_IFREG => {
-                File::open(segment.name).map(Some)
-            }
+    let open = |path| {
+        File::status_at(path).and_then(|status| match status.st_ino == segment.inode {
+            true if status.st_mode & libc::S_IFMT == libc::S_IFREG => File::open(path).map(Some),
             true => Ok(None),
             false => Err(std::io::ErrorKind::NotFound.into()),
-        });
+        })
+    };
+    // The program's own file can still be had if it is deleted, or in a folder closed to this user.
+    let file = open(segment.name).or_else(|error| match search::is_program(segment) {
+        true if !is_shortage(&error) => open(b"/proc/thread-self/exe"),
+        _ => Err(error),
+    });
     match file {
         Ok(Some(file)) => run(Source::File(&file)),
         // A device, such as `/dev/zero`, holds no code but what the program generates.

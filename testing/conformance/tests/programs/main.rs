@@ -191,6 +191,9 @@ fn a_program_that_calls_liburing_keeps_its_entries_when_it_sets_up_a_ring() {
         let program = compile(&source("first_ring.c"), &[&source("ring.c"), &probe(), "-luring"]);
         assert_eq!(run(&mut Command::new(&program)), COVERED);
         assert_uncached(&run(without_userfaultfd(&mut Command::new(&program))), "io_uring");
+        // The same holds if its file cannot be opened by its path.
+        let script = r#"cp "$0" "$0.gone" && exec 3<"$0.gone" && rm "$0.gone" && exec /dev/fd/3"#;
+        assert_eq!(run(Command::new("sh").args(["-c", script]).arg(&program)), COVERED);
     }
 }
 
