@@ -2,7 +2,7 @@
 
 use super::handle::{Handle, lend, mrcache_handle_t};
 use super::lifecycle::mrcache_t;
-use super::requests::{mrcache_acquire_options_t, read};
+use super::options::{mrcache_acquire_options_t, read};
 use crate::boundary::args::{self, Opaque, borrow, null, output};
 use crate::boundary::error::{Failure, guard, guard_void};
 use crate::boundary::sanitizer::call_program;

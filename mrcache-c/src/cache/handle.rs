@@ -1,15 +1,11 @@
-//! Acquiring, reading and releasing handles.
+//! Reading and releasing handles.
 
 use super::counters::reason_number;
-use super::hit;
-use super::lifecycle::mrcache_t;
 use crate::boundary::args::{Growable, null, output, write_struct, write_text};
-use crate::boundary::codes::{MRCACHE_ERR_BAD_ARGUMENT, MRCACHE_OK};
 use crate::boundary::error::{Failure, guard, guard_void};
 use crate::boundary::sanitizer;
-use crate::location::{kind_and_device, stated_kind};
+use crate::location::kind_and_device;
 use crate::registrar::any::{AnyKey, AnyRegistrar};
-use mrcache::AcquireOptions;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
@@ -19,34 +15,6 @@ pub enum mrcache_handle_t {}
 
 /// cbindgen:ignore
 pub(crate) type Handle = mrcache::Handle<AnyRegistrar>;
-
-/// Registers exactly the given bytes, for this request alone: for a key that goes to a peer who
-/// must see no more. The last release deregisters at once.
-pub const MRCACHE_ACQUIRE_UNCACHED: u32 = 1;
-
-/// The memory is of the stated kind, on a device, and you pass each free of it to `mrcache_report`
-/// before the address can be reused. It is then cached with no monitor, and no driver is asked about
-/// it. A free that is not reported leaves a stale entry.
-pub const MRCACHE_ACQUIRE_REPORTED: u32 = 4;
-/// Beside MRCACHE_ACQUIRE_REPORTED, the flags have the device's ordinal, shifted left by this.
-pub const MRCACHE_ACQUIRE_DEVICE_SHIFT: u32 = 16;
-
-pub(crate) fn acquire_options(flags: u32, kind: u32) -> Result<AcquireOptions, Failure> {
-    let bad = |text: std::fmt::Arguments<'_>| Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
-    let (options, device) = (AcquireOptions::new(), flags >> MRCACHE_ACQUIRE_DEVICE_SHIFT);
-    let reported = MRCACHE_ACQUIRE_REPORTED | device << MRCACHE_ACQUIRE_DEVICE_SHIFT;
-    let options = match (flags & !MRCACHE_ACQUIRE_UNCACHED, stated_kind(kind)?) {
-        (0, kind) => kind.map_or(options, |kind| options.kind(kind)),
-        (rest, _) if rest != reported => {
-            return bad(format_args!(
-                "the flags {flags:#x} have a bit that is no MRCACHE_ACQUIRE_"
-            ));
-        }
-        (_, Some(kind)) if !kind.is_host() => options.reported_device(kind, device),
-        _ => return bad(format_args!("MRCACHE_ACQUIRE_REPORTED needs the kind of a device")),
-    };
-    Ok(if flags & MRCACHE_ACQUIRE_UNCACHED == 0 { options } else { options.uncached() })
-}
 
 /// What a handle holds.
 #[repr(C)]
@@ -102,58 +70,6 @@ pub(crate) unsafe fn borrow_handle(
 ) -> Result<ManuallyDrop<Handle>, Failure> {
     // SAFETY: the caller's promise.
     unsafe { view(handle) }.ok_or_else(|| null("handle"))
-}
-
-/// Gets a handle on a registration that covers `len` bytes of host or device memory at `addr`,
-/// and perhaps more, with the MRCACHE_ACCESS_ bits in `access`. Under `rights=any` it may have more,
-/// but a request that names remote rights gets exactly those. Memory that cannot be watched is
-/// registered for this request alone. On failure `*handle` is null.
-///
-/// Ownership: release the handle once. It may outlive its thread and its cache, and its
-/// registration stays valid whatever is freed meanwhile.
-/// Threads: any. A miss calls the registrar on this thread. With `background=off` a hit may do so
-/// too, to deregister.
-/// cbindgen:prefix=MRCACHE_HOT_
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn mrcache_acquire(
-    cache: *mut mrcache_t,
-    addr: *const c_void,
-    len: usize,
-    access: u32,
-    handle: *mut *mut mrcache_handle_t,
-) -> c_int {
-    // SAFETY: the header's rules.
-    unsafe {
-        if hit::quickly(cache, addr, len, access, Some(AcquireOptions::new()), handle) {
-            return MRCACHE_OK;
-        }
-        hit::plain_slowly(cache, addr, len, access, handle)
-    }
-}
-
-/// As `mrcache_acquire`, with MRCACHE_ACQUIRE_ bits in `flags`, and an MRCACHE_MEMORY_ `kind`.
-/// Both may be 0. Host memory is taken on trust, which spares a miss its calls to the GPU drivers.
-/// For a device kind, an error says what is missing.
-///
-/// Ownership and threads: as `mrcache_acquire`.
-/// cbindgen:prefix=MRCACHE_HOT_
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn mrcache_acquire_with(
-    cache: *mut mrcache_t,
-    addr: *const c_void,
-    len: usize,
-    access: u32,
-    flags: u32,
-    kind: u32,
-    handle: *mut *mut mrcache_handle_t,
-) -> c_int {
-    // SAFETY: the header's rules.
-    unsafe {
-        if hit::quickly(cache, addr, len, access, hit::usual_options(flags, kind, 0), handle) {
-            return MRCACHE_OK;
-        }
-        hit::acquire_with_slowly(cache, addr, len, access, flags, kind, handle)
-    }
 }
 
 /// The key that the registrar made, or null for a null handle.

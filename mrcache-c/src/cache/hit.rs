@@ -3,24 +3,17 @@
 //! The first calls nothing. The second has the same arguments and cannot unwind, so the call jumps
 //! there and needs no frame. What the first half still holds travels in the caller's `*handle`.
 
-use super::handle::{acquire_options, lend, mrcache_handle_t};
+use super::handle::{lend, mrcache_handle_t};
 use super::lifecycle::mrcache_t;
-use super::requests::{mrcache_acquire_options_t, read};
+use super::options::{acquire_options, mrcache_acquire_options_t, read};
 use crate::boundary::args::{self, borrow, output};
 use crate::boundary::error::{Failure, guard};
-use crate::location::MRCACHE_MEMORY_PINNED_HOST;
 use mrcache::{Access, AcquireOptions, Attempt};
 use std::ffi::{c_int, c_void};
 use std::hint::cold_path;
 use std::ptr::null_mut;
 
 type Output = *mut *mut mrcache_handle_t;
-
-/// What a hit needs of these options, if there is no flag and the kind is not a device's.
-#[inline(always)]
-pub(super) fn usual_options(flags: u32, kind: u32, tag: u64) -> Option<AcquireOptions> {
-    (flags == 0 && kind <= MRCACHE_MEMORY_PINNED_HOST).then(|| AcquireOptions::new().tag(tag))
-}
 
 /// Returns whether it has hit. If not, the caller must go on to one of the slow halves.
 ///

@@ -3,6 +3,10 @@
 // The header lists things in this order.
 pub mod lifecycle;
 
+pub mod options;
+
+pub mod acquire;
+
 pub mod handle;
 
 pub mod requests;

@@ -2,7 +2,7 @@
 
 use super::handle::{lend, mrcache_handle_t};
 use super::lifecycle::mrcache_t;
-use super::requests::{mrcache_acquire_options_t, read};
+use super::options::{mrcache_acquire_options_t, read};
 use crate::boundary::args::{self, borrow, output};
 use crate::boundary::error::guard;
 use crate::registrar::any::{AnyKey, AnyRegistrar, deregistering};

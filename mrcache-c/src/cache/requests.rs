@@ -1,86 +1,16 @@
 //! The calls with which a transport replaces a cache of its own: requests with options, lookups
 //! that register nothing, one handle for each registration, and eviction on demand.
 
-use super::handle::{acquire_options, lend, mrcache_handle_t, view};
+use super::handle::{lend, mrcache_handle_t, view};
 use super::hit;
 use super::lifecycle::mrcache_t;
-use crate::boundary::args::{Growable, borrow, output, read_struct};
+use super::options::{mrcache_acquire_options_t, read_usual};
+use crate::boundary::args::{borrow, output};
 use crate::boundary::codes::MRCACHE_OK;
-use crate::boundary::error::{Failure, guard};
-use mrcache::AcquireOptions;
+use crate::boundary::error::guard;
 use std::ffi::{c_int, c_void};
-use std::mem::{ManuallyDrop, offset_of};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
-
-/// Only in `mrcache_acquire_options_t`: its `dmabuf_fd` and `dmabuf_offset` are set.
-pub const MRCACHE_ACQUIRE_DMABUF: u32 = 2;
-
-/// How one request departs from the usual. Zero is the default of each field.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct mrcache_acquire_options_t {
-    /// `sizeof` this struct.
-    pub struct_size: usize,
-    /// MRCACHE_ACQUIRE_ bits.
-    pub flags: u32,
-    /// An MRCACHE_MEMORY_ kind, as for `mrcache_acquire_with`.
-    pub kind: u32,
-    /// Keeps the request apart from those with another tag: they neither serve it nor merge with it.
-    /// It might stand for a set of NICs, or for flags. The registrar gets it.
-    pub tag: u64,
-    /// The registrar gets it if the request misses. It plays no part in finding an entry.
-    pub argument: *mut c_void,
-    /// Where the request's first byte lies in the dma-buf.
-    pub dmabuf_offset: u64,
-    /// A dma-buf that has the bytes. It stays yours, and may be closed once the call has returned.
-    /// Only a request that names the same dma-buf at the same addresses is served by the entry, so
-    /// it is never stale. That costs each request an `fstat`. The entry keeps the memory in use until
-    /// it is evicted, or is retired by a monitor, `mrcache_invalidate` or `mrcache_reclaim_freed`.
-    pub dmabuf_fd: c_int,
-    /// Zero.
-    pub reserved: u32,
-}
-
-// SAFETY: a size, a pointer and integers that fill whole words.
-unsafe impl Growable for mrcache_acquire_options_t {
-    const MIN_SIZE: usize = offset_of!(Self, reserved) + size_of::<u32>();
-}
-
-/// # Safety
-/// `options` is null or keeps the header's rules, and its descriptor outlasts the result.
-#[inline]
-pub(super) unsafe fn read(
-    options: *const mrcache_acquire_options_t,
-) -> Result<AcquireOptions, Failure> {
-    if options.is_null() {
-        return Ok(AcquireOptions::new());
-    }
-    // SAFETY: the caller's promise.
-    let given = unsafe { read_struct(options, "options") }?;
-    let options = acquire_options(given.flags & !MRCACHE_ACQUIRE_DMABUF, given.kind)?;
-    let options = options.tag(given.tag).argument(given.argument as usize);
-    Ok(match given.flags & MRCACHE_ACQUIRE_DMABUF {
-        0 => options,
-        // SAFETY: the caller's promise.
-        _ => unsafe { options.dmabuf(given.dmabuf_fd, given.dmabuf_offset) },
-    })
-}
-
-/// What a quick hit needs of the options, unless they are unusual or wrong.
-///
-/// # Safety
-/// `options` is null or keeps the header's rules.
-#[inline(always)]
-unsafe fn read_usual(options: *const mrcache_acquire_options_t) -> Option<AcquireOptions> {
-    if options.is_null() {
-        return Some(AcquireOptions::new());
-    }
-    // SAFETY: the caller's promise, and the rest is read only if the struct has it.
-    unsafe {
-        let is_whole = (*options).struct_size == size_of::<mrcache_acquire_options_t>();
-        is_whole.then(|| hit::usual_options((*options).flags, (*options).kind, (*options).tag))?
-    }
-}
 
 /// As `mrcache_acquire`, with any of the options. `options` may be null.
 ///
