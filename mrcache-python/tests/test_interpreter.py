@@ -141,6 +141,48 @@ def test_a_forked_child_starts_empty_and_leaves_its_parents_registrations_alone(
     assert python(code, PYTHONWARNINGS="ignore") == "7 True"
 
 
+def test_a_fork_waits_for_a_log_handler_that_has_one_of_our_records():
+    code = """
+        import logging, threading, time
+        buffer_lock, inside = threading.Lock(), threading.Event()
+        class Slow(logging.Handler):
+            def emit(self, record):
+                with buffer_lock:
+                    inside.set()
+                    time.sleep(0.2)
+        cache = mrcache.Cache(id, id)
+        logging.basicConfig(level=logging.DEBUG, handlers=[Slow()])
+        threading.Thread(target=cache.acquire, args=[pages()]).start()
+        inside.wait()
+        if not (child := os.fork()):
+            os._exit(buffer_lock.locked())
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code, PYTHONWARNINGS="ignore") == "0"
+
+
+def test_no_daemon_thread_writes_our_records_once_the_exit_has_closed_the_handlers():
+    code = """
+        import logging, threading, time
+        class ClosedLast(logging.Handler):
+            def close(self):
+                time.sleep(0.2)
+        class Watchful(logging.Handler):
+            def emit(self, record):
+                started.set()
+                if self._closed:
+                    os.write(2, b"a record came after the handler was closed")
+        cache, started, last = mrcache.Cache(id, id), threading.Event(), ClosedLast()
+        logging.basicConfig(level=logging.DEBUG, handlers=[Watchful()])
+        def churn():
+            while True:
+                cache.acquire(pages())
+        threading.Thread(target=churn, daemon=True).start()
+        print(started.wait())
+    """
+    assert python(code) == "True"
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_multiprocessing_works_beside_threads_that_are_inside_the_callables(method, tmp_path):
     (tmp_path / "worker.py").write_text(

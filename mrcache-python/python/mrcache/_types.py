@@ -1,14 +1,13 @@
 """What is easier said in Python. The native module uses all of it."""
 
 import enum
-import logging
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-logger = logging.getLogger("mrcache")
-logger.addHandler(logging.NullHandler())
-log, log_level = logger.log, logger.getEffectiveLevel
+from . import _log
+
+log, log_level = _log.log, _log.logger.getEffectiveLevel
 
 
 class Access(enum.IntFlag):
