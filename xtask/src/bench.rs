@@ -3,18 +3,21 @@
 mod calls;
 mod chart;
 mod contenders;
+mod job;
 mod launcher;
 mod misses;
 mod report;
 mod savings;
+mod section;
 mod workloads;
 
 use crate::shell::root;
 use anyhow::{Context, Result, bail};
-use contenders::{Contenders, Who};
+use contenders::Contenders;
+use job::Results;
+use section::{Row, Section};
 use std::fs;
 use std::path::PathBuf;
-use workloads::{Row, Section};
 
 pub const USAGE: &str = "usage: cargo xtask bench [--ucx PREFIX] [--rounds N] [--write] [WORD...]
   WORD     run only the rows whose label has one of these
@@ -56,26 +59,6 @@ impl Part {
             .context("docs/performance.md has lost its markers")?;
         fs::write(docs.join("performance.md"), [before, &start, report, &end, after].concat())?;
         Ok(self.chart.map_or(Ok(()), |(file, draw)| fs::write(docs.join(file), draw(results)))?)
-    }
-}
-
-/// One start of the worker. Several rows may read their figures from it.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Job {
-    who: Who,
-    options: &'static str,
-    workload: &'static str,
-    size: usize,
-    jemalloc: bool,
-}
-
-/// The lowest of each figure over the rounds.
-#[derive(Default)]
-pub struct Results(Vec<(Job, Vec<f64>)>);
-
-impl Results {
-    fn get(&self, job: Job, figure: usize) -> Option<f64> {
-        self.0.iter().find(|(other, _)| *other == job)?.1.get(figure).copied()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The rows for each public way to get a hit.
 
-use super::contenders::Who;
-use super::workloads::{Column, Section, row};
+use super::job::Who;
+use super::section::{Column, Section, row};
 
 macro_rules! rows {
     ($workload:literal) => {

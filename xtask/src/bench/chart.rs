@@ -1,6 +1,6 @@
 //! A bar chart of the ratios to UCX.
 
-use super::Results;
+use super::job::Results;
 use super::report::ratio;
 use super::workloads::SECTIONS;
 

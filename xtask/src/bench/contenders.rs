@@ -1,6 +1,6 @@
 //! Building the caches to compare, and starting the worker on one.
 
-use super::Job;
+use super::job::{Job, Who};
 use super::launcher::Programs;
 use crate::install::Install;
 use crate::shell::{self, cargo, root, target_dir, tools_dir};
@@ -9,36 +9,6 @@ use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Who {
-    Bare,
-    Ucx,
-    /// UCX's page table, with no lock.
-    Unlocked,
-    C,
-    Rust,
-    /// With the `cuda` and `hip` features compiled in.
-    RustWithGpu,
-    /// The same, on the stand-in for the CUDA driver.
-    RustWithCuda,
-    /// The wheel. The options name the way to get a key.
-    Python,
-    /// A program that knows nothing of mrcache.
-    Stock,
-    /// The same under `mrcache-run`.
-    Launched,
-}
-
-impl Who {
-    fn is_unmodified(self) -> bool {
-        matches!(self, Self::Stock | Self::Launched)
-    }
-
-    fn has_gpu_features(self) -> bool {
-        matches!(self, Self::RustWithGpu | Self::RustWithCuda)
-    }
-}
 
 pub struct Contenders {
     dir: PathBuf,

@@ -1,8 +1,7 @@
 //! The rows that run a program with `mrcache-run` and without.
 
-use super::Job;
-use super::contenders::Who;
-use super::workloads::{Column, Section, row};
+use super::job::{Job, Who};
+use super::section::{Column, Section, row};
 use crate::install::Install;
 use crate::shell::{self, root};
 use anyhow::{Context, Result};

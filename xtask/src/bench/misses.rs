@@ -1,7 +1,7 @@
 //! The rows for misses, which lead the page.
 
-use super::contenders::Who;
-use super::workloads::{Base, Column, Row, Section, row};
+use super::job::Who;
+use super::section::{Base, Column, Row, Section, row};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;

@@ -1,7 +1,7 @@
 //! The figures as Markdown tables.
 
-use super::Results;
-use super::workloads::{Base, Row, Section};
+use super::job::Results;
+use super::section::{Base, Row, Section};
 use std::fs;
 
 /// The row's figure in each column.

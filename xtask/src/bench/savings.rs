@@ -1,6 +1,6 @@
 //! A bar chart of the time that new buffers take.
 
-use super::Results;
+use super::job::Results;
 use super::misses::{FIRST, NEW_BUFFERS};
 use super::report::figures;
 
