@@ -3,7 +3,7 @@
 use crate::mapping;
 use crate::sys::{self, Attribute::*, Cuda, Unlisted};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, GpuMonitor, Sonames, State, refusal};
+use monitor_gpu::{Driver, Sonames, State, refusal};
 use mrcache_process::{Library, note_hmm};
 
 impl Driver for Cuda {
@@ -14,10 +14,6 @@ impl Driver for Cuda {
     // A discrete GPU, WSL, and Tegra old and new.
     const DEVICE_FILES: &'static [&'static str] =
         &["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"];
-
-    fn monitor() -> &'static GpuMonitor<Self> {
-        &crate::CUDA
-    }
 
     fn bind(library: Library) -> Result<Self, Refusal> {
         Self::new(library)

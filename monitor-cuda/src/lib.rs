@@ -7,9 +7,10 @@ mod mapping;
 mod sys;
 
 use monitor_core::Monitor;
-use monitor_gpu::GpuMonitor;
+use monitor_gpu::{GpuMonitor, Search};
 
 /// The `cuda` monitor.
 pub static MONITOR: &dyn Monitor = &CUDA;
 
-static CUDA: GpuMonitor<sys::Cuda> = GpuMonitor::new();
+static CUDA: GpuMonitor<sys::Cuda> = GpuMonitor::new(&SEARCH);
+static SEARCH: Search<sys::Cuda> = Search::new();

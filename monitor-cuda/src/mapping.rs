@@ -8,14 +8,10 @@ use monitor_core::AddrRange;
 use monitor_gpu::combine;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// What has been learned of the driver.
-#[derive(Default)]
-pub(crate) struct Habits {
-    /// It gives the unlisted attributes only one by one.
-    answers_singly: AtomicBool,
-    /// Two mappings of one reservation have had different buffer IDs.
-    numbers_mappings: AtomicBool,
-}
+/// Whether the process's driver gives the unlisted attributes only one by one.
+static ANSWERS_SINGLY: AtomicBool = AtomicBool::new(false);
+/// Whether two mappings of one reservation have had different buffer IDs.
+static NUMBERS_MAPPINGS: AtomicBool = AtomicBool::new(false);
 
 /// The bytes and the ID of the mapping that contains `addr`.
 #[inline]
@@ -26,7 +22,7 @@ pub(crate) fn describe(cuda: &Cuda, addr: usize) -> Option<(AddrRange, u64)> {
         // The header promises only that the block's ID tells one physical allocation from another.
         is_whole.then(|| (range, combine(buffer, block)))
     };
-    if !cuda.habits.answers_singly.load(Relaxed)
+    if !ANSWERS_SINGLY.load(Relaxed)
         && let Some(found) = cuda.mapping_attributes(addr).ok().and_then(checked)
     {
         return Some(found);
@@ -38,8 +34,8 @@ pub(crate) fn describe(cuda: &Cuda, addr: usize) -> Option<(AddrRange, u64)> {
         checked([ask(Unlisted::MappingStart)?, ask(Unlisted::MappingSize)?, buffer, block])
     };
     let found = singly();
-    if found.is_some() && !cuda.habits.answers_singly.load(Relaxed) {
-        cuda.habits.answers_singly.store(true, Relaxed);
+    if found.is_some() && !ANSWERS_SINGLY.load(Relaxed) {
+        ANSWERS_SINGLY.store(true, Relaxed);
     }
     found.or_else(|| by_buffer_id(cuda, addr, buffer))
 }
@@ -49,12 +45,12 @@ pub(crate) fn describe(cuda: &Cuda, addr: usize) -> Option<(AddrRange, u64)> {
 #[cold]
 fn by_buffer_id(cuda: &Cuda, addr: usize, buffer: u64) -> Option<(AddrRange, u64)> {
     let range = cuda.address_range(addr).ok()?;
-    if !cuda.habits.numbers_mappings.load(Relaxed) {
+    if !NUMBERS_MAPPINGS.load(Relaxed) {
         let reserved = reservation(cuda, addr)?;
         let neighbours = [range.start().wrapping_sub(1), range.end()].into_iter();
         let mut inside = neighbours.filter(|it| reserved.contains(AddrRange::saturating(*it, 1)));
         inside.find(|it| buffer_id(cuda, *it).is_some_and(|other| other != buffer))?;
-        cuda.habits.numbers_mappings.store(true, Relaxed);
+        NUMBERS_MAPPINGS.store(true, Relaxed);
     }
     range.contains(AddrRange::saturating(addr, 1)).then_some((range, buffer))
 }

@@ -1,6 +1,5 @@
 //! The driver's functions, behind safe calls. Names and numbers are those of `cuda.h`.
 
-use crate::mapping::Habits;
 #[cfg(feature = "link")]
 use cuda_driver_sys as linked;
 use monitor_core::{AddrRange, DmaBuf, Refusal};
@@ -77,7 +76,6 @@ pub(crate) struct Cuda {
     get_handle: Option<GetHandle>,
     /// From CUDA 12.1.
     set_context_flags: Option<unsafe extern "C" fn(c_uint) -> Code>,
-    pub(crate) habits: Habits,
 }
 
 fn check(code: Code) -> Result<(), Code> {
@@ -110,7 +108,6 @@ impl Cuda {
                 release_handle: library.optional(c"cuMemRelease"),
                 get_handle: library.optional(c"cuMemGetHandleForAddressRange"),
                 set_context_flags: library.optional(c"cuCtxSetFlags"),
-                habits: Habits::default(),
             }
         };
         if cuda.ping() == Err(STUB_LIBRARY) {

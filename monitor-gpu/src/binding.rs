@@ -7,15 +7,15 @@ use mrcache_process::{generation, is_generation};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-pub(crate) struct Binding<D> {
-    pub(crate) search: Search<D>,
+pub(crate) struct Binding<D: 'static> {
+    pub(crate) search: &'static Search<D>,
     /// The generation of the process in which the driver was seen running, or 0.
     ran_in: AtomicU64,
 }
 
 impl<D: Driver> Binding<D> {
-    pub(crate) const fn new() -> Self {
-        Self { search: Search::new(), ran_in: AtomicU64::new(0) }
+    pub(crate) const fn new(search: &'static Search<D>) -> Self {
+        Self { search, ran_in: AtomicU64::new(0) }
     }
 
     /// The driver, if it has been seen running in this very process.

@@ -1,6 +1,6 @@
 //! What differs between vendors.
 
-use crate::{GpuMonitor, Sonames};
+use crate::Sonames;
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
 use mrcache_process::Library;
 use std::ffi::c_int;
@@ -33,9 +33,6 @@ pub trait Driver: Sized + Send + Sync + 'static {
     const SONAMES: Sonames;
     /// A machine with a device has one of these files. The usual one comes first.
     const DEVICE_FILES: &'static [&'static str];
-
-    /// The one monitor of this driver.
-    fn monitor() -> &'static GpuMonitor<Self>;
 
     /// Whether this machine has such a device.
     fn has_device() -> bool {

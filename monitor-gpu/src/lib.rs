@@ -23,6 +23,7 @@ pub use driver::{Driver, State};
 pub use library::{Sonames, loaded, required};
 pub use mappings::combine;
 pub use monitor::GpuMonitor;
+pub use search::Search;
 
 /// A `Refusal` with a formatted text. Without memory it says just that.
 #[macro_export]

@@ -18,25 +18,20 @@ const UNORDERED: Unwatchable =
     Unwatchable::new("the GPU driver cannot make its copies synchronous");
 
 /// The monitor of one vendor's allocations. It lives in a `static`.
-pub struct GpuMonitor<D> {
+pub struct GpuMonitor<D: 'static> {
     binding: Binding<D>,
     watched: PerProcess<Watched>,
     has_exit_handler: AtomicBool,
 }
 
 impl<D: Driver> GpuMonitor<D> {
-    /// A monitor that has not yet looked for its driver.
-    #[expect(clippy::new_without_default, reason = "only ever a static")]
-    pub const fn new() -> Self {
+    /// A monitor of the driver that `search` finds.
+    pub const fn new(search: &'static Search<D>) -> Self {
         Self {
-            binding: Binding::new(),
+            binding: Binding::new(search),
             watched: PerProcess::new(),
             has_exit_handler: AtomicBool::new(false),
         }
-    }
-
-    pub(crate) fn search(&self) -> &Search<D> {
-        &self.binding.search
     }
 
     #[inline]
@@ -67,7 +62,7 @@ impl<D: Driver> Monitor for GpuMonitor<D> {
         if self.binding.is_inherited() {
             return Ok(());
         }
-        with_stack_room(|| self.search().load())?;
+        with_stack_room(|| self.binding.search.load())?;
         self.binding.running_or_idle().map(drop)
     }
 
@@ -86,7 +81,7 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
     }
 
     fn prepare(&self) {
-        self.search().prepare();
+        self.binding.search.prepare();
     }
 
     fn is_in_use(&self) -> bool {

@@ -54,7 +54,8 @@ impl From<Undecided> for Refusal {
     }
 }
 
-pub(crate) struct Search<D> {
+/// The search for one vendor's driver. It lives in a `static`, which its thread borrows.
+pub struct Search<D> {
     driver: Published<D>,
     /// Why the first library that had the driver's name would not do.
     unfit: Published<Refusal>,
@@ -93,7 +94,9 @@ impl Opener {
 }
 
 impl<D: Driver> Search<D> {
-    pub(crate) const fn new() -> Self {
+    /// A search that has not begun.
+    #[expect(clippy::new_without_default, reason = "only ever a static")]
+    pub const fn new() -> Self {
         Self {
             driver: Published::empty(),
             unfit: Published::empty(),
@@ -112,7 +115,7 @@ impl<D: Driver> Search<D> {
 
     /// Does what needs the loader's lock, as a cache opens. A forked child's cache opens inside a
     /// request, so there it does nothing.
-    pub(crate) fn prepare(&self) {
+    pub(crate) fn prepare(&'static self) {
         let first = self.prepared_in.compare_exchange(0, generation(), SeqCst, SeqCst);
         if self.found().is_some() || first.is_err_and(|first| !is_generation(first)) {
             return;
@@ -125,7 +128,7 @@ impl<D: Driver> Search<D> {
 
     /// The driver, if the program has loaded one that will do.
     #[inline]
-    pub(crate) fn loaded(&self) -> Result<Option<&D>, Undecided> {
+    pub(crate) fn loaded(&'static self) -> Result<Option<&'static D>, Undecided> {
         match self.found() {
             None if loads::version() != self.searched_at.load(Relaxed) => {
                 with_stack_room(|| self.search())
@@ -161,7 +164,7 @@ impl<D: Driver> Search<D> {
     }
 
     #[cold]
-    fn search(&self) -> Result<Option<&D>, Undecided> {
+    fn search(&'static self) -> Result<Option<&'static D>, Undecided> {
         // Either no cache has opened, so that this is no request, or there is no other way.
         if !loads::is_lock_free() {
             return Ok(self.search_here()?);
@@ -218,7 +221,7 @@ impl<D: Driver> Search<D> {
         }
     }
 
-    fn ask_opener(&self) -> Result<Option<&D>, Undecided> {
+    fn ask_opener(&'static self) -> Result<Option<&'static D>, Undecided> {
         let opener = self.opener()?;
         let ticket = opener.asked.fetch_add(1, SeqCst) + 1;
         opener.bell.ring();
@@ -237,10 +240,10 @@ impl<D: Driver> Search<D> {
         }
     }
 
-    fn opener(&self) -> Result<&Opener, Undecided> {
+    fn opener(&'static self) -> Result<&'static Opener, Undecided> {
         let opener = self.opener.get()?;
         if !opener.is_started.swap(true, SeqCst) {
-            let body = || D::monitor().search().serve();
+            let body = || self.serve();
             Thread::spawn(c"mrcache-gpu", body).map(Thread::detach).map_err(|_| {
                 opener.is_started.store(false, SeqCst);
                 Undecided::NoThread

@@ -2,7 +2,7 @@
 
 use monitor_core::{AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor};
 use monitor_core::{Refusal, Unwatchable};
-use monitor_gpu::{Driver, GpuMonitor, Sonames, State};
+use monitor_gpu::{Driver, GpuMonitor, Search, Sonames, State};
 use mrcache_process::Library;
 use std::ffi::{c_int, c_void};
 use std::io::{Read, Write};
@@ -24,9 +24,6 @@ impl Driver for Late {
     const SONAMES: Sonames = unsafe { Sonames::new(&[c"liblate.so.1"]) };
     const DEVICE_FILES: &'static [&'static str] = &["/dev/late"];
 
-    fn monitor() -> &'static GpuMonitor<Self> {
-        &MONITOR
-    }
     fn bind(library: Library) -> Result<Self, Refusal> {
         // SAFETY: the function is never called.
         unsafe { monitor_gpu::required::<extern "C" fn()>(library, c"entry") }.map(|_| Self)
@@ -54,7 +51,8 @@ impl Driver for Late {
     }
 }
 
-static MONITOR: GpuMonitor<Late> = GpuMonitor::new();
+static MONITOR: GpuMonitor<Late> = GpuMonitor::new(&SEARCH);
+static SEARCH: Search<Late> = Search::new();
 
 fn compile(file: &str, code: &str) -> PathBuf {
     let test = std::thread::current().name().unwrap().to_owned();

@@ -3,7 +3,7 @@
 use crate::hsa;
 use crate::sys::{self, Attribute::*, Hip};
 use monitor_core::{AddrRange, Allocation, DmaBuf, MemoryKind, Refusal, Unwatchable};
-use monitor_gpu::{Driver, GpuMonitor, Sonames, State, refusal};
+use monitor_gpu::{Driver, Sonames, State, refusal};
 use mrcache_process::Library;
 
 /// Stands for the ID of memory that another client of HSA allocated. HIP's IDs start at 1.
@@ -17,10 +17,6 @@ impl Driver for Hip {
     const FILE_PREFIX: &'static str = "libamdhip64";
     const SONAMES: Sonames = sys::SONAMES;
     const DEVICE_FILES: &'static [&'static str] = &["/dev/kfd", "/dev/dxg"];
-
-    fn monitor() -> &'static GpuMonitor<Self> {
-        &crate::HIP
-    }
 
     fn bind(library: Library) -> Result<Self, Refusal> {
         Self::new(library)
