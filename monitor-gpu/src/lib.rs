@@ -5,8 +5,6 @@ mod binding;
 mod dma_buf;
 #[deny(unsafe_code)]
 mod driver;
-#[deny(unsafe_code)]
-mod exit;
 mod library;
 mod loads;
 #[deny(unsafe_code)]

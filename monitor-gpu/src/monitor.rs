@@ -3,10 +3,11 @@
 use crate::binding::Binding;
 use crate::search::Search;
 use crate::watched::Watched;
-use crate::{Driver, exit, mappings, refusal};
+use crate::{Driver, mappings, refusal};
 use monitor_core::{
     AddrRange, Allocation, DeviceMonitor, DmaBuf, MemoryKind, Monitor, Refusal, Role, Unwatchable,
 };
+use mrcache_process::gate::{self, Pass};
 use mrcache_process::{PerProcess, keep_library_loaded, with_stack_room};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -47,7 +48,9 @@ impl<D: Driver> GpuMonitor<D> {
 
     /// Reports the watched allocations in `range` that have gone, and says whether there were any.
     fn sweep_in(&self, range: AddrRange) -> bool {
-        let has_gone = |it: &Allocation| exit::unless_exiting(|| self.exists(it)) == Some(false);
+        // HIP destroys its tables in static destructors, so an exit must wait for the call.
+        let has_gone =
+            |it: &Allocation| Pass::unless_exiting().is_some_and(|_pass| !self.exists(it));
         self.watched.peek().is_some_and(|watched| watched.sweep(range, has_gone))
     }
 }
@@ -136,8 +139,9 @@ impl<D: Driver> DeviceMonitor for GpuMonitor<D> {
         }
         let watched = self.watched.get().map_err(|_| NO_MEMORY)?;
         if !self.has_exit_handler.load(Relaxed) {
-            // Racing callers add it twice, which is harmless.
-            exit::close_gate_at_exit().then_some(()).ok_or(NO_HANDLER)?;
+            // The driver runs by now, so this handler comes before its destructors. Racing callers
+            // add it twice, which is harmless.
+            gate::add_exit_handler().then_some(()).ok_or(NO_HANDLER)?;
             self.has_exit_handler.store(true, Relaxed);
         }
         // A description that is out of date must not displace the address's present owner.

@@ -1,20 +1,17 @@
 //! Noticing that this process is the child of a fork.
 //!
 //! Another thread may have held any lock at the moment of the fork, so a child repairs nothing:
-//! it abandons the state that it inherited and builds its own. One page, which the kernel zeroes
-//! in the child, holds the process's generation, the counts of event-path readers, and the gate.
+//! it abandons the state that it inherited and builds its own.
 //!
 //! A *generation* is a number that tells a process from all its ancestors. State that remembers the
 //! generation in which it was made can find out with one load whether it was inherited. A hit makes
 //! that load anyway, so the word's low bits also count the reasons for which hits must take care.
 
-use super::gate::Gate;
-use super::handlers::add_fork_handlers;
-use crate::lockfree::readers::Readers;
+use super::handlers::arm_fork_detection;
+use super::page::PAGE;
 use crate::sync::wait_until;
-use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 /// The bits that are zero in every generation.
 const HOLDS: u64 = (1 << 22) - 1;
@@ -22,71 +19,6 @@ const HOLDS: u64 = (1 << 22) - 1;
 const DELIVERIES: u64 = (1 << 11) - 1;
 const ONE_DOUBT: u64 = DELIVERIES + 1;
 const DOUBTS: u64 = HOLDS & !DELIVERIES;
-
-/// Hits read the generation and events write the counts, so they get separate cache lines.
-#[repr(align(128))]
-struct OwnLine<T>(T);
-
-/// It is aligned to the architecture's largest page, so that nothing else is wiped with it. It starts
-/// as zeroes, which puts it in anonymous memory, the only kind that the kernel wipes.
-#[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
-#[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
-struct WipedPage {
-    /// The generation, and in the bits of [`HOLDS`] the counts of what is holding hits.
-    generation: OwnLine<AtomicU64>,
-    readers: OwnLine<Readers>,
-    /// The process that took the generation.
-    pid: AtomicU32,
-    gate: Gate,
-}
-
-// SAFETY: every field is an atomic integer.
-static PAGE: WipedPage = unsafe { std::mem::zeroed() };
-
-/// The threads that are inside `notify`.
-#[inline]
-pub fn event_readers() -> &'static Readers {
-    &PAGE.readers.0
-}
-
-pub(super) fn gate() -> &'static Gate {
-    &PAGE.gate
-}
-
-/// Arranges for forks to be noticed, and to shut the gate. An error means that some might not be.
-pub fn arm_fork_detection() -> io::Result<()> {
-    // Racing callers add the handlers twice, which is harmless. A lock could be inherited held.
-    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
-    static ARMED: AtomicBool = AtomicBool::new(false);
-    if ARMED.load(Acquire) {
-        return Ok(());
-    }
-    if !HAS_HANDLERS.load(Acquire) {
-        add_fork_handlers()?;
-        HAS_HANDLERS.store(true, Release);
-    }
-    let page = (&raw const PAGE).cast_mut().cast();
-    // SAFETY: `PAGE` fills whole pages, and is valid when zeroed.
-    if unsafe { libc::madvise(page, size_of::<WipedPage>(), libc::MADV_WIPEONFORK) } != 0 {
-        let error = io::Error::last_os_error();
-        // Before Linux 4.14 the advice does not exist, and the handler has to do.
-        if error.raw_os_error() != Some(libc::EINVAL) {
-            return Err(error);
-        }
-    }
-    ARMED.store(true, Release);
-    Ok(())
-}
-
-/// Does in a forked child what the kernel does where it can.
-pub(super) fn wipe() {
-    // An earlier handler may have used the library, and so have begun the child's own state.
-    if PAGE.pid.load(Relaxed) != std::process::id() {
-        PAGE.generation.0.store(0, Relaxed);
-        PAGE.readers.0.reset();
-        PAGE.gate.reset();
-    }
-}
 
 /// A number, never 0, that no ancestor of this process had. Not for the event path.
 pub fn generation() -> u64 {

@@ -1,23 +1,19 @@
 //! The handlers through which libc's `fork` and `exit` work the gate. All of the library shares them.
 //!
-//! The latest handlers run first, both at exit and before a fork. So each cache adds them again, to
-//! come ahead of those with which its registrar takes its locks or tears down its device. They
-//! must therefore bear being called many times around one fork.
+//! Each cache adds them again, so they must bear being called many times around one fork.
 
-use super::generation::{arm_fork_detection, gate, wipe};
-use crate::host::resident::{at_exit, at_exit_in_request};
-use crate::host::thread::Thread;
+use super::page::{gate, wipe, wipe_on_fork};
+use super::pass::{Pass, is_forking};
 use crate::lockfree::listeners::Listeners;
 use crate::os::heap::NoMemory;
-use crate::sync::wait_at_most;
 use std::io;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-/// No handler can be taken out again, so a program that opens caches for ever stops adding them.
-const MOST_RENEWALS: usize = 1024;
-static RENEWALS: AtomicUsize = AtomicUsize::new(0);
+/// How long [`without_forks`] waits for a fork to end.
+const WAIT_FOR_FORK: Duration = Duration::from_secs(1);
+
 static OWES_EXIT_HANDLER: AtomicBool = AtomicBool::new(false);
 
 static LISTENERS: Listeners<ForkStage> = Listeners::new();
@@ -35,71 +31,72 @@ pub enum ForkStage {
     InChild,
 }
 
+/// Arranges for forks to be noticed, and to shut the gate. An error means that some might not be.
+pub fn arm_fork_detection() -> io::Result<()> {
+    // Racing callers add the handlers twice, which is harmless. A lock could be inherited held.
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+    static ARMED: AtomicBool = AtomicBool::new(false);
+    if ARMED.load(Acquire) {
+        return Ok(());
+    }
+    if !HAS_HANDLERS.load(Acquire) {
+        add_fork_handlers()?;
+        HAS_HANDLERS.store(true, Release);
+    }
+    wipe_on_fork()?;
+    ARMED.store(true, Release);
+    Ok(())
+}
+
 /// Has libc's `fork` call `listener` from now on. It takes no lock, so it suits a request.
 pub fn on_fork(listener: fn(ForkStage)) -> io::Result<()> {
     arm_fork_detection()?;
     Ok(LISTENERS.add(listener).then_some(()).ok_or(NoMemory)?)
 }
 
-/// Gets the gate ahead of all the fork and exit handlers that there are now. Not for a request.
-pub fn renew_handlers() -> io::Result<()> {
-    arm_fork_detection()?;
-    if RENEWALS.load(Relaxed) < MOST_RENEWALS {
-        at_exit(before_exit)?;
-        if UNFINISHED_FORKS.load(SeqCst) == 0 || can_add_handlers_during_a_fork() {
-            add_fork_handlers()?;
-        } else {
-            add_fork_handlers_on_a_thread()?;
-        }
-        RENEWALS.fetch_add(1, Relaxed);
+/// Runs `body`, which takes a lock of libc's, while no other thread forks.
+///
+/// It waits up to a second for a fork that is under way, so it is for opening and not for a request.
+pub fn without_forks<T, E: From<NoMemory>>(body: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    // Where only the advice is refused, libc's forks are noticed all the same.
+    if arm_fork_detection().is_err_and(|error| error.raw_os_error() == Some(libc::ENOMEM)) {
+        return Err(NoMemory.into());
     }
-    Ok(())
+    let (gate, start) = (gate(), Instant::now());
+    let is_futile = || gate.is_waiting_for_caller() || gate.is_fork_stuck.load(Relaxed);
+    let _pass = Pass::after_forks(WAIT_FOR_FORK, is_futile);
+    gate.is_fork_stuck.fetch_or(start.elapsed() >= WAIT_FOR_FORK && is_forking(), Relaxed);
+    body()
 }
 
-/// Gets the gate ahead of the exit handlers that have been added since [`renew_handlers`]. It suits
-/// a request: if a fork is under way, the end of that fork does it.
-pub fn renew_exit_handler() {
-    OWES_EXIT_HANDLER.store(RENEWALS.load(Relaxed) < MOST_RENEWALS, SeqCst);
+/// Gets the gate ahead of all the exit handlers that there are now, once `keep_library_loaded` has
+/// been called. It waits for no fork, and returns `false` if one is under way or there is no memory.
+pub fn add_exit_handler() -> bool {
+    // SAFETY: the handler stays mapped.
+    Pass::unless_forking().is_some_and(|_pass| unsafe { libc::atexit(before_exit) } == 0)
+}
+
+/// As [`add_exit_handler`], but if a fork is under way, the end of that fork does it.
+pub(crate) fn add_exit_handler_after_forks() {
+    OWES_EXIT_HANDLER.store(true, SeqCst);
     add_owed_exit_handler();
 }
 
 fn add_owed_exit_handler() {
-    if OWES_EXIT_HANDLER.load(SeqCst) && at_exit_in_request(before_exit) {
+    if OWES_EXIT_HANDLER.load(SeqCst) && add_exit_handler() {
         OWES_EXIT_HANDLER.store(false, SeqCst);
     }
 }
 
-pub(super) fn add_fork_handlers() -> Result<(), NoMemory> {
+/// Whether adding fork handlers now might have to wait for a fork.
+pub(crate) fn has_unfinished_fork() -> bool {
+    UNFINISHED_FORKS.load(SeqCst) != 0
+}
+
+pub(crate) fn add_fork_handlers() -> Result<(), NoMemory> {
     // SAFETY: they are safe functions, and glibc forgets them if their library is unloaded.
     let errno = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     if errno == 0 { Ok(()) } else { Err(NoMemory) }
-}
-
-/// The caller may be inside a fork's handler, or hold a lock that one is waiting for. The thread then
-/// adds the handlers as soon as that fork has ended, and otherwise at once.
-fn add_fork_handlers_on_a_thread() -> io::Result<()> {
-    static ADDED: AtomicUsize = AtomicUsize::new(0);
-    let before = ADDED.load(SeqCst);
-    let thread = Thread::spawn_with_stack(c"mrcache-atfork", 64 << 10, || {
-        _ = add_fork_handlers(); // The earlier ones are still there.
-        ADDED.fetch_add(1, SeqCst);
-    })?;
-    wait_at_most(Duration::from_millis(200), || ADDED.load(SeqCst) != before);
-    thread.detach();
-    Ok(())
-}
-
-/// musl, and glibc before 2.36, hold the lock of their list while they run the handlers.
-fn can_add_handlers_during_a_fork() -> bool {
-    cfg_select! {
-        target_env = "gnu" => {
-            // SAFETY: it returns a static C string, such as "2.36".
-            let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
-            let numbers = version.to_str().unwrap_or_default().split('.');
-            numbers.map(|it| it.parse().unwrap_or(0)).ge([2, 36])
-        }
-        _ => false,
-    }
 }
 
 extern "C" fn before() {
@@ -122,6 +119,6 @@ extern "C" fn in_child() {
     LISTENERS.call(ForkStage::InChild);
 }
 
-extern "C" fn before_exit() {
+pub(crate) extern "C" fn before_exit() {
     gate().begin_exit();
 }

@@ -4,7 +4,6 @@
 //! the process to end with it. glibc's count of threads plays no part, so our threads would keep the
 //! child alive. In such a process alone, one more thread looks for the moment at which only ours are left.
 
-use super::thread::Thread;
 use crate::fork::PerProcess;
 use crate::os::kernel::{nap, read_file};
 use std::mem::MaybeUninit;
@@ -16,7 +15,7 @@ const INTERVAL: Duration = Duration::from_millis(50);
 
 /// The library's threads in a bare clone. Each is counted for less than its whole life.
 #[derive(Default)]
-struct Threads {
+pub(super) struct Threads {
     started: AtomicU64,
     ended: AtomicU64,
     is_watched: AtomicBool,
@@ -24,19 +23,12 @@ struct Threads {
 
 static THREADS: PerProcess<Threads> = PerProcess::new();
 
-/// Counts a thread that the caller has just created, if the process is a bare clone.
-pub(super) fn thread_has_started() {
-    let Some(threads) = THREADS.peek().or_else(|| is_bare_clone().then(|| THREADS.get().ok())?)
-    else {
-        return;
-    };
+/// Counts a thread that the caller has just created, if the process is a bare clone. If it returns
+/// the counts, the caller must have a thread [`watch`](Threads::watch) them.
+pub(super) fn thread_has_started() -> Option<&'static Threads> {
+    let threads = THREADS.peek().or_else(|| is_bare_clone().then(|| THREADS.get().ok())?)?;
     threads.started.fetch_add(1, SeqCst);
-    if !threads.is_watched.swap(true, SeqCst) {
-        match Thread::spawn_with_stack(c"mrcache-exit", 64 << 10, || threads.watch()) {
-            Ok(thread) => thread.detach(),
-            Err(_) => threads.is_watched.store(false, SeqCst),
-        }
-    }
+    (!threads.is_watched.swap(true, SeqCst)).then_some(threads)
 }
 
 pub(super) fn thread_is_ending() {
@@ -54,8 +46,13 @@ fn is_bare_clone() -> bool {
 }
 
 impl Threads {
+    /// Leaves the watch to whoever starts the next thread.
+    pub(super) fn leave_unwatched(&self) {
+        self.is_watched.store(false, SeqCst);
+    }
+
     /// It opens no file while the program runs, which could take a number that the program counts on.
-    fn watch(&self) {
+    pub(super) fn watch(&self) {
         let counts = || (self.started.load(SeqCst), self.ended.load(SeqCst));
         loop {
             nap(INTERVAL);

@@ -5,7 +5,7 @@
 //! two. So we use them once, to see which word they change, and from then on write it ourselves.
 //! If it is not found, as with musl, nothing is pushed. Pushing is on the event path.
 
-use super::caller::this_thread;
+use crate::os::caller::this_thread;
 use std::ffi::c_int;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -8,8 +8,8 @@
 //! the same thread. So each call also leaves a mark on its stack, and a thread that has waited long
 //! for the call to end can look whether that mark is still there.
 
-use super::caller::this_thread;
 use super::cleanups::{Buffer, Pushed};
+use crate::os::caller::this_thread;
 use crate::os::kernel::{holds_word, read_words};
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};

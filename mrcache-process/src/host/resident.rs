@@ -1,6 +1,6 @@
 //! Keeping this code mapped: hooks, threads and thread-exit handlers point into it for good.
 
-use crate::fork::gate::{Pass, without_forks};
+use crate::fork::without_forks;
 use crate::os::heap::NoMemory;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -41,11 +41,4 @@ pub fn at_exit(handler: extern "C" fn()) -> Result<(), NoMemory> {
     keep_library_loaded()?;
     // SAFETY: the handler stays mapped.
     without_forks(|| if unsafe { libc::atexit(handler) } == 0 { Ok(()) } else { Err(NoMemory) })
-}
-
-/// As [`at_exit`], once [`keep_library_loaded`] has been called. It waits for no fork, and returns
-/// `false` if one is under way or if there is no memory. A later request can then try again.
-pub fn at_exit_in_request(handler: extern "C" fn()) -> bool {
-    // SAFETY: the handler stays mapped.
-    Pass::unless_forking().is_some_and(|_pass| unsafe { libc::atexit(handler) } == 0)
 }

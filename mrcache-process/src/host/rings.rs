@@ -5,7 +5,7 @@
 //! use. Such a ring carries a mark in the kernel, which every copy of this library can read.
 
 use crate::fork::Turns;
-use crate::host::caller::this_thread;
+use crate::os::caller::this_thread;
 use crate::os::descriptors::{for_each_descriptor, status_of};
 use crate::os::heap;
 use crate::os::maps::for_each_mapping;

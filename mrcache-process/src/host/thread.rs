@@ -71,7 +71,7 @@ impl Thread {
         }) {
             Ok(id) => {
                 absence.begin();
-                bare_clone::thread_has_started();
+                count_in_bare_clone();
                 Ok(Self { id, start })
             }
             Err(errno) => {
@@ -132,6 +132,14 @@ impl Thread {
     pub fn detach(self) {
         // SAFETY: the thread has been neither joined nor detached, as this consumes it.
         unsafe { libc::pthread_detach(self.id as libc::pthread_t) };
+    }
+}
+
+fn count_in_bare_clone() {
+    let Some(threads) = bare_clone::thread_has_started() else { return };
+    match Thread::spawn_with_stack(c"mrcache-exit", 64 << 10, || threads.watch()) {
+        Ok(thread) => thread.detach(),
+        Err(_) => threads.leave_unwatched(),
     }
 }
 

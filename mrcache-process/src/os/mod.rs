@@ -1,5 +1,6 @@
 //! Thin layers over the kernel and the allocator, which never abort the process.
 
+pub(crate) mod caller;
 pub(crate) mod changes;
 pub(crate) mod descriptors;
 pub mod heap;
