@@ -6,7 +6,8 @@
 
 use monitor_core::{AddrRange, Allocation, Cause, Event, notify};
 use mrcache_process::heap::NoMemory;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use mrcache_process::lock;
+use std::sync::Mutex;
 
 /// A set smaller than this is not worth sweeping for its size alone.
 const SMALL: usize = 64;
@@ -22,23 +23,19 @@ struct Set {
 }
 
 impl Watched {
-    fn lock(&self) -> MutexGuard<'_, Set> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn contains(&self, allocation: &Allocation) -> bool {
-        self.lock().position(allocation).is_some()
+        lock(&self.0).position(allocation).is_some()
     }
 
     /// The allocation or the mapping that was at `addr` when it was last asked about.
     #[inline]
     pub(crate) fn containing(&self, addr: usize) -> Option<Allocation> {
-        self.lock().last_below(addr.saturating_add(1)).filter(|it| addr < it.range.end())
+        lock(&self.0).last_below(addr.saturating_add(1)).filter(|it| addr < it.range.end())
     }
 
     /// Adds an allocation, and reports those whose place it has taken.
     pub(crate) fn insert(&self, allocation: &Allocation) -> Result<(), NoMemory> {
-        let mut set = self.lock();
+        let mut set = lock(&self.0);
         while let Some(old) = set.last_below(allocation.range.end())
             && old.range.overlaps(allocation.range)
         {
@@ -55,33 +52,33 @@ impl Watched {
 
     /// Reports an allocation, watched or not, and forgets it.
     pub(crate) fn report_gone(&self, allocation: &Allocation) {
-        self.lock().report_gone(allocation);
+        lock(&self.0).report_gone(allocation);
     }
 
     /// Whether the set has doubled since the last sweep. Sweeping then bounds it by twice the
     /// peak of live allocations, at a constant cost for each, even if nothing else sweeps.
     pub(crate) fn is_due(&self) -> bool {
-        let set = self.lock();
+        let set = lock(&self.0);
         set.by_start.len() >= SMALL.max(2 * set.len_after_sweep)
     }
 
     /// Reports and forgets the allocations in `range` that have gone. Says whether there were any.
     pub(crate) fn sweep(&self, range: AddrRange, has_gone: impl Fn(&Allocation) -> bool) -> bool {
         // From the top down, so that forgetting many moves few.
-        let next = |limit| self.lock().last_below(limit).filter(|it| it.range.overlaps(range));
+        let next = |limit| lock(&self.0).last_below(limit).filter(|it| it.range.overlaps(range));
         let (mut limit, mut found) = (range.end(), false);
         while let Some(allocation) = next(limit) {
             limit = allocation.range.start();
             if has_gone(&allocation) {
                 found = true;
-                let mut set = self.lock();
+                let mut set = lock(&self.0);
                 if set.position(&allocation).is_some() {
                     set.report_gone(&allocation);
                 }
             }
         }
         if range == AddrRange::ALL {
-            let mut set = self.lock();
+            let mut set = lock(&self.0);
             set.len_after_sweep = set.by_start.len();
         }
         found

@@ -5,12 +5,10 @@
 //! Counting mappings is slow, so one count pays for as many watches as could not matter.
 
 use monitor_core::Unwatchable;
-use mrcache_process::{for_each_mapping, read_file};
-use std::ops::ControlFlow;
+use mrcache_process::{count_mappings, mapping_limit};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};
 
-const DEFAULT_LIMIT: isize = 65530;
 const CROWDED: Unwatchable =
     Unwatchable::new("the process is close to its limit of mappings: raise vm.max_map_count");
 
@@ -32,16 +30,10 @@ impl Crowding {
 
     #[cold]
     fn count(&self) {
-        let mut buffer = [0; 32];
-        let limit = read_file(c"/proc/sys/vm/max_map_count", &mut buffer);
-        let limit = limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_LIMIT);
-        let mut room = limit - limit / 8;
-        // A list that is cut short errs towards watching, which is never stale.
-        let _ = for_each_mapping(|_| {
-            room -= 1;
-            ControlFlow::Continue(())
-        });
-        self.is_crowded.store(room <= 0, Relaxed);
-        self.watches_until_count.store((room / 2).max(limit / 32), Relaxed);
+        let limit = mapping_limit();
+        // A list that cannot be read errs towards watching, which is never stale.
+        let room = (limit - limit / 8).saturating_sub(count_mappings().unwrap_or(0));
+        self.is_crowded.store(room == 0, Relaxed);
+        self.watches_until_count.store((room / 2).max(limit / 32) as isize, Relaxed);
     }
 }

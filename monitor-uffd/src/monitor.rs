@@ -12,12 +12,13 @@ use monitor_core::{
 };
 use mrcache_process::gate::{self, ForkStage};
 use mrcache_process::{
-    PerProcess, Published, heap, keep_library_loaded, kernel_version, mprotect_moves_pinned_pages,
+    PerProcess, Published, heap, keep_library_loaded, kernel_version, lock,
+    mprotect_moves_pinned_pages,
 };
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 const STOPPED: Unwatchable = Unwatchable::stopped(
     "the userfaultfd descriptor was closed by the program, or its use is now denied",
@@ -84,7 +85,7 @@ impl Monitor for Uffd {
         gate::on_fork(close_in_child)
             .map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
         let process = PROCESS.get()?;
-        let _starting = process.starting.lock().unwrap_or_else(PoisonError::into_inner);
+        let _starting = lock(&process.starting);
         if let Some(running) = process.running.get() {
             return running.check().map_err(|stopped| Refusal::new(stopped.reason()));
         }

@@ -2,7 +2,7 @@
 
 use crate::reader::Pass;
 use crate::sys;
-use mrcache_process::nap;
+use mrcache_process::wait_counted;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 /// With the kernel's slack a nap lasts about 0.1 ms. Waits are counted in naps and not timed, so
 /// that a caller which was descheduled does not give up unheard.
 const NAP: Duration = Duration::from_micros(50);
-const NAPS_FOR_READER: u32 = 10_000;
-const NAPS_FOR_KERNEL: u32 = 1000;
-const NAPS_FOR_WAITERS: u32 = 20;
+const YIELDS: u64 = 8;
+const NAPS_FOR_READER: u64 = 10_000;
+const NAPS_FOR_KERNEL: u64 = 1000;
+const NAPS_FOR_WAITERS: u64 = 20;
 /// How long after a fruitless wait for the kernel nobody waits again.
 const IMPATIENCE: Duration = Duration::from_secs(1);
 
@@ -24,25 +25,13 @@ fn spin(done: &mut impl FnMut() -> bool) -> bool {
     })
 }
 
-fn sleep(naps: u32, done: &mut impl FnMut() -> bool) -> bool {
-    const YIELDS: u32 = 8;
-    (0..YIELDS + naps).any(|attempt| {
-        if attempt < YIELDS {
-            std::thread::yield_now()
-        } else {
-            nap(NAP)
-        }
-        done()
-    })
-}
-
 /// Waits until every event that has been read is published.
 #[inline]
 pub(crate) fn with_reader() -> bool {
     #[cold]
     fn wait(pass: Pass) -> bool {
         let mut done = || pass.is_over();
-        spin(&mut done) || sleep(NAPS_FOR_READER, &mut done)
+        spin(&mut done) || wait_counted(YIELDS, NAPS_FOR_READER, NAP, done)
     }
     Pass::current().is_none_or(wait)
 }
@@ -75,7 +64,7 @@ impl Lull {
         let millis = |later: Duration| (self.epoch.elapsed() + later).as_millis() as u64;
         if !spin(&mut done) && millis(Duration::ZERO) >= self.impatient_until.load(Relaxed) {
             self.waiters.fetch_add(1, Relaxed);
-            if !sleep(NAPS_FOR_KERNEL, &mut done) {
+            if !wait_counted(YIELDS, NAPS_FOR_KERNEL, NAP, done) {
                 self.impatient_until.store(millis(IMPATIENCE), Relaxed);
             }
             self.waiters.fetch_sub(1, Relaxed);
@@ -85,7 +74,6 @@ impl Lull {
 
     /// Holds a new watch back, briefly, while someone waits.
     pub(crate) fn give_way(&self) {
-        let mut done = || self.waiters.load(Relaxed) == 0;
-        let _ = done() || sleep(NAPS_FOR_WAITERS, &mut done);
+        wait_counted(YIELDS, NAPS_FOR_WAITERS, NAP, || self.waiters.load(Relaxed) == 0);
     }
 }

@@ -7,7 +7,8 @@ use crate::chunk::{Chunk, HUGE_PAGE, Piece, Size, Space};
 use crate::error::{Error, no_memory};
 use mrcache::{Access, Cache, Registrar};
 use mrcache_process::heap::NoMemory;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use mrcache_process::lock;
+use std::sync::{Arc, Mutex};
 
 pub(crate) struct Heap<R: Registrar> {
     cache: Arc<Cache<R>>,
@@ -42,21 +43,17 @@ impl<R: Registrar> Heap<R> {
         Self { cache, access, state: state.into() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State<R>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn reserved(&self) -> usize {
-        self.lock().reserved
+        lock(&self.state).reserved
     }
 
     pub(crate) fn is_growing(&self) -> bool {
-        self.lock().being_made > 0
+        lock(&self.state).being_made > 0
     }
 
     /// Takes a piece from the chunks that there are.
     pub(crate) fn take(&self, size: Size) -> Option<Piece<R>> {
-        self.lock().spaces.iter_mut().find_map(|space| space.take(size))
+        lock(&self.state).spaces.iter_mut().find_map(|space| space.take(size))
     }
 
     /// Takes a piece of `len` bytes from a new chunk.
@@ -66,7 +63,7 @@ impl<R: Registrar> Heap<R> {
         growth: Growth,
         max_bytes: usize,
     ) -> Result<Piece<R>, Error> {
-        let (size, mut state) = (Size::of(len), self.lock());
+        let (size, mut state) = (Size::of(len), lock(&self.state));
         let room = max_bytes.saturating_sub(state.reserved);
         let full = Error::Full { len, reserved: state.reserved, max_bytes };
         let least = size.smallest_chunk().filter(|least| *least <= room).ok_or(full)?;
@@ -78,7 +75,7 @@ impl<R: Registrar> Heap<R> {
         drop(state);
 
         let made = Space::new(&self.cache, self.access, chunk_len, size.unit);
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.being_made -= 1;
         let mut space = made.inspect_err(|_| state.reserved -= chunk_len)?;
         let piece = space.take(size).expect("the chunk was made to fit");
@@ -88,7 +85,7 @@ impl<R: Registrar> Heap<R> {
     }
 
     pub(crate) fn put_back(&self, piece: Piece<R>) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let place = state.spaces.partition_point(|it| order(&it.chunk) < order(&piece.chunk));
         state.spaces[place].put_back(piece);
         if state.is_closed && state.spaces[place].is_empty() {
@@ -97,26 +94,26 @@ impl<R: Registrar> Heap<R> {
         }
     }
 
-    /// Gives back each empty chunk that `is_chosen`. Returns whether there was one.
-    pub(crate) fn release_empty(&self, is_chosen: impl Fn(&Space<R>) -> bool) -> bool {
+    /// Gives back each empty chunk that `is_chosen`.
+    pub(crate) fn release_empty(&self, is_chosen: impl Fn(&Space<R>) -> bool) {
         let unlist = || {
-            let mut state = self.lock();
+            let mut state = lock(&self.state);
             let place = state.spaces.iter().rposition(|it| it.is_empty() && is_chosen(it))?;
             state.reserved -= state.spaces[place].len();
             Some(state.spaces.remove(place))
         };
-        std::iter::from_fn(unlist).count() > 0
+        std::iter::from_fn(unlist).for_each(drop);
     }
 
     /// Gives back the chunks that have been empty since the last call.
     pub(crate) fn release_idle(&self) {
         self.release_empty(|space| !space.is_recent);
-        self.lock().spaces.iter_mut().for_each(|space| space.is_recent = false);
+        lock(&self.state).spaces.iter_mut().for_each(|space| space.is_recent = false);
     }
 
     /// From now on a chunk goes with its last buffer.
     pub(crate) fn close(&self) {
-        self.lock().is_closed = true;
+        lock(&self.state).is_closed = true;
         self.release_empty(|_| true);
     }
 }

@@ -6,9 +6,9 @@
 use crate::chunk::{FINE, PAGE, Piece, Size};
 use crate::heap::Heap;
 use mrcache::Registrar;
-use mrcache_process::{generation, is_generation};
+use mrcache_process::{generation, is_generation, lock};
 use std::mem;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// There is a list for each number of fine units below a page, and for each of 1 to 32 pages.
 const LISTS: usize = PAGE / FINE + 32;
@@ -55,13 +55,8 @@ impl<R: Registrar> Shard<R> {
     }
 
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, Lists<R>> {
-        self.lists.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    #[inline]
     pub(crate) fn reuse(&self, size: Size) -> Option<Box<Record<R>>> {
-        let mut lists = self.lock();
+        let mut lists = lock(&self.lists);
         let list = lists.of(size)?;
         let mut record = list.first.take()?;
         list.first = record.next.take();
@@ -75,7 +70,7 @@ impl<R: Registrar> Shard<R> {
         if !is_generation(self.generation) {
             return mem::forget(record);
         }
-        let (size, mut lists) = (Size::of(record.len), self.lock());
+        let (size, mut lists) = (Size::of(record.len), lock(&self.lists));
         let limit = if lists.is_closed { 0 } else { LIST_BYTES };
         if let Some(list) = lists.of(size).filter(|list| list.bytes < limit) {
             record.next = list.first.take();
@@ -89,7 +84,7 @@ impl<R: Registrar> Shard<R> {
 
     /// Gives all that is listed back to the heap.
     pub(crate) fn flush(&self) {
-        let lists = mem::replace(&mut self.lock().by_size, empty_lists());
+        let lists = mem::replace(&mut lock(&self.lists).by_size, empty_lists());
         for List { mut first, .. } in lists {
             while let Some(record) = first {
                 first = record.next;
@@ -100,7 +95,7 @@ impl<R: Registrar> Shard<R> {
 
     /// From now on it lists nothing.
     pub(crate) fn close(&self) {
-        self.lock().is_closed = true;
+        lock(&self.lists).is_closed = true;
         self.flush();
     }
 }

@@ -35,11 +35,11 @@ pub use os::kernel::{
     fork_moves_pinned_pages, keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap,
     read_file,
 };
-pub use os::limits::{lock_limit, shared_limit};
+pub use os::limits::{lock_limit, mapping_limit, shared_limit};
 pub use os::lines::{for_each_line, size_in_file};
-pub use os::maps::{Mapping, for_each_mapping, parse_line};
+pub use os::maps::{Mapping, count_mappings, for_each_mapping, parse_line};
 pub use os::query::{for_each_mapping_of, query_mapping};
-pub use sync::{fence_after_rmw, wait_at_most, wait_until};
+pub use sync::{fence_after_rmw, lock, wait_at_most, wait_counted, wait_until};
 
 /// The one gate that keeps the library out of other people's code during a `fork` or an `exit`.
 pub mod gate {

@@ -1,7 +1,9 @@
-//! The atomics of the lock-free protocols. The model checker supplies its own copy of this module.
+//! Locking, waiting, and the atomics of the lock-free protocols, of which the model checker has its own.
 
 pub use crate::__step as step;
+use crate::os::kernel::nap;
 pub use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// How many readers can have a place on each side of a `Readers`, which then fills two cache lines.
@@ -51,16 +53,30 @@ pub fn fence_after_rmw() {
     }
 }
 
+/// Takes a lock, also if a thread has panicked under it. It is for state that a panic cannot leave
+/// half changed.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Asks whether it is `done`: at once, after each of some `yields`, and after each of some `naps`
+/// that last `pause`. Returns whether it was. Not for the event path.
+#[inline]
+pub fn wait_counted(
+    yields: u64,
+    naps: u64,
+    pause: Duration,
+    mut done: impl FnMut() -> bool,
+) -> bool {
+    let rest = |attempt| if attempt < yields { std::thread::yield_now() } else { nap(pause) };
+    done() || (0..yields.saturating_add(naps)).map(rest).any(|()| done())
+}
+
 /// Asks until it is `done`: at first without a break, then every 0.1 ms. Not for the event path.
 #[inline]
-pub fn wait_until(mut done: impl FnMut() -> bool) {
-    let mut yields = 0..64;
-    while !done() {
-        match yields.next() {
-            Some(_) => std::thread::yield_now(),
-            None => crate::os::kernel::nap(Duration::from_micros(100)),
-        }
-    }
+pub fn wait_until(done: impl FnMut() -> bool) {
+    wait_counted(64, u64::MAX, Duration::from_micros(100), done);
 }
 
 /// As [`wait_until`], for no longer than `time`. Returns whether it was `done`.

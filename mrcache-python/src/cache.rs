@@ -1,8 +1,9 @@
 //! The cache as Python sees it.
 
-use crate::handle::{Handle, Registration};
+use crate::handle::Handle;
 use crate::interpreter::in_destructor;
 use crate::memory::{Memory, Owner};
+use crate::protocols::memory_of;
 use crate::registrar::{Backend, Callables};
 use crate::shared::{Share, Shared};
 use crate::{call, settings, types};
@@ -52,13 +53,6 @@ impl Cache {
         call::slowly(py, || work(engine), |value| value)
     }
 
-    /// Whether the release of a registration may be slow, with no callable to let go of the GIL.
-    #[inline]
-    pub(crate) fn may_deregister_natively(&self, py: Python<'_>, it: &Registration) -> bool {
-        self.callables.is_none()
-            && (it.uncached().is_some() || it.is_retired() || self.engine.is_closed(py))
-    }
-
     /// Each step is inlined, as copying their results would take a fifth of a hit.
     #[inline(always)]
     fn hold<'py>(
@@ -71,7 +65,7 @@ impl Cache {
         let hit = |engine: &Engine| engine.quick_hit(memory.address, memory.nbytes, access, &PLAIN);
         let is_plain = memory.device.is_none() && !uncached;
         let handle = match is_plain.then(|| slf.get().engine.with(py, hit)).flatten() {
-            Some(Ok(registration)) => Handle::new(registration, memory, slf),
+            Some(Ok(registration)) => Handle::new(registration, memory, slf.as_any()),
             failed => {
                 let attempt = failed.and_then(Result::err).unwrap_or_default();
                 return Bound::new(py, Self::go_on(slf, memory, access, uncached, attempt)?);
@@ -94,7 +88,8 @@ impl Cache {
         let options = if uncached { PLAIN.uncached() } else { PLAIN };
         let options = memory.device.map_or(options, |kind| options.kind(kind));
         let mut memory = Some(memory);
-        let mut wrap = |registration| Handle::new(registration, memory.take().expect("once"), slf);
+        let mut wrap =
+            |registration| Handle::new(registration, memory.take().expect("once"), slf.as_any());
         let find = || engine.go_on_finding(address, nbytes, access, &options, attempt);
         // An error will come again below.
         if let Some(hit) = call::quickly(py, || find().ok().flatten().map(&mut wrap))? {
@@ -177,7 +172,7 @@ impl Cache {
         uncached: bool,
     ) -> PyResult<Bound<'py, Handle>> {
         let access = types::access_from(access)?;
-        Self::hold(slf, Memory::of(buffer, access)?, access, uncached)
+        Self::hold(slf, memory_of(buffer, access)?, access, uncached)
     }
 
     /// As `acquire`, for host or device memory that the caller keeps alive.
@@ -200,11 +195,11 @@ impl Cache {
     #[pyo3(signature = (buffer, access=0))]
     fn register(slf: &Bound<'_, Self>, buffer: &Bound<'_, PyAny>, access: u32) -> PyResult<Handle> {
         let (py, access) = (slf.py(), types::access_from(access)?);
-        let (memory, share) = (Memory::of(buffer, access)?, slf.get().share(py)?);
+        let (memory, share) = (memory_of(buffer, access)?, slf.get().share(py)?);
         let (engine, address, nbytes) = (&*share, memory.address, memory.nbytes);
         let options = memory.device.map_or(PLAIN, |kind| PLAIN.kind(kind));
         let register = || engine.register(address, nbytes, access, options);
-        call::slowly(py, register, |pool| Handle::of_pool(pool, memory, slf))
+        call::slowly(py, register, |pool| Handle::of_pool(pool, memory, slf.as_any()))
     }
 
     /// Retires the entries that overlap these bytes, for a change that no monitor can see.

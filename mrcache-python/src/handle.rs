@@ -1,9 +1,8 @@
 //! What the cache lends.
 
-use crate::cache::Cache;
 use crate::interpreter::{GilCell, in_destructor, is_exiting};
 use crate::memory::Memory;
-use crate::registrar::{Backend, PythonKey};
+use crate::registrar::{Backend, Key, PythonKey};
 use crate::{call, types};
 use mrcache::Pool;
 use pyo3::exceptions::PyValueError;
@@ -11,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use std::mem;
 
-pub(crate) type Registration = mrcache::Handle<Backend>;
+type Registration = mrcache::Handle<Backend>;
 
 /// Keeps a registration valid, and the acquired object alive, until it is released.
 ///
@@ -24,8 +23,8 @@ struct Held {
     registration: Registration,
     pool: Option<Box<Pool<Backend>>>,
     memory: Memory,
-    /// It keeps the callables, or the owner of the domain, from the garbage collector.
-    cache: Py<Cache>,
+    /// Never called. It keeps the callables, or the owner of the domain, from the garbage collector.
+    cache: Py<PyAny>,
 }
 
 impl Handle {
@@ -33,12 +32,12 @@ impl Handle {
     pub(crate) fn new(
         registration: Registration,
         memory: Memory,
-        cache: &Bound<'_, Cache>,
+        cache: &Bound<'_, PyAny>,
     ) -> Self {
         Self(GilCell::new(Held { registration, pool: None, memory, cache: cache.clone().unbind() }))
     }
 
-    pub(crate) fn of_pool(pool: Pool<Backend>, memory: Memory, cache: &Bound<'_, Cache>) -> Self {
+    pub(crate) fn of_pool(pool: Pool<Backend>, memory: Memory, cache: &Bound<'_, PyAny>) -> Self {
         let (registration, cache) = (pool.handle().clone(), cache.clone().unbind());
         Self(GilCell::new(Held { registration, pool: Some(Box::new(pool)), memory, cache }))
     }
@@ -47,6 +46,13 @@ impl Handle {
     fn read<T>(&self, py: Python<'_>, read: impl FnOnce(&Held) -> T) -> PyResult<T> {
         self.0.with(py, read).ok_or_else(|| PyValueError::new_err("the handle has been released"))
     }
+}
+
+/// Whether the release may be slow, with no callable to let go of the GIL. Closing a cache retires
+/// all its entries.
+#[inline]
+fn may_deregister_natively(it: &Registration) -> bool {
+    matches!(it.key(), Key::Verbs(_)) && (it.uncached().is_some() || it.is_retired())
 }
 
 #[pymethods]
@@ -97,7 +103,7 @@ impl Handle {
     /// Lets go of the registration and of the object. A second call does nothing.
     #[inline]
     fn release(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(Held { registration, pool, memory, cache }) = self.0.take(py) else {
+        let Some(Held { registration, pool, memory, cache: _cache }) = self.0.take(py) else {
             return Ok(());
         };
         if is_exiting() {
@@ -106,7 +112,7 @@ impl Handle {
         }
         // The registration goes before the memory and the cache.
         call::releasing(py, || {
-            if pool.is_some() || cache.get().may_deregister_natively(py, &registration) {
+            if pool.is_some() || may_deregister_natively(&registration) {
                 py.detach(|| drop((registration, pool)));
             } else {
                 drop(registration);

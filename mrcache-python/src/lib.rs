@@ -16,6 +16,7 @@ mod handle;
 mod interpreter;
 mod logging;
 mod memory;
+mod protocols;
 mod registrar;
 mod settings;
 mod shared;

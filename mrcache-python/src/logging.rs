@@ -4,12 +4,12 @@
 //! waiting for. So it is queued, and the next call that is not a hit delivers it.
 
 use crate::types;
-use mrcache_process::PerProcess;
+use mrcache_process::{PerProcess, lock};
 use pyo3::prelude::*;
 use std::fmt::{Debug, Write};
 use std::mem;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use tracing::field::Field;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -41,7 +41,7 @@ pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
 }
 
 fn queue() -> Option<MutexGuard<'static, Vec<Record>>> {
-    Some(QUEUE.get().ok()?.lock().unwrap_or_else(PoisonError::into_inner))
+    Some(lock(QUEUE.get().ok()?))
 }
 
 fn level_of(metadata: &Metadata<'_>) -> u32 {

@@ -1,11 +1,10 @@
-//! Finding the bytes of a Python object, and keeping them where they are.
+//! The bytes of a Python object, and what keeps them where they are.
 
 use crate::daemon::{self, Kept};
-use crate::dlpack;
 use mrcache::{Access, MemoryKind};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+use pyo3::{PyTraverseError, PyVisit, ffi};
 use std::ffi::c_char;
 use std::mem::ManuallyDrop;
 
@@ -22,39 +21,6 @@ pub(crate) enum Owner {
     Nobody,
     Object(Kept),
     View(Box<View>),
-}
-
-impl Memory {
-    #[inline(always)]
-    pub(crate) fn of(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        // SAFETY: the object is alive, and the GIL is held.
-        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
-            return match View::of(object) {
-                Some(view) => view.into_memory(access),
-                // CuPy's and JAX's arrays offer the buffer protocol too, and refuse it on a device.
-                None => Self::exported(object, access, Some(PyErr::fetch(object.py()))),
-            };
-        }
-        match dlpack::describer(object)? {
-            Some(describer) => describer.memory(object),
-            None => Self::exported(object, access, None),
-        }
-    }
-
-    #[inline(never)]
-    fn exported(
-        object: &Bound<'_, PyAny>,
-        access: Access,
-        refusal: Option<PyErr>,
-    ) -> PyResult<Self> {
-        if object.hasattr(intern!(object.py(), "__dlpack__"))? {
-            return dlpack::export(object, access);
-        }
-        Err(refusal.unwrap_or(PyTypeError::new_err(format!(
-            "a buffer or a DLPack tensor is needed, not {}; `acquire_address` takes an address",
-            object.get_type().name()?
-        ))))
-    }
 }
 
 #[cold]
@@ -99,7 +65,7 @@ unsafe impl Send for View {}
 impl View {
     /// `None` leaves an exception set.
     #[inline(always)]
-    fn of(object: &Bound<'_, PyAny>) -> Option<Box<Self>> {
+    pub(crate) fn of(object: &Bound<'_, PyAny>) -> Option<Box<Self>> {
         let mut view = Box::new(Self { raw: ffi::Py_buffer::new(), exporter: None });
         // SAFETY: the GIL is held. `raw.obj` is left null, or a reference that lasts until `drop`.
         unsafe {
@@ -113,7 +79,7 @@ impl View {
     }
 
     #[inline(always)]
-    fn into_memory(self: Box<Self>, access: Access) -> PyResult<Memory> {
+    pub(crate) fn into_memory(self: Box<Self>, access: Access) -> PyResult<Memory> {
         // SAFETY: the buffer has been filled in.
         if unsafe { ffi::PyBuffer_IsContiguous(&self.raw, b'A' as c_char) } == 0 {
             return Err(not_contiguous());

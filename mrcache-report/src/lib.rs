@@ -24,12 +24,12 @@ pub use totals::Standing;
 use destination::Destination;
 use listing::Listed;
 use mrcache_process::heap::{self, NoMemory};
-use mrcache_process::{PerProcess, at_exit};
+use mrcache_process::{PerProcess, at_exit, lock};
 use mrcache_watch::{Uncached, UncachedReason};
 use peer::Peer;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use totals::Totals;
 
@@ -61,10 +61,6 @@ fn record() -> Result<Option<MutexGuard<'static, Record>>, NoMemory> {
 
 fn started_record() -> Option<MutexGuard<'static, Record>> {
     RECORD.peek()?.as_ref().map(lock)
-}
-
-fn lock(record: &Mutex<Record>) -> MutexGuard<'_, Record> {
-    record.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Has a report written at exit if one is wanted, and says whether it is.

@@ -4,9 +4,9 @@ use crate::explain;
 use io_uring::{IoUring, squeue};
 use mrcache::RegistrarError;
 use mrcache::monitor::support::make_harmless_ring;
-use mrcache_process::nap;
+use mrcache_process::{lock, nap};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 pub(crate) struct OwnRing {
@@ -28,7 +28,7 @@ impl OwnRing {
     /// # Safety
     /// The kernel may do to the memory whatever the operation says.
     pub(crate) unsafe fn run(&self, operation: &squeue::Entry) -> Result<usize, RegistrarError> {
-        let mut usable = self.usable.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut usable = lock(&self.usable);
         // SAFETY: the lock makes this the queue's only user; the caller vouches for the entry.
         if !*usable || unsafe { self.ring.submission_shared().push(operation) }.is_err() {
             let why = "the ring is unusable, as an earlier submission failed";

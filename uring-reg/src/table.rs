@@ -2,11 +2,13 @@
 
 use crate::{explain, sys};
 use mrcache::{AddrRange, RegistrarError};
-use mrcache_process::{arm_fork_detection, generation, heap, is_generation, kernel_version, nap};
+use mrcache_process::{
+    arm_fork_detection, generation, heap, is_generation, kernel_version, lock, nap,
+};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// The kernel's `IORING_MAX_REG_BUFFERS`.
@@ -91,7 +93,7 @@ impl Table {
         let full = RegistrarError::new(libc::ENOSPC, "every buffer slot of the io_uring is in use");
         // Slots that are emptied from now on do not prolong the wait, or it might never end.
         let (index, last_emptied) = {
-            let mut slots = self.slots();
+            let mut slots = lock(&self.slots);
             (slots.free.pop().ok_or(full)?, slots.last_emptied)
         };
         loop {
@@ -102,7 +104,7 @@ impl Table {
                     nap(Duration::from_millis(10));
                 }
                 Err(error) => {
-                    self.slots().free.push(index);
+                    lock(&self.slots).free.push(index);
                     return Err(explain::pin(error, range));
                 }
             }
@@ -125,7 +127,7 @@ impl Table {
     fn empty(&self, index: u16) -> io::Result<()> {
         let outcome = sys::set_slot(self.ring.as_fd(), index, None);
         let emptied = self.unpins_late.then(Instant::now);
-        let mut slots = self.slots();
+        let mut slots = lock(&self.slots);
         if outcome.is_ok() {
             slots.free.push(index);
             slots.last_emptied = emptied;
@@ -136,12 +138,8 @@ impl Table {
     }
 
     fn empty_abandoned(&self) {
-        let next = || self.slots().abandoned.pop();
+        let next = || lock(&self.slots).abandoned.pop();
         while next().is_some_and(|index| self.empty(index).is_ok()) {}
-    }
-
-    fn slots(&self) -> MutexGuard<'_, Slots> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -8,11 +8,11 @@ use crate::boundary::error::{Failure, guard, guard_void};
 use crate::boundary::sanitizer::call_program;
 use crate::registrar::any::{AnyRegistrar, after_asking, before_asking};
 use mrcache::{Acquiring, Error};
-use mrcache_process::heap;
+use mrcache_process::{heap, lock};
 use std::ffi::{c_int, c_void};
 use std::pin::Pin;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
 /// A request that is being served in the background.
@@ -114,7 +114,7 @@ struct Callback {
 
 impl Wake for Callback {
     fn wake(self: Arc<Self>) {
-        let mut acquiring = self.acquiring.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut acquiring = lock(&self.acquiring);
         let polled = acquiring.as_mut().map(|it| it.poll(&self.clone().into()));
         let Some(Poll::Ready(outcome)) = polled else { return };
         *acquiring = None;

@@ -5,12 +5,12 @@
 use super::entries::{Changes, Entries, Entry};
 use monitor_core::AddrRange;
 use mrcache_process::heap::{self, NoMemory};
-use mrcache_process::{generation, is_generation};
+use mrcache_process::{generation, is_generation, lock};
 use mrcache_report::{self as report, PeerCounts, State, Status};
 use mrcache_watch::{Verdict, Watcher};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub(super) struct Feed {
     watcher: Watcher,
@@ -80,10 +80,6 @@ impl Feed {
         self.is_started.store(false, SeqCst);
     }
 
-    fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Only one thread may call it.
     pub(super) fn wait_for_change(&self) {
         self.changes.wait();
@@ -97,10 +93,10 @@ impl Feed {
             return;
         }
         // Without memory the entries stay stale, which is safe, until the next change.
-        let due = self.kept().entries.due();
+        let due = lock(&self.kept).entries.due();
         for mark in due.unwrap_or_default() {
             mark.changed_byte().filter(|_| self.is_started()).inspect(|byte| notify(*byte));
-            self.kept().entries.remove(&mark);
+            lock(&self.kept).entries.remove(&mark);
         }
     }
 
@@ -113,7 +109,7 @@ impl Feed {
         self.is_started.store(true, SeqCst);
         let misses = self.misses.fetch_add(1, Relaxed) + 1;
         self.peak.fetch_max(misses.saturating_sub(self.changes.invalidations()), Relaxed);
-        let mut kept = self.kept();
+        let mut kept = lock(&self.kept);
         let is_watched = match kept.entries.get(range) {
             Some(entry) => {
                 let is_fresh = self.confirm(entry, range);
@@ -164,7 +160,7 @@ impl Feed {
         if !self.is_ours() {
             return false;
         }
-        let mut kept = self.kept();
+        let mut kept = lock(&self.kept);
         if let Some(entry) = kept.entries.get(range) {
             if self.confirm(entry, range) {
                 entry.is_used = true;
@@ -183,7 +179,7 @@ impl Feed {
     /// libfabric has dropped a registration of `range`.
     pub(super) fn release(&self, range: AddrRange) {
         if self.is_ours() {
-            let mut kept = self.kept();
+            let mut kept = lock(&self.kept);
             kept.reports_drops = true;
             if kept.refused.take() != Some(range) {
                 kept.entries.release(range);

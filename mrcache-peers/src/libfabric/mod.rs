@@ -19,11 +19,11 @@ use feed::Feed;
 use import::Imported;
 use monitor_core::Refusal;
 use mrcache::Config;
-use mrcache_process::{PerProcess, at_exit, heap, keep_library_loaded, with_stack_room};
+use mrcache_process::{PerProcess, at_exit, heap, keep_library_loaded, lock, with_stack_room};
 use mrcache_report::{self as report, State, Status};
 use mrcache_watch::Watcher;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// The monitor that each copy of libfabric has.
 static IMPORTED: Fed<Arc<Imported>> = Fed::new();
@@ -103,7 +103,7 @@ fn feed(
     let place = Fed::place(monitor.clone())?;
     // libfabric's import takes no lock, and would refuse the second of two racing callers.
     static IMPORTING: PerProcess<Mutex<()>> = PerProcess::new();
-    let alone = IMPORTING.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+    let alone = lock(IMPORTING.get()?);
     if is_fed() {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! How much the process may pin.
+//! How much the process may pin, and map.
 
 use super::kernel::read_file;
 use super::lines::for_each_line;
@@ -9,6 +9,13 @@ use std::ops::ControlFlow;
 
 /// The room for a control group's path, which is on the stack. Kubernetes' take about 250 bytes.
 const LONGEST_PATH: usize = 768;
+
+/// How many mappings the process may have: `vm.max_map_count`, or else the kernel's default.
+pub fn mapping_limit() -> usize {
+    let mut buffer = [0; 32];
+    let text = read_file(c"/proc/sys/vm/max_map_count", &mut buffer);
+    text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(65530)
+}
 
 /// The process's `RLIMIT_MEMLOCK` in bytes, or `None` if it is unlimited or the process is exempt.
 pub fn lock_limit() -> Option<usize> {

@@ -29,6 +29,16 @@ pub fn for_each_mapping(visit: impl FnMut(&Mapping<'_>) -> ControlFlow<()>) -> i
     parse_mappings(|buffer| file.read(buffer), visit)
 }
 
+/// How many mappings the process has. It takes as long as listing them.
+pub fn count_mappings() -> io::Result<usize> {
+    let mut count = 0;
+    let visit = |_: &Mapping<'_>| {
+        count += 1;
+        ControlFlow::Continue(())
+    };
+    for_each_mapping(visit).map(|()| count)
+}
+
 pub(super) fn open_maps() -> io::Result<RawFile> {
     // `/proc/self` is empty once the main thread has exited; `thread-self` needs Linux 3.17.
     RawFile::open(c"/proc/thread-self/maps").or_else(|_| RawFile::open(c"/proc/self/maps"))

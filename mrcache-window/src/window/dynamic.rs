@@ -12,11 +12,11 @@ use crate::memory::unforked::Unforked;
 use crate::table::{Lookup, Region, Snapshot, Table, Writer};
 use crate::{Error, ErrorKind, Group, Remote, RemoteRead};
 use mrcache::{Access, AcquireOptions, Registrar};
-use mrcache_process::heap;
+use mrcache_process::{heap, lock};
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasherDefault, DefaultHasher};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 /// Regions that come and go, and that peers find by address with no help from their owner.
@@ -154,11 +154,6 @@ impl<R: Registrar> DynamicWindow<R> {
             attached.into_values().map(Exposed::release).fold(result, Result::and)
         })
     }
-}
-
-/// Only this crate's code runs under the locks, and it leaves no state half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<R: Registrar> fmt::Debug for DynamicWindow<R> {

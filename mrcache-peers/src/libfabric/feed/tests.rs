@@ -92,7 +92,7 @@ fn entries_that_libfabric_has_dropped_in_silence_do_not_pile_up() {
             assert!(feed.is_fresh(busy));
             assert!(feed.watch(AddrRange::saturating(pages.addr + offset, 1)));
             told(&feed);
-            assert!(feed.kept().entries.len() <= 16);
+            assert!(mrcache_process::lock(&feed.kept).entries.len() <= 16);
         }
     });
 }
