@@ -31,6 +31,7 @@ const KINDS: [(u32, MemoryKind); 5] = [
 ];
 
 /// The kind that a caller has stated, if any.
+#[inline]
 pub(crate) fn stated_kind(number: u32) -> Result<Option<MemoryKind>, Failure> {
     let kind = KINDS.into_iter().find(|(known, _)| *known == number).map(|(_, kind)| kind);
     let other = u16::try_from(number.wrapping_sub(MRCACHE_MEMORY_OTHER)).ok();

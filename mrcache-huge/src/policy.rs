@@ -32,9 +32,9 @@ const MOST_SPANS: usize = 8;
 pub enum Scope {
     /// None.
     Off,
-    /// Private memory, and shared memory if the machine gives that huge pages on request.
+    /// Private memory, and shared memory. That gets huge pages only if the machine gives them on request.
     Allowed,
-    /// All shared memory too, whatever is known of the registrar. It gets huge pages unless the
+    /// Shared memory whatever is known of the registrar. It gets huge pages unless the
     /// machine has turned them off altogether.
     Shared,
 }
@@ -143,18 +143,21 @@ impl HugePages {
                 return;
             }
             next = part.end();
-            let is_wanted = match mapping.shared {
-                false => mapping.inode == 0 && self.registrar_pins.load(Relaxed),
-                true if mapping.name.starts_with(b"/dev/shm/") => self.scope == Scope::Shared,
-                true => is_nameless_shared_memory(mapping.name) && self.backs_shared(machine),
+            let is_vouched_for = mapping.shared && self.scope == Scope::Shared;
+            let (is_memory, may_be_huge) = match mapping.shared {
+                false => (mapping.inode == 0, true),
+                true if mapping.name.starts_with(b"/dev/shm/") => (true, is_vouched_for),
+                true => (is_nameless_shared_memory(mapping.name), self.backs_shared(machine)),
             };
+            let is_wanted = is_memory && (is_vouched_for || self.registrar_pins.load(Relaxed));
             let offset = mapping.offset + (part.start() - mapping.range.start()) as u64;
             if is_wanted
                 && part.len() >= machine.huge
                 && let Some(place) = spans.iter_mut().find(|it| it.is_none())
             {
-                let wants_huge_pages = machine.private == Mode::Advised
-                    || mapping.shared && machine.private == Mode::Always;
+                let wants_huge_pages = may_be_huge
+                    && (machine.private == Mode::Advised
+                        || mapping.shared && machine.private == Mode::Always);
                 let offset = mapping.shared.then_some(offset);
                 *place = Some(Span { pages: part, offset, wants_huge_pages });
             }

@@ -53,6 +53,7 @@ unsafe impl Growable for mrcache_acquire_options_t {
     const MIN_SIZE: usize = offset_of!(Self, reserved) + size_of::<u32>();
 }
 
+#[inline(always)]
 pub(crate) fn acquire_options(flags: u32, kind: u32) -> Result<AcquireOptions, Failure> {
     let bad = |text: std::fmt::Arguments<'_>| Err(Failure::new(MRCACHE_ERR_BAD_ARGUMENT, text));
     let (options, device) = (AcquireOptions::new(), flags >> MRCACHE_ACQUIRE_DEVICE_SHIFT);
@@ -72,7 +73,7 @@ pub(crate) fn acquire_options(flags: u32, kind: u32) -> Result<AcquireOptions, F
 
 /// # Safety
 /// `options` is null or keeps the header's rules, and its descriptor outlasts the result.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn read(
     options: *const mrcache_acquire_options_t,
 ) -> Result<AcquireOptions, Failure> {

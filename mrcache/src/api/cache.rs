@@ -100,9 +100,8 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Handle<R>, Error> {
-        // The copy keeps the options in registers until the hit has failed.
         self.quick_hit(addr, len, access, &options)
-            .or_else(|attempt| self.go_on(addr, len, access, &{ options }, attempt))
+            .or_else(|attempt| self.go_on(addr, len, access, &options.copied(), attempt))
     }
 
     /// As [`acquire_with`](Self::acquire_with) if that would be a hit. Otherwise it returns `None`,
@@ -117,7 +116,7 @@ impl<R: Registrar> Cache<R> {
     ) -> Result<Option<Handle<R>>, Error> {
         self.quick_hit(addr, len, access, &options)
             .map(Some)
-            .or_else(|attempt| self.go_on_finding(addr, len, access, &{ options }, attempt))
+            .or_else(|attempt| self.go_on_finding(addr, len, access, &options.copied(), attempt))
     }
 
     /// The first half of each request, which calls nothing. For the C library; not stable.

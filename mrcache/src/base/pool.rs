@@ -37,6 +37,10 @@ impl Arena {
             let len = self.mapped.clamp(FIRST_CHUNK, LARGEST_CHUNK).max(layout.size());
             let len = len.next_multiple_of(page_size());
             self.next = map(len)?;
+            if len > LARGEST_CHUNK {
+                // SAFETY: harmless advice on our own mapping. Little of so large a value is ever touched.
+                unsafe { libc::madvise(self.next as *mut _, len, libc::MADV_NOHUGEPAGE) };
+            }
             self.end = self.next + len;
             self.mapped += len;
         }

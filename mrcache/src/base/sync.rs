@@ -14,8 +14,8 @@ pub(crate) const BRANCH_BITS: u32 = 9;
 pub(crate) const ROOT_BITS: u32 = 14;
 /// An entry with a tag joins no chain that has this many items.
 pub(crate) const LONG_CHAIN: usize = 4;
-/// How many places the hints of a tag can start at. It is a prime.
-pub(crate) const TAG_OFFSETS: usize = 509;
+/// The hints of a tag can start at 512 places.
+pub(crate) const TAG_BITS: u32 = 9;
 
 /// A cache has seats for about two thousand threads.
 pub(crate) const SEAT_BITS: u32 = 11;

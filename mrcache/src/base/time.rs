@@ -15,7 +15,7 @@ pub(crate) fn now() -> Duration {
 }
 
 /// Runs `call`, and says how long it took. An inexact time is right only on average.
-#[inline]
+#[inline(always)]
 pub(crate) fn timed<T>(is_exact: bool, call: impl FnOnce() -> T) -> (T, Duration) {
     let (exact, coarse) = (is_exact.then(Instant::now), now());
     let result = call();

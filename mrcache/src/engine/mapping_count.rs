@@ -6,8 +6,8 @@
 //! registration add one, it keeps no more entries than it has.
 
 use super::store::Store;
-use mrcache_process::{for_each_mapping, read_file};
-use std::ops::ControlFlow;
+use crate::terms::Counters;
+use mrcache_process::{count_mappings, mapping_limit};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// A cache with fewer registrations than this counts nothing, and none counts more often.
@@ -27,24 +27,26 @@ pub(super) struct MappingCount {
 
 impl MappingCount {
     #[inline]
-    pub(super) fn is_due(&self, misses: u64, registrations: u64) -> bool {
-        registrations >= FEWEST && misses >= self.due_at.load(Relaxed)
+    pub(super) fn is_due(&self, counters: &Counters) -> bool {
+        counters.registrations >= FEWEST && counters.misses >= self.due_at.load(Relaxed)
     }
 
-    /// Counts the mappings, and makes a registration. If they are short, it counts them again, and
-    /// lowers the store's limit if the registration has added any. The caller has no lock.
+    /// Counts the mappings before a registration. The caller has no lock.
     #[cold]
-    #[inline(never)]
-    pub(super) fn around<T>(&self, store: &'static Store, register: impl FnOnce() -> T) -> T {
+    pub(super) fn before(&self) -> Option<usize> {
         // Other threads need not count as well. Without `/proc`, nobody tries again.
-        let is_ours = self.due_at.swap(u64::MAX, Relaxed) != u64::MAX;
-        let (before, outcome) = (is_ours.then(count_and_limit).flatten(), register());
-        let Some((count, most)) = before else { return outcome };
+        (self.due_at.swap(u64::MAX, Relaxed) != u64::MAX).then(count_mappings)?.ok()
+    }
+
+    /// If the mappings were short, this counts them again, and lowers the store's limit if the
+    /// registration has added any.
+    #[cold]
+    pub(super) fn after(&self, store: &'static Store, count: usize) {
         let first = self.first.compare_exchange(0, count, Relaxed, Relaxed).err().unwrap_or(count);
-        let (counters, left) = (store.lock().counters, most.saturating_sub(count));
+        let (counters, left) = (store.lock().counters, mapping_limit().saturating_sub(count));
         let registrations = counters.registrations as usize;
         let is_short = count.saturating_sub(first).min(registrations * SPLITS) >= left;
-        if is_short && count_and_limit().is_some_and(|(after, _)| after > count) {
+        if is_short && count_mappings().is_ok_and(|after| after > count) {
             store.lock().budget.lower_entries(registrations);
             mrcache_log::info!(
                 registrations,
@@ -54,16 +56,5 @@ impl MappingCount {
             let misses = FEWEST.max((left / STRIDE / SPLITS) as u64);
             self.due_at.store(counters.misses + misses, Relaxed);
         }
-        outcome
     }
-}
-
-fn count_and_limit() -> Option<(usize, usize)> {
-    let most = read_file(c"/proc/sys/vm/max_map_count", &mut [0; 32]).ok()?.trim().parse().ok()?;
-    let mut count = 0;
-    let counted = for_each_mapping(|_| {
-        count += 1;
-        ControlFlow::Continue(())
-    });
-    counted.ok().map(|()| (count, most))
 }

@@ -22,13 +22,13 @@ use crate::base::time::{now, timed, wait_by};
 use crate::index::Hold;
 use crate::policy::{CacheState, Conflict, Pending, Plan, Reclaimer};
 use crate::registrar::{Failure, Request, Shortage, note_device_registration};
-use crate::terms::{Counters, Error, ErrorKind, Uncached, UncachedReason};
+use crate::terms::{Error, ErrorKind, Uncached, UncachedReason};
 use monitor_core::{AddrRange, MemoryKind, page_size};
 use mrcache_process::heap;
 use mrcache_watch::{Check, Place, Watch};
-use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use std::{iter, mem};
 
 /// A miss waits for other threads' registrations for a second, and one more for each GiB that they
 /// pin, but never for longer than this.
@@ -52,8 +52,8 @@ const NO_TABLE: Uncached =
     UncachedReason::OverLimit.because("there is no memory for the cache's table");
 
 impl Instance {
-    /// Serves any request that the quick hit has not.
-    #[inline]
+    /// Serves any request that the quick hit has not. Its caller is cold, and so is compiled for size.
+    #[inline(never)]
     pub(crate) fn acquire(
         &self,
         request: &mut Request,
@@ -66,7 +66,7 @@ impl Instance {
     }
 
     /// Registers a request, for itself alone if there is already a reason in `uncached`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn miss(
         &self,
         request: &mut Request,
@@ -165,7 +165,7 @@ impl<'a> Miss<'a> {
     }
 
     /// Gets the request an entry in the table, or else notes why not.
-    #[inline]
+    #[inline(always)]
     fn register_cached(&mut self, place: &Place) -> Option<Hold> {
         let request = self.request;
         for rounded in self.roundings(!request.has_dmabuf(), |range| place.clip(range)) {
@@ -199,7 +199,7 @@ impl<'a> Miss<'a> {
         clip: C,
     ) -> impl Iterator<Item = AddrRange> + use<'a, C> {
         let (request, declared) = (self.request, &self.cache.declared);
-        let (asked, mut previous) = (request.range(), None);
+        let (asked, mut previous) = (request.range(), AddrRange::default());
         let is_exact = self.options.uncached || declared.has_exact_ranges();
         let page = if in_pages && !is_exact { page_size() } else { 1 };
         // A pool's owner has vouched for no other pages.
@@ -208,16 +208,24 @@ impl<'a> Miss<'a> {
             let start = asked.start() & !(unit - 1);
             AddrRange::new(start, (asked.end().checked_add(unit - 1)? & !(unit - 1)) - start)
         };
-        [alignment.max(page), alignment.min(page), 1]
-            .into_iter()
-            .filter_map(round_out)
-            .map(move |range| clip(range).hull(asked))
-            .filter(move |range| request.may_grow_to(*range) && range.len() <= declared.largest())
-            .filter(move |range| previous.replace(*range) != Some(*range))
+        let mut units = [alignment.max(page), alignment.min(page), 1];
+        iter::from_fn(move || {
+            while let [unit @ (1..), second, third] = units {
+                units = [second, third, 0];
+                if let Some(range) = round_out(unit).map(|range| clip(range).hull(asked))
+                    && request.may_grow_to(range)
+                    && range.len() <= declared.largest()
+                    && mem::replace(&mut previous, range) != range
+                {
+                    return Some(range);
+                }
+            }
+            None
+        })
     }
 
     /// Has the pages watched. Returns the watch, and the epoch in which it holds.
-    #[inline]
+    #[inline(always)]
     fn watch(&self, place: &Place, range: AddrRange) -> Result<(Watch, u64), Uncached> {
         let (Instance { monitors, store, .. }, mut may_repeat) = (self.cache, true);
         if self.options.is_pool {
@@ -249,7 +257,7 @@ impl<'a> Miss<'a> {
     }
 
     /// Registers `rounded` and what it is merged with, or shares the registration that another thread is making.
-    #[inline]
+    #[inline(always)]
     fn carry_out(&mut self, rounded: AddrRange, mut watch: Watch, epoch: u64) -> Option<Hold> {
         let plan = &mut Plan::new(
             self.request,
@@ -262,7 +270,7 @@ impl<'a> Miss<'a> {
         loop {
             let mut state = self.cache.store.lock();
             let published = self.publish(&mut state, plan);
-            let Counters { misses, registrations, .. } = state.counters;
+            let counts_mappings = self.cache.mapping_count.is_due(&state.counters);
             state.finish();
             let mut pending = match published? {
                 Ok(pending) => pending,
@@ -272,7 +280,8 @@ impl<'a> Miss<'a> {
                     Err(why) => return self.give_up(why.unwrap_or(TOO_SLOW)),
                 },
             };
-            if !self.request.is_on_device()
+            if rounded != self.request.range()
+                && !self.request.is_on_device()
                 && self.cache.monitors.is_discarding_around(self.request.range(), rounded)
             {
                 self.passed_over = Some(RACED);
@@ -281,12 +290,9 @@ impl<'a> Miss<'a> {
                 // large that there is no room for it beside those that it takes in.
                 let may_evict = self.may_evict && (!plan.is_widened() || plan.is_beyond_limit);
                 let Instance { mapping_count, store, .. } = self.cache;
-                let outcome = match mapping_count.is_due(misses, registrations) {
-                    true => {
-                        mapping_count.around(store, || self.call_registrar(&mut pending, may_evict))
-                    }
-                    false => self.call_registrar(&mut pending, may_evict),
-                };
+                let count = counts_mappings.then(|| mapping_count.before()).flatten();
+                let outcome = self.call_registrar(&mut pending, may_evict);
+                count.inspect(|count| mapping_count.after(store, *count));
                 let Err(failure) = outcome else {
                     return Some(self.go_live(pending, plan, watch, epoch));
                 };
@@ -400,7 +406,7 @@ impl<'a> Miss<'a> {
     }
 
     /// Lets hits have a new registration, unless an event has got in the way.
-    #[inline]
+    #[inline(always)]
     fn go_live(&self, pending: Pending, plan: &Plan<'_>, watch: Watch, epoch: u64) -> Hold {
         let (store, entry) = (self.cache.store, pending.entry());
         if plan.is_exempt && self.cache.is_locked(self.request) {
@@ -505,7 +511,7 @@ impl<'a> Miss<'a> {
 }
 
 /// The entries that the new one would replace go first, and then those of the largest cache.
-#[inline]
+#[inline(always)]
 fn make_room(state: &mut Locked, plan: &Plan<'_>, cost: usize) {
     let store = state.store;
     if plan.may_replace() {

@@ -1,8 +1,9 @@
 //! The options of one request.
 
-use crate::registrar::{Extras, Lent, Request};
+use crate::registrar::{Lent, Request};
 use crate::terms::{Error, ErrorKind};
 use monitor_core::MemoryKind;
+use std::hint::black_box;
 use std::os::fd::RawFd;
 
 /// How one request departs from the usual.
@@ -17,6 +18,8 @@ pub struct AcquireOptions {
     tag: u64,
     argument: usize,
     dmabuf: Option<(RawFd, u64)>,
+    /// Some option other than the tag has a say in which entries serve the request.
+    is_unusual: bool,
 }
 
 impl AcquireOptions {
@@ -30,6 +33,7 @@ impl AcquireOptions {
             tag: 0,
             argument: 0,
             dmabuf: None,
+            is_unusual: false,
         }
     }
 
@@ -37,13 +41,13 @@ impl AcquireOptions {
     /// who must see no more. Dropping the last handle deregisters at once, and
     /// [`Handle::revoke`](crate::Handle::revoke) also says whether that worked.
     pub const fn uncached(self) -> Self {
-        Self { uncached: true, ..self }
+        Self { uncached: true, ..self }.summed_up()
     }
 
     /// States the kind of memory. Host memory is taken on trust, which spares a miss its calls
     /// to the GPU drivers. For a device kind, an error says what is missing.
     pub const fn kind(self, kind: MemoryKind) -> Self {
-        Self { kind: Some(kind), ..self }
+        Self { kind: Some(kind), ..self }.summed_up()
     }
 
     /// States that the memory is of this kind and on this device, and promises to pass each free of
@@ -51,7 +55,7 @@ impl AcquireOptions {
     /// It is then cached with no monitor, and no driver is asked about it. A free that is not
     /// reported leaves a stale entry.
     pub const fn reported_device(self, kind: MemoryKind, device: u32) -> Self {
-        Self { kind: Some(kind), reported_device: Some(device), ..self }
+        Self { reported_device: Some(device), ..self.kind(kind) }
     }
 
     /// Keeps the request apart from those with another tag: they neither serve it nor merge with
@@ -81,29 +85,38 @@ impl AcquireOptions {
     /// caller's, who may close it then.
     #[expect(unsafe_code, reason = "the descriptor is only borrowed")]
     pub const unsafe fn dmabuf(self, fd: RawFd, offset: u64) -> Self {
-        Self { dmabuf: Some((fd, offset)), ..self }
+        Self { dmabuf: Some((fd, offset)), ..self }.summed_up()
+    }
+
+    const fn summed_up(self) -> Self {
+        let is_on_device = matches!(self.kind, Some(kind) if !kind.is_host());
+        Self { is_unusual: self.uncached || self.dmabuf.is_some() || is_on_device, ..self }
     }
 
     /// The tag, if no other option has a say in which entries serve the request.
     #[inline(always)]
     pub(crate) fn tag_alone(&self) -> Option<u64> {
-        let is_host = self.kind.is_none_or(MemoryKind::is_host);
-        (!self.uncached && self.dmabuf.is_none() && is_host).then_some(self.tag)
+        (!self.is_unusual).then_some(self.tag)
+    }
+
+    /// A copy that the compiler cannot take for the original, which may then stay in registers.
+    #[inline(always)]
+    pub(crate) fn copied(self) -> Self {
+        self.tag(black_box(self.tag))
     }
 
     /// Adds to `request` those of the options that the registrar gets to see.
     #[inline(always)]
     pub(crate) fn add_to(&self, request: &mut Request) -> Result<(), Error> {
-        let mut extras = Extras { tag: self.tag, argument: self.argument, dmabuf: None };
+        (request.extras.tag, request.extras.argument) = (self.tag, self.argument);
         if let Some((fd, offset)) = self.dmabuf {
             let range = request.range();
-            extras.dmabuf = Some(Lent::identify(fd, range.start(), offset).map_err(|cause| {
+            request.extras.dmabuf = Some(Lent::identify(fd, range.start(), offset).map_err(|cause| {
                 let error =
                     Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
                 error.caused_by("".into(), cause.raw_os_error()).on(range)
             })?);
         }
-        *request = request.with_extras(extras);
         Ok(())
     }
 }

@@ -34,27 +34,26 @@ pub(crate) fn release(hold: Hold) {
 pub(crate) fn canonical(hold: Hold) -> Hold {
     #[cold]
     #[inline(never)]
-    fn finish(attempt: Canonical) -> Hold {
-        let (canonical, old) = match attempt {
-            Canonical::Done(canonical) => return canonical,
-            Canonical::Unsure(old) => {
-                let entry = old.entry();
-                store_of(entry).inspect(|store| store.lock().scanner.confirm_canonical(entry));
-                (Hold::counted(entry), old)
-            }
-            Canonical::Refused { hold, may_start } => {
-                if may_start && let Some(store) = store_of(hold.entry()) {
-                    store.lock().scanner.start_own_counts();
-                }
-                (hold.duplicate(), hold)
-            }
-        };
+    fn confirm(old: Hold) -> Hold {
+        let entry = old.entry();
+        store_of(entry).inspect(|store| store.lock().scanner.confirm_canonical(entry));
+        release(old);
+        Hold::counted(entry)
+    }
+    #[cold]
+    #[inline(never)]
+    fn count_in_entry(old: Hold, may_start: bool) -> Hold {
+        if may_start && let Some(store) = store_of(old.entry()) {
+            store.lock().scanner.start_own_counts();
+        }
+        let canonical = old.duplicate();
         release(old);
         canonical
     }
     match Canonical::of(hold) {
         Canonical::Done(canonical) => canonical,
-        attempt => finish(attempt),
+        Canonical::Unsure(hold) => confirm(hold),
+        Canonical::Refused { hold, may_start } => count_in_entry(hold, may_start),
     }
 }
 

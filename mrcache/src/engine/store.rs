@@ -17,6 +17,7 @@ use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, Event, InlineSubscriber};
 use mrcache_process::this_thread;
 use mrcache_process::{Bell, fence_after_rmw, is_generation};
+use std::hint::cold_path;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -117,7 +118,7 @@ impl Store {
         state.unlock_or_close();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&'static self) -> Locked {
         Locked { store: self, guard: Some(self.guard()), progress: Progress::default() }
     }
@@ -286,7 +287,7 @@ impl Progress {
 
 impl Locked {
     /// Runs `work` with the lock let go.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlocked<T>(&mut self, work: impl FnOnce(&mut Progress) -> T) -> T {
         self.guard = None;
         let result = work(&mut self.progress);
@@ -296,11 +297,12 @@ impl Locked {
 
     /// Lets go of the lock. Once the users and the last entry have gone, this also drops the
     /// registrar and vacates the store.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlock_or_close(mut self) -> Progress {
         let registrar = self.close();
         self.guard = None;
         if registrar.is_some() {
+            cold_path();
             self.store.signals.is_vacant.store(true, Release);
         }
         self.progress

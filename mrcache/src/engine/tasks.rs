@@ -9,6 +9,7 @@ use super::store::{Locked, Progress};
 use crate::policy::{CacheState, Need, Reclaimer, Task, Victims};
 use monitor_core::support::is_inside_subscriber;
 use mrcache_process::gate;
+use std::hint::cold_path;
 
 /// A thread that is inside this many tasks begins no more of its own accord.
 const DEEPEST: usize = 2;
@@ -61,12 +62,14 @@ impl Locked {
         }
     }
 
+    #[inline(never)]
     fn run_backlog(&mut self, most: usize) {
         let mut turns = 0..most;
         self.run_all(|state| turns.next().and_then(|_| state.next_task()));
     }
 
     /// Runs the tasks of all the entries that have been retired so far.
+    #[inline(never)]
     pub(super) fn clear_backlog(&mut self) {
         self.collect(usize::MAX);
         let tasks = self.backlog.tasks();
@@ -77,8 +80,11 @@ impl Locked {
     /// Pays one request's share of the backlog.
     #[inline]
     pub(super) fn pay_share(&mut self) {
-        self.collect(COLLECTED);
-        self.poll(POLLED);
+        let state = &mut **self;
+        state.collect(COLLECTED);
+        if state.needs_polling() {
+            state.poll(POLLED);
+        }
         match self.reclaimer {
             Reclaimer::Background if !self.backlog.is_pressing() => {}
             Reclaimer::Background => self.run_backlog(HELPING),
@@ -113,9 +119,10 @@ impl Locked {
 
     /// Runs the tasks that were left for the outermost call, lets go of the lock, and wakes the
     /// background thread if there is work for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(mut self) -> Progress {
         while self.has_deferred_tasks && self.backlog.depth() == 0 {
+            cold_path();
             self.has_deferred_tasks = false;
             self.clear_backlog();
         }

@@ -19,6 +19,7 @@ use crate::base::barrier;
 use crate::base::link::Link;
 use crate::base::pool::{Arena, Blank};
 use crate::base::sync::{AtomicU64, OWN_COUNTS, step, store_beside_swap};
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{array, ptr};
 
@@ -126,10 +127,12 @@ impl Canonical {
         // An entry needs a check where `membarrier` is denied, and a light barrier is not enough.
         let seat = entry.seats().first_choice().filter(|_| !entry.state().needs_check());
         let Some(seat) = seat.filter(|seat| seat.has_just_filled(held_in)) else {
+            cold_path();
             return Self::Refused { hold, may_start: false };
         };
         let counts = seat.seat().counts();
         let Some(slots) = counts.running.load(Relaxed) else {
+            cold_path();
             let may_start = seat.seat().hits() >= counts.resume_at.load(Relaxed);
             return Self::Refused { hold, may_start };
         };
@@ -140,6 +143,7 @@ impl Canonical {
             _ => return Self::Refused { hold, may_start: false },
         };
         if !counts.write(slot, word) {
+            cold_path();
             return Self::Unsure(hold);
         }
         // The entry stays held, so there is nothing to follow up.

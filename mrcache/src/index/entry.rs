@@ -14,6 +14,7 @@ use crate::base::sync::{AtomicU32, AtomicUsize};
 use crate::record::Record;
 use crate::terms::{Access, AccessSet};
 use monitor_core::AddrRange;
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Which requests an entry serves, and how hits are to hold it. Only the sampling changes later.
@@ -38,11 +39,11 @@ pub(crate) struct Entry {
     /// Written by the miss that makes the entry, before anyone else can hold it or find it live.
     key: KeyCell,
     start: AtomicUsize,
-    len: AtomicUsize,
+    end: AtomicUsize,
     /// In the high half, the rights that it serves with its tag. The low half has the same if it has
     /// no tag and is not exact, and otherwise none, so that a plain hit need look no further.
     served: AtomicU32,
-    /// The [`short_tag`], and `EXACT`.
+    /// The tag, or `LONG_TAG` if that is less, and `EXACT`.
     tag: AtomicU32,
     /// The rest lies elsewhere, so that entries lie close together.
     record: Link<Record<Entry>>,
@@ -53,11 +54,6 @@ pub(crate) struct Entry {
 const EXACT: u32 = 1 << 31;
 /// Stands for this tag and all higher ones, which only the record tells apart.
 const LONG_TAG: u32 = EXACT - 1;
-
-#[inline(always)]
-fn short_tag(tag: u64) -> u32 {
-    tag.min(LONG_TAG.into()) as u32
-}
 
 // `mrcache.h` compiles these two places into C programs.
 const _: () = {
@@ -94,21 +90,27 @@ impl Entry {
     /// The bytes that it serves. While the entry is being reused this is nonsense, but harmless.
     #[inline]
     pub(crate) fn range(&self) -> AddrRange {
-        AddrRange::saturating(self.start.load(Relaxed), self.len.load(Relaxed))
+        let start = self.start.load(Relaxed);
+        AddrRange::saturating(start, self.end.load(Relaxed).wrapping_sub(start))
     }
 
     /// Whether it serves requests that have these rights and this tag, and no dma-buf.
     #[inline(always)]
     pub(crate) fn serves(&self, tag: u64, access: Access) -> bool {
-        self.served.load(Relaxed) >> (access.bits() | u16::BITS) & 1 != 0
-            && self.tag.load(Relaxed) & !EXACT == short_tag(tag)
-            && (tag < LONG_TAG.into() || self.record().tag() == tag)
+        let has_tag = || match tag < LONG_TAG.into() {
+            true => self.tag.load(Relaxed) & !EXACT == tag as u32,
+            false => {
+                cold_path();
+                self.record().tag() == tag
+            }
+        };
+        AccessSet::from_bits(self.served.load(Relaxed) >> u16::BITS).has(access) && has_tag()
     }
 
     /// Whether it serves a request for so many of its bytes.
     #[inline(always)]
     pub(super) fn serves_length(&self, len: usize) -> bool {
-        self.tag.load(Relaxed) & EXACT == 0 || len == self.len.load(Relaxed)
+        self.tag.load(Relaxed) & EXACT == 0 || len == self.end.load(Relaxed).wrapping_sub(self.start.load(Relaxed))
     }
 
     /// Whether a hit through a slot may use it for a request that has no dma-buf, with no more ado.
@@ -127,15 +129,14 @@ impl Entry {
                 if is_plain() {
                     return true;
                 }
-                std::hint::cold_path();
+                cold_path();
             }
             self.serves(tag, access) && self.serves_length(len)
         };
-        // An earlier start makes the offset wrap, to more than any entry's length.
-        let room =
-            || self.len.load(Relaxed).checked_sub(start.wrapping_sub(self.start.load(Relaxed)));
+        let room = || self.end.load(Relaxed).checked_sub(start);
         self.state().allows_quick_hit()
             && is_served()
+            && start >= self.start.load(Relaxed)
             && room().is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
@@ -143,9 +144,9 @@ impl Entry {
     #[inline]
     pub(crate) fn begin(&self, coverage: Coverage) {
         self.start.store(coverage.range.start(), Relaxed);
-        self.len.store(coverage.range.len(), Relaxed);
+        self.end.store(coverage.range.end(), Relaxed);
         let served = coverage.served.bits();
-        let tag = short_tag(coverage.tag) | if coverage.is_exact { EXACT } else { 0 };
+        let tag = coverage.tag.min(LONG_TAG.into()) as u32 | if coverage.is_exact { EXACT } else { 0 };
         self.served.store(served << u16::BITS | if tag == 0 { served } else { 0 }, Relaxed);
         self.tag.store(tag, Relaxed);
         self.life.begin(coverage.sampling, coverage.needs_check);

@@ -77,7 +77,7 @@ impl CacheState {
     }
 
     /// Takes the next entry out of the order of eviction, if any that would help is charged.
-    #[inline]
+    #[inline(always)]
     fn next_victim(&mut self, victims: Victims) -> Option<&'static Entry> {
         self.eviction_steps += 1;
         if self.eviction_steps.is_power_of_two() || self.eviction_steps.is_multiple_of(PEEK_PERIOD)
@@ -102,7 +102,7 @@ impl CacheState {
     }
 
     /// As [`evict`](Self::evict), and keeps the accounts of steady eviction.
-    #[inline]
+    #[inline(always)]
     pub(super) fn evict_in_turn(&mut self, entry: &'static Entry) -> bool {
         let barriers = self.scanner.barriers();
         let is_evicted = self.evict(entry);

@@ -113,7 +113,7 @@ impl<'a> Plan<'a> {
         self.extent.merged
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn request_to_register(&self) -> Request {
         self.request.with_range(self.extent.range).with_access(self.extent.access)
     }

@@ -11,7 +11,7 @@ pub(crate) use diagnose::{Failure, Shortage, note_device_registration};
 pub(crate) use dmabuf::Lent;
 pub use error::RegistrarError;
 pub use request::Request;
-pub(crate) use request::{Extras, Identity};
+pub(crate) use request::Identity;
 
 /// Makes and undoes registrations.
 ///

@@ -25,7 +25,7 @@ pub struct Request {
     range: AddrRange,
     access: Access,
     origin: Origin,
-    extras: Extras,
+    pub(crate) extras: Extras,
 }
 
 impl Request {
@@ -46,15 +46,11 @@ impl Request {
         Self { access, ..self }
     }
 
-    pub(crate) fn with_extras(self, extras: Extras) -> Self {
-        Self { extras, ..self }
-    }
-
     /// The request as `retired` gets it, without what the caller has only lent to it.
     #[inline]
     pub(crate) fn without_loans(self) -> Self {
         let dmabuf = self.extras.dmabuf.map(Lent::returned);
-        self.with_extras(Extras { tag: self.extras.tag, argument: 0, dmabuf })
+        Self { extras: Extras { tag: self.extras.tag, argument: 0, dmabuf }, ..self }
     }
 
     /// Lets the request outlast the caller's dma-buf descriptor, for as long as the result is kept.

@@ -22,7 +22,7 @@ pub(crate) mod sync {
     pub(crate) const BRANCH_BITS: u32 = 1;
     pub(crate) const ROOT_BITS: u32 = 1;
     pub(crate) const LONG_CHAIN: usize = 2;
-    pub(crate) const TAG_OFFSETS: usize = 1;
+    pub(crate) const TAG_BITS: u32 = 1;
     pub(crate) const OWN_COUNTS: usize = 1;
     pub(crate) const READER_PLACES: usize = 1;
     pub(crate) const SEAT_BITS: u32 = 0;

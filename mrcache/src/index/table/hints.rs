@@ -3,7 +3,8 @@
 //! Hints go by a request's first byte and by its *class*, which stands for its tag and its rights.
 //! Of the entries that serve the class and contain that byte, the one that reaches farthest serves
 //! every request that any of them can. So that one is the hint, even among small buffers that share
-//! pages. A branch has hints only for the classes that its entries serve.
+//! pages. A branch has hints only for the classes that its entries serve. For requests without a
+//! tag they hang beside the root, so that such a hit need not read the branch.
 //!
 //! Most buckets of a branch have just one or two such entries, as where one buffer ends and the next
 //! begins. A hit picks between two without a jump. Only a bucket with more has a fan, which has a
@@ -18,7 +19,7 @@ use super::word::{Bucket, Pair, Tag, Target, Word};
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::{Blank, Pool};
-use crate::base::sync::{AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, TAG_OFFSETS};
+use crate::base::sync::{AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, TAG_BITS};
 use crate::index::entry::Entry;
 use crate::terms::Access;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,22 +27,29 @@ use std::{array, ptr};
 
 const BUCKETS: usize = 1 << BRANCH_BITS;
 const RIGHTS: usize = 16;
-const CLASSES: usize = RIGHTS + TAG_OFFSETS + RIGHTS;
+const TAGGED: usize = (1 << TAG_BITS) + RIGHTS;
 
-/// Requests without a tag have a class for each set of rights. So have those with tags below 32.
-/// Other tags share the same classes at random, and where two meet on one buffer, one loses its hint.
+/// What a hit reads for each class of a branch: an entry that fills the branch, or else the class's hints.
+pub(super) struct Firsts<const N: usize>([Bucket; N]);
+
+/// The classes that have no tag, one for each set of rights.
+pub(super) type Untagged = Firsts<RIGHTS>;
+
+/// Tags below 32 have a class of their own for each set of rights. Other tags share the same
+/// classes at random, and where two meet on one buffer, one loses its hint.
 #[inline(always)]
 fn class_of(tag: u64, access: Access) -> usize {
-    let offset = (tag.rotate_left(RIGHTS.ilog2()) % TAG_OFFSETS as u64) as usize;
-    (if tag == 0 { 0 } else { RIGHTS + offset }) + access.bits() as usize % RIGHTS
+    /// The high bit counts up, and the rest, which is of the golden ratio, mixes longer tags.
+    const FACTOR: u64 = 1 << 59 | 0x9E37_79B9_7F4A_7C15 >> 10 | 1;
+    (tag.wrapping_mul(FACTOR) >> (u64::BITS - TAG_BITS)) as usize + access.bits() as usize % RIGHTS
 }
 
-/// The hints of one branch.
+/// The rest of a branch's classes.
 #[repr(C)]
 pub(super) struct Classes {
-    /// What a hit reads for each class: an entry that fills the branch, or else the class's hints.
-    first: [Bucket; CLASSES],
-    hints: [Link<Hints>; CLASSES],
+    pub(super) tagged: Firsts<TAGGED>,
+    /// Those with a tag come first.
+    hints: [Link<Hints>; TAGGED + RIGHTS],
 }
 
 /// One class of one branch.
@@ -50,34 +58,55 @@ struct Class<'a> {
     hints: &'a Link<Hints>,
 }
 
-impl Default for Classes {
+impl<const N: usize> Default for Firsts<N> {
     fn default() -> Self {
-        let first = array::from_fn(|_| Bucket::default());
-        Self { first, hints: array::from_fn(|_| Link::default()) }
+        Self(array::from_fn(|_| Bucket::default()))
     }
 }
 
-impl Classes {
+impl Default for Classes {
+    fn default() -> Self {
+        Self { tagged: Firsts::default(), hints: array::from_fn(|_| Link::default()) }
+    }
+}
+
+impl<const N: usize> Firsts<N> {
     /// An entry, a fan, or the empty word.
     #[inline(always)]
     pub(super) fn at(&self, addr: usize, tag: u64, access: Access) -> Word {
-        let first = self.first[class_of(tag, access)].get();
+        let first = self.0[class_of(tag, access)].get();
         let Some(hints) = first.to::<Hints>() else {
             std::hint::cold_path();
             return first;
         };
         hints.pair(addr >> GRANULE_BITS).at(addr)
     }
+}
 
-    /// Each class that `entry` serves.
-    #[inline]
-    fn of(&self, entry: &Entry) -> impl Iterator<Item = (Class<'_>, Access)> {
-        let (tag, served) = (entry.record().tag(), entry.record().served());
-        served.members().map(move |access| {
-            let at = class_of(tag, access);
-            (Class { first: &self.first[at], hints: &self.hints[at] }, access)
-        })
+impl Untagged {
+    /// Follows the coming or the going of an entry that has a bucket of the root to itself.
+    #[inline(never)]
+    pub(super) fn set_lone(&self, entry: &Entry, word: Word) {
+        let served = entry.record().served().members().filter(|_| entry.record().tag() == 0);
+        served.for_each(|access| self.0[class_of(0, access)].set(word));
     }
+}
+
+/// Each class of a branch that `entry` serves.
+#[inline]
+fn classes_of<'a>(
+    entry: &Entry,
+    branch: &'a Branch,
+    untagged: &'a Untagged,
+) -> impl Iterator<Item = (Class<'a>, Access)> {
+    let (tag, served) = (entry.record().tag(), entry.record().served());
+    let Classes { tagged, hints } = branch.classes();
+    let (firsts, hints) =
+        if tag == 0 { (&untagged.0[..], &hints[TAGGED..]) } else { (&tagged.0[..], &hints[..]) };
+    served.members().map(move |access| {
+        let at = class_of(tag, access);
+        (Class { first: &firsts[at], hints: &hints[at] }, access)
+    })
 }
 
 impl Class<'_> {
@@ -143,8 +172,8 @@ pub(super) struct HintWriter {
 impl HintWriter {
     /// `span` is the entry's part of the branch.
     #[inline]
-    pub(super) fn add(&mut self, branch: &Branch, span: Span, entry: &'static Entry) {
-        for (class, access) in branch.classes().of(entry) {
+    pub(super) fn add(&mut self, branch: &Branch, untagged: &Untagged, span: Span, entry: &'static Entry) {
+        for (class, access) in classes_of(entry, branch, untagged) {
             if class.hints.load(Relaxed).is_none() {
                 class.set_hints(self.hints.take().ok());
             }
@@ -169,9 +198,9 @@ impl HintWriter {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, branch: &Branch, span: Span, entry: &'static Entry) {
+    pub(super) fn remove(&mut self, branch: &Branch, untagged: &Untagged, span: Span, entry: &'static Entry) {
         let word = Word::of(entry);
-        for (class, access) in branch.classes().of(entry) {
+        for (class, access) in classes_of(entry, branch, untagged) {
             let Some(hints) = class.hints.load(Relaxed) else { continue };
             let mut used = hints.used.load(Relaxed);
             for (bucket, part) in branch.node().parts(span) {
@@ -243,9 +272,9 @@ impl HintWriter {
 
     /// For an entry that fills the branch, and has just come or gone.
     #[inline(never)]
-    pub(super) fn renew_fillers(branch: &Branch, changed: &'static Entry) {
+    pub(super) fn renew_fillers(branch: &Branch, untagged: &Untagged, changed: &'static Entry) {
         let tag = changed.record().tag();
-        for (class, access) in branch.classes().of(changed) {
+        for (class, access) in classes_of(changed, branch, untagged) {
             let is_kept = |old: &&Entry| old.state().can_retire() && !ptr::eq(*old, changed);
             let mut best = class.first.get().to().filter(is_kept);
             follow(branch.fillers().get(), Route::to(tag), &mut |entry| {

@@ -24,11 +24,12 @@ mod writer;
 
 pub(crate) use writer::Writer;
 
-use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
+use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS};
 use crate::index::entry::Entry;
 use crate::terms::Access;
 use chain::{Route, follow};
 use fan::Fan;
+use hints::Untagged;
 use leaf::follow_with_leaf;
 use monitor_core::AddrRange;
 use node::{Branch, Root};
@@ -37,26 +38,41 @@ use std::hint::cold_path;
 use word::Word;
 
 /// All zeroes is the empty table.
-#[derive(Default)]
+#[repr(align(128))]
 pub(crate) struct Table {
     root: Root,
+    /// For each bucket of the root. Only the pages of those in use are ever touched.
+    untagged: [Untagged; 1 << ROOT_BITS],
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { root: Root::default(), untagged: std::array::from_fn(|_| Untagged::default()) }
+    }
 }
 
 impl Table {
+    #[inline(always)]
+    fn untagged(&self, granule: usize) -> &Untagged {
+        &self.untagged[(granule >> (BRANCH_BITS + LEAF_BITS)) % self.untagged.len()]
+    }
+
     /// The entry that is likeliest to serve a request that starts at `addr`.
     #[inline(always)]
     pub(super) fn hint(&self, addr: usize, tag: u64, access: Access) -> Option<&'static Entry> {
         // The usual case runs straight through, with no jump taken.
-        let mut word = self.root.at(addr >> GRANULE_BITS);
-        match word.to::<Branch>() {
-            Some(branch) => word = branch.classes().at(addr, tag, access),
-            None => cold_path(),
-        }
+        let granule = addr >> GRANULE_BITS;
+        let word = if tag == 0 {
+            self.untagged(granule).at(addr, 0, access)
+        } else {
+            let word = self.root.at(granule);
+            word.to::<Branch>().map_or(word, |branch| branch.classes().tagged.at(addr, tag, access))
+        };
         if let Some(entry) = word.to() {
             return Some(entry);
         }
         cold_path();
-        word.to::<Fan>()?.way(addr >> GRANULE_BITS).get().to()
+        word.to::<Fan>()?.way(granule).get().to()
     }
 
     /// An entry at `addr` that `accept` likes. It likes only those that serve the tag and the rights.

@@ -2,7 +2,7 @@
 
 use super::Table;
 use super::chain::{Chains, Route, end};
-use super::hints::HintWriter;
+use super::hints::{HintWriter, Untagged};
 use super::leaf::Leaf;
 use super::node::Branch;
 use super::span::Span;
@@ -33,15 +33,16 @@ impl Writer {
     fn insert_parts(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
         let (word, route) = (Word::of(entry), || Route::to(entry.record().tag()));
         for (bucket, span) in table.root.parts(Span::of(entry.range())) {
-            let is_filled = table.root.is_filled_by(span);
+            let (is_filled, untagged) = (table.root.is_filled_by(span), table.untagged(span.first));
             if is_filled && bucket.get() == Word::EMPTY {
                 bucket.set(word);
+                untagged.set_lone(entry, word);
                 continue;
             }
-            let branch = bucket.get().to().map_or_else(|| self.add_branch(bucket), Ok)?;
+            let branch = bucket.get().to().map_or_else(|| self.add_branch(bucket, untagged), Ok)?;
             if is_filled {
                 self.chains.add(branch.fillers(), word, route())?;
-                HintWriter::renew_fillers(branch, entry);
+                HintWriter::renew_fillers(branch, untagged, entry);
                 continue;
             }
             for (bucket, part) in branch.node().parts(span) {
@@ -55,18 +56,18 @@ impl Writer {
                     self.chains.add(way, word, route())?;
                 }
             }
-            self.hints.add(branch, span, entry);
+            self.hints.add(branch, untagged, span, entry);
         }
         Ok(())
     }
 
     /// Gives a bucket of the root a branch, which takes in the entry that was there.
     #[inline]
-    fn add_branch(&mut self, bucket: &Bucket) -> io::Result<&'static Branch> {
+    fn add_branch(&mut self, bucket: &Bucket, untagged: &Untagged) -> io::Result<&'static Branch> {
         let branch = self.branches.take()?;
         if let Some(entry) = bucket.get().to() {
             step!("branch's first entry", branch.fillers().set(Word::of(entry)));
-            HintWriter::renew_fillers(branch, entry);
+            HintWriter::renew_fillers(branch, untagged, entry);
         }
         bucket.set(Word::of(branch));
         Ok(branch)
@@ -76,15 +77,17 @@ impl Writer {
     pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
         let (word, route) = (Word::of(entry), || Route::to(entry.record().tag()));
         for (bucket, span) in table.root.parts(Span::of(entry.range())) {
+            let untagged = table.untagged(span.first);
             let Some(branch) = bucket.get().to::<Branch>() else {
                 if bucket.get() == word {
                     bucket.set(Word::EMPTY);
+                    untagged.set_lone(entry, Word::EMPTY);
                 }
                 continue;
             };
             if table.root.is_filled_by(span) {
                 self.chains.remove(branch.fillers(), word, route());
-                HintWriter::renew_fillers(branch, entry);
+                HintWriter::renew_fillers(branch, untagged, entry);
             } else {
                 for (bucket, part) in branch.node().parts(span) {
                     if bucket.get() == word {
@@ -95,7 +98,7 @@ impl Writer {
                         branch.count_buckets(-isize::from(bucket.get() == Word::EMPTY));
                     }
                 }
-                self.hints.remove(branch, span, entry);
+                self.hints.remove(branch, untagged, span, entry);
             }
             if branch.is_empty() {
                 bucket.set(Word::EMPTY);
