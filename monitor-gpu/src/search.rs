@@ -13,7 +13,9 @@ use monitor_core::Refusal;
 use mrcache_process::gate::Pass;
 use mrcache_process::heap::{self, NoMemory};
 use mrcache_process::{Bell, Library, PerProcess, Published, Thread, generation, is_generation};
-use mrcache_process::{keep_library_loaded, nap, read_file, wait_at_most, with_stack_room};
+use mrcache_process::{
+    is_loader_busy, keep_library_loaded, nap, read_file, wait_at_most, with_stack_room,
+};
 use std::ffi::CStr;
 use std::io::Write;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -244,9 +246,9 @@ impl<D: Driver> Search<D> {
         let opener = self.opener.get()?;
         if !opener.is_started.swap(true, SeqCst) {
             let body = || self.serve();
-            Thread::spawn(c"mrcache-gpu", body).map(Thread::detach).map_err(|_| {
+            Thread::spawn(c"mrcache-gpu", body).map(Thread::detach).map_err(|error| {
                 opener.is_started.store(false, SeqCst);
-                Undecided::NoThread
+                if is_loader_busy(&error) { Undecided::LoaderIsBusy } else { Undecided::NoThread }
             })?;
         }
         Ok(opener)

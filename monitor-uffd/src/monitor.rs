@@ -12,13 +12,14 @@ use monitor_core::{
 };
 use mrcache_process::gate::{self, ForkStage};
 use mrcache_process::{
-    PerProcess, Published, heap, keep_library_loaded, kernel_version, lock,
-    mprotect_moves_pinned_pages,
+    PerProcess, Published, heap, is_loader_busy, keep_library_loaded, kernel_version, lock,
+    mprotect_moves_pinned_pages, nap, with_stack_room,
 };
 use std::io;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 const STOPPED: Unwatchable = Unwatchable::stopped(
     "the userfaultfd descriptor was closed by the program, or its use is now denied",
@@ -27,6 +28,8 @@ const HMM: Unwatchable = Unwatchable::new(
     "userfaultfd would make CUDA kernels fault on this memory (HMM); if the program uses no GPU, set CUDA_VISIBLE_DEVICES=-1",
 );
 const NOT_STARTED: Unwatchable = Unwatchable::new("uffd has not been started in this process");
+const LOADER_IS_BUSY: Unwatchable =
+    Unwatchable::new("the thread of userfaultfd cannot start while the dynamic loader is busy");
 const RACY_KERNEL: Unwatchable = Unwatchable::new(
     "before Linux 5.15 userfaultfd can miss the reuse of an address: run memhooks too, without `strict`",
 );
@@ -42,6 +45,8 @@ struct Process {
     starting: Mutex<()>,
     launch: Launch,
     running: OnceLock<Running>,
+    is_postponed: AtomicBool,
+    misses_mprotect: AtomicBool,
 }
 
 struct Running {
@@ -51,7 +56,6 @@ struct Running {
     lull: Lull,
     /// Before Linux 5.15 the kernel kept a flag, which the first of two changes to finish cleared.
     counts_changes: bool,
-    misses_mprotect: bool,
     stopped: AtomicBool,
 }
 
@@ -61,6 +65,42 @@ static LATEST: Published<&Running> = Published::empty();
 
 fn running() -> Option<&'static Running> {
     PROCESS.peek()?.running.get()
+}
+
+/// `None` if the reader cannot start just now, because the dynamic loader is busy.
+fn start() -> Result<Option<&'static Running>, Refusal> {
+    keep_library_loaded()?;
+    gate::on_fork(close_in_child)
+        .map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
+    let process = PROCESS.get()?;
+    let _starting = lock(&process.starting);
+    if let Some(running) = process.running.get() {
+        running.check().map_err(|stopped| Refusal::new(stopped.reason()))?;
+        return Ok(Some(running));
+    }
+    close_inherited(); // The fork may have skipped the handlers.
+    let room = heap::room()?;
+    let started = Running::start(&process.launch)?;
+    process.misses_mprotect.store(mprotect_moves_pinned_pages(), Release);
+    let Some(started) = started else {
+        process.is_postponed.store(true, Release);
+        return Ok(None);
+    };
+    let started = process.running.get_or_init(|| started);
+    LATEST.replace(Some(Box::write(room, started)));
+    let unwatch = |range| {
+        running().inspect(|running| unwatch::before_munmap(&running.userfaultfd, range));
+    };
+    // SAFETY: it only loads atomics and makes system calls that do not wait, and it keeps `errno`.
+    unsafe { on_munmap(unwatch) };
+    Ok(Some(started))
+}
+
+/// Makes up for a start that a request has had to postpone.
+#[cold]
+fn start_late() -> Result<&'static Running, Unwatchable> {
+    PROCESS.peek().filter(|process| process.is_postponed.load(Acquire)).ok_or(NOT_STARTED)?;
+    with_stack_room(start).map_err(|_| NOT_STARTED)?.ok_or(LOADER_IS_BUSY)
 }
 
 impl Monitor for Uffd {
@@ -81,33 +121,22 @@ impl Monitor for Uffd {
     }
 
     fn start(&self) -> Result<(), Refusal> {
-        keep_library_loaded()?;
-        gate::on_fork(close_in_child)
-            .map_err(|error| refusal("forks cannot be noticed", &error, ""))?;
-        let process = PROCESS.get()?;
-        let _starting = lock(&process.starting);
-        if let Some(running) = process.running.get() {
-            return running.check().map_err(|stopped| Refusal::new(stopped.reason()));
+        while start()?.is_none() {
+            nap(Duration::from_millis(1)); // A request may be waiting for its own try.
         }
-        close_inherited(); // The fork may have skipped the handlers.
-        let room = heap::room()?;
-        let started = Running::start(&process.launch)?;
-        let started = process.running.get_or_init(|| started);
-        LATEST.replace(Some(Box::write(room, started)));
-        let unwatch = |range| {
-            running().inspect(|running| unwatch::before_munmap(&running.userfaultfd, range));
-        };
-        // SAFETY: it only loads atomics and makes system calls that do not wait, and it keeps `errno`.
-        unsafe { on_munmap(unwatch) };
         Ok(())
     }
 
+    fn start_in_request(&self) -> Result<(), Refusal> {
+        start().map(drop)
+    }
+
     fn watch(&self, range: AddrRange, role: Role) -> Result<(), Unwatchable> {
-        running().ok_or(NOT_STARTED)?.watch(range.to_pages(), role)
+        running().map_or_else(start_late, Ok)?.watch(range.to_pages(), role)
     }
 
     fn blind_spot(&self) -> Option<BlindSpot> {
-        running()?.misses_mprotect.then_some(MPROTECT)
+        PROCESS.peek()?.misses_mprotect.load(Acquire).then_some(MPROTECT)
     }
 
     fn still_watches(&self, pages: AddrRange) -> bool {
@@ -131,7 +160,7 @@ impl Monitor for Uffd {
 }
 
 impl Running {
-    fn start(launch: &'static Launch) -> Result<Self, Refusal> {
+    fn start(launch: &'static Launch) -> Result<Option<Self>, Refusal> {
         let userfaultfd = sys::userfaultfd().and_then(Descriptor::new).map_err(|error| {
             let advice = match error.raw_os_error() {
                 Some(libc::EPERM | libc::EACCES) => {
@@ -154,19 +183,22 @@ impl Running {
         let mappings = Mappings::open().map_err(|error| {
             refusal("the list of mappings does not open", &error, "mount /proc")
         })?;
-        launch.start_reader(fd).map_err(|error| {
+        let reader = launch.start_reader(fd);
+        if reader.as_ref().is_err_and(is_loader_busy) {
+            return Ok(None);
+        }
+        reader.map_err(|error| {
             let advice = "it needs a thread, and the calls close_range (Linux 5.9), ppoll and read";
             refusal("the reader of userfaultfd events does not start", &error, advice)
         })?;
-        Ok(Self {
+        Ok(Some(Self {
             userfaultfd,
             mappings,
             crowding: Crowding::default(),
             lull: Lull::new(),
             counts_changes: kernel_version() >= Some((5, 15)),
-            misses_mprotect: mprotect_moves_pinned_pages(),
             stopped: false.into(),
-        })
+        }))
     }
 
     fn watch(&self, pages: AddrRange, role: Role) -> Result<(), Unwatchable> {

@@ -8,7 +8,8 @@ use crate::shard::{Record, Shard};
 use mrcache::{Access, Cache, Registrar};
 use mrcache_process::heap::{self, NoMemory};
 use mrcache_process::{
-    Bell, PerProcess, Thread, shared_limit, this_thread, wait_at_most, with_stack_room,
+    Bell, PerProcess, Thread, is_loader_busy, shared_limit, this_thread, wait_at_most,
+    with_stack_room,
 };
 use std::fmt;
 use std::sync::Arc;
@@ -160,8 +161,12 @@ impl<R: Registrar> Running<R> {
         let pool = heap::arc(Pool { shards, heap: chunks, bell, is_closed })?;
         let theirs = pool.clone();
         let spawn = || Thread::spawn(c"mrcache-alloc", move || theirs.release_idle_chunks());
-        let thread = cache.config().has_background().then(spawn).transpose();
-        Ok(Self { pool, thread: thread.map_err(|_| NoMemory)? })
+        let thread = match cache.config().has_background().then(spawn) {
+            // The caller may hold a lock that the loader waits for. Idle chunks are then kept.
+            Some(Err(cause)) if is_loader_busy(&cause) => None,
+            thread => thread.transpose().map_err(|_| NoMemory)?,
+        };
+        Ok(Self { pool, thread })
     }
 }
 

@@ -30,7 +30,7 @@ fn a_fork_leaves_the_child_its_locks_and_its_memory() {
 
 #[test]
 fn no_request_waits_for_a_fork_or_for_the_dynamic_loader() {
-    run_both_ways(&build(&source("locks"), &[]));
+    run_both_ways(&build(&source("locks"), &["-ldl"]));
 }
 
 #[test]

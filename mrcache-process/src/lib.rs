@@ -16,6 +16,7 @@ pub use fork::{
 pub use host::cleanups::find_cleanup_list;
 pub use host::jumps::{is_over, unless_jumped_out, without_signals};
 pub use host::library::Library;
+pub use host::loader_lock::{is_loader_busy, outwait_loader};
 pub use host::panic::panic_message;
 pub use host::resident::{at_exit, keep_library_loaded};
 pub use host::rings::{has_advising_ring, is_making_harmless_ring, make_harmless_ring};

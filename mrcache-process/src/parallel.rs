@@ -49,7 +49,8 @@ pub fn in_parallel(
     let body: &'static (dyn Fn() + Sync) = unsafe { mem::transmute(&body as &(dyn Fn() + Sync)) };
     let mut started = Started([const { None }; MOST_THREADS]);
     for place in started.0.iter_mut().take(others) {
-        *place = Thread::spawn(name, body).ok();
+        let Ok(thread) = Thread::spawn(name, body) else { break };
+        *place = Some(thread);
     }
     take_jobs();
 }

@@ -8,7 +8,7 @@ use mrcache_process::gate::{self, Pass};
 use mrcache_process::heap::NoMemory;
 use mrcache_process::{
     Bell, PerProcess, Thread, Turns, event_readers, generation, is_generation, keep_library_loaded,
-    this_thread, wait_until,
+    outwait_loader, this_thread, wait_until,
 };
 use std::io;
 use std::ops::ControlFlow::{Break, Continue};
@@ -65,7 +65,7 @@ pub(super) fn start() -> io::Result<()> {
             // They were inherited through a fork, and have heard nothing since.
             dispatcher.queue.lose_events();
         }
-        Thread::spawn_with_stack(c"mrcache-events", STACK, || dispatcher.run())?;
+        outwait_loader(|| Thread::spawn_with_stack(c"mrcache-events", STACK, || dispatcher.run()))?;
         dispatcher.is_started.store(true, SeqCst);
         Ok(())
     })

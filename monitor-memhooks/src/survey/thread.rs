@@ -9,7 +9,9 @@ use crate::hook::{unread, verdict};
 use crate::patch::text::Text;
 use crate::refusal::failed;
 use monitor_core::Refusal;
-use mrcache_process::{PerProcess, Thread, copy_descriptors, leave_descriptors, nap};
+use mrcache_process::{
+    PerProcess, Thread, copy_descriptors, is_loader_busy, leave_descriptors, nap, outwait_loader,
+};
 use std::ffi::CStr;
 use std::io;
 use std::sync::{Mutex, PoisonError};
@@ -53,13 +55,13 @@ fn start(hooked: &'static [Text]) -> bool {
 }
 
 fn note_no_thread(error: &io::Error) {
-    if !verdict::set_lacks_thread(true) {
+    if !is_loader_busy(error) && !verdict::set_lacks_thread(true) {
         mrcache_log::warn!(error = %mrcache_process::heap::shown(error), "{}", verdict::NO_THREAD);
     }
 }
 
-fn on_another_thread(step: impl FnOnce() -> Result<bool, Refusal> + Send) -> Result<bool, Refusal> {
-    let outcome = Thread::run(NAME, STACK, step).inspect_err(note_no_thread);
+fn on_another_thread(step: impl Fn() -> Result<bool, Refusal> + Sync) -> Result<bool, Refusal> {
+    let outcome = outwait_loader(|| Thread::run(NAME, STACK, &step)).inspect_err(note_no_thread);
     let result = outcome.map_err(|error| failed("cannot start a thread", &error))?;
     verdict::set_lacks_thread(false);
     result
@@ -67,7 +69,7 @@ fn on_another_thread(step: impl FnOnce() -> Result<bool, Refusal> + Send) -> Res
 
 /// Runs `read`, and then looks for rings. Where the kernel refuses a thread its own table, the
 /// program's has to do.
-fn search(read: impl FnOnce() -> Result<bool, Refusal> + Send) -> Result<bool, Refusal> {
+fn search(read: impl Fn() -> Result<bool, Refusal> + Sync) -> Result<bool, Refusal> {
     let is_read = on_another_thread(|| {
         // SAFETY: the search opens what it needs.
         unsafe { leave_descriptors() };

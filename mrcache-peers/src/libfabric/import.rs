@@ -4,7 +4,7 @@ use super::feed::Feed;
 use super::sys::{self, Fid, MemMonitor, MonitorOps};
 use crate::library::function;
 use monitor_core::{AddrRange, Refusal};
-use mrcache_process::{Library, Thread, heap};
+use mrcache_process::{Library, Thread, heap, outwait_loader};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -126,7 +126,7 @@ impl Imported {
                     self.deliver();
                 }
             };
-            Thread::spawn(c"mrcache-fabric", deliver)?.detach();
+            outwait_loader(|| Thread::spawn(c"mrcache-fabric", deliver))?.detach();
         }
         Ok(())
     }

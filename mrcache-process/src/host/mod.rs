@@ -5,6 +5,7 @@ pub(crate) mod cleanups;
 mod glibc;
 pub(crate) mod jumps;
 pub(crate) mod library;
+pub(crate) mod loader_lock;
 pub(crate) mod panic;
 pub(crate) mod renewal;
 pub(crate) mod resident;

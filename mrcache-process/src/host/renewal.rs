@@ -3,6 +3,7 @@
 //! The latest handlers run first, both at exit and before a fork. So each cache adds ours again, to
 //! come ahead of those with which its registrar takes its locks or tears down its device.
 
+use super::loader_lock::outwait_loader;
 use super::resident::at_exit;
 use super::thread::Thread;
 use crate::fork::handlers::{
@@ -47,10 +48,11 @@ pub fn renew_exit_handler() {
 fn add_fork_handlers_on_a_thread() -> io::Result<()> {
     static ADDED: AtomicUsize = AtomicUsize::new(0);
     let before = ADDED.load(SeqCst);
-    let thread = Thread::spawn_with_stack(c"mrcache-atfork", 64 << 10, || {
+    let add = || {
         _ = add_fork_handlers(); // The earlier ones are still there.
         ADDED.fetch_add(1, SeqCst);
-    })?;
+    };
+    let thread = outwait_loader(|| Thread::spawn_with_stack(c"mrcache-atfork", 64 << 10, add))?;
     wait_at_most(Duration::from_millis(200), || ADDED.load(SeqCst) != before);
     thread.detach();
     Ok(())

@@ -17,11 +17,13 @@ pub fn keep_library_loaded() -> Result<(), NoMemory> {
         return Ok(());
     }
     super::glibc::learn_about_threads();
+    let loader_state = super::library::Library::GLOBAL.address(c"_rtld_global");
     let mut ours = MaybeUninit::<libc::Dl_info>::zeroed();
     let mut program = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: `dladdr` takes any address and fills the structures, which are valid as zeroes. The
     // name stays valid while this code runs. With `RTLD_NOLOAD` nothing is loaded or initialised.
     without_forks(|| unsafe {
+        loader_state.and_then(super::loader_lock::find);
         libc::dladdr((&raw const KEPT).cast(), ours.as_mut_ptr());
         libc::dladdr(libc::getauxval(libc::AT_PHDR) as *const _, program.as_mut_ptr());
         let (ours, program) = (ours.assume_init(), program.assume_init());

@@ -7,6 +7,7 @@
 use super::bare_clone;
 use super::glibc::{Absence, stack_overhead};
 use super::jumps::without_signals;
+use super::loader_lock;
 use super::resident::keep_library_loaded;
 use crate::fork::{generation, is_generation};
 use crate::os::heap;
@@ -23,6 +24,7 @@ const STACK: usize = 4 << 20;
 /// The thread blocks all signals, and has 4 MiB of stack. It does not keep the process alive once
 /// the program's own threads have ended, and `dlclose` no longer unloads this library. `name` has at
 /// most 15 bytes. It takes the dynamic loader's lock, unless a cache has been opened before.
+/// Otherwise it waits at most a second for another thread's `dlopen`, and then fails with `EBUSY`.
 pub fn spawn_thread(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     keep_library_loaded()?;
     Thread::spawn(name, body).map(Thread::detach)
@@ -50,7 +52,7 @@ struct Start<F> {
 
 impl Thread {
     /// Starts a thread, also inside a request. `name` has at most 15 bytes. `keep_library_loaded`
-    /// has been called.
+    /// has been called. It may fail because [the loader is busy](crate::is_loader_busy).
     pub fn spawn(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         Self::spawn_with_stack(name, STACK, body)
     }
@@ -67,7 +69,8 @@ impl Thread {
         let start = Box::into_raw(Box::write(room, start));
         match without_signals(|blocked| {
             // SAFETY: `run` takes such a box. The new thread inherits the mask.
-            blocked.and_then(|()| unsafe { create(stack, run::<F>, start.cast()) })
+            let create = || unsafe { create(stack, run::<F>, start.cast()) };
+            blocked.and_then(|()| loader_lock::with_lock(create).unwrap_or(Err(libc::EBUSY)))
         }) {
             Ok(id) => {
                 absence.begin();

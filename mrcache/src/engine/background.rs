@@ -32,7 +32,10 @@ impl Background {
             store.set_background(false);
             store.remove_user();
         };
-        Thread::spawn(c"mrcache-reclaim", body).map(Self).inspect_err(|_| store.remove_user())
+        Thread::spawn(c"mrcache-reclaim", body).map(Self).inspect_err(|_| {
+            store.lock().reclaimer = Reclaimer::Callers;
+            store.remove_user();
+        })
     }
 
     /// Follows the closing of the store. From inside a callback it does not wait for the thread,

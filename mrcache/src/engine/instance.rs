@@ -15,7 +15,7 @@ use crate::terms::{Counters, Error};
 use monitor_core::support::on_event_path;
 use monitor_core::{AddrRange, DeviceMonitor, Subscription, subscribe_inline};
 use mrcache_huge::HugePages;
-use mrcache_process::{event_readers, heap, lock_limit};
+use mrcache_process::{event_readers, heap, is_loader_busy, lock_limit, outwait_loader};
 use mrcache_report::{Listing, Standing, Subject};
 use mrcache_watch::{Watcher, device_monitors};
 use std::io;
@@ -100,7 +100,13 @@ impl Instance {
         instance.subscription = Some(subscription.map_err(failed("cannot subscribe to events"))?);
         if config.has_background() {
             let advice = "cannot start the background thread; `background=off` does without it";
-            instance.background = Some(Background::start(store).map_err(failed(advice))?);
+            let start = || Background::start(store);
+            match if is_inherited { start() } else { outwait_loader(start) } {
+                Err(cause) if is_loader_busy(&cause) => mrcache_log::warn!(
+                    "the dynamic loader is busy, so this forked child's cache has no background thread"
+                ),
+                started => instance.background = Some(started.map_err(failed(advice))?),
+            }
         }
         #[expect(unsafe_code)]
         // SAFETY: the instance is boxed, and drops its listing first.
