@@ -1,13 +1,13 @@
 //! The record of patched code. The hooks use it on the event path, where they only record: they
 //! keep its pages from being discarded, and unmap its trampolines once it has been unloaded.
 
-use super::tripwire;
 use crate::sys::kernel;
 use crate::sys::scratch::Code;
 use monitor_core::AddrRange;
 use mrcache_process::Published;
 use mrcache_process::heap::{self, NoMemory};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// One mapping of trampolines, and the pages that jump to it. A record is reused, but never freed.
 #[derive(Default)]
@@ -23,6 +23,27 @@ struct Record {
 }
 
 static FIRST: Published<Record> = Published::empty();
+
+/// The bounds of the code of libc and of the loader. Unused ones are zero.
+static RESIDENT: [[AtomicUsize; 2]; 8] = [const { [const { AtomicUsize::new(0) }; 2] }; 8];
+
+/// Notes that `code` stays loaded, and that other patchers may change it.
+pub(crate) fn add_resident(code: AddrRange) {
+    let is_ours = |start: &AtomicUsize| {
+        let taken = start.compare_exchange(0, code.start(), Relaxed, Relaxed).err();
+        taken.is_none_or(|start| start == code.start())
+    };
+    if let Some([_, end]) = RESIDENT.iter().find(|[start, _]| is_ours(start)) {
+        end.store(code.end(), Relaxed);
+    }
+}
+
+/// Whether `range` has some of the code that stays loaded.
+pub(super) fn is_resident(range: AddrRange) -> bool {
+    RESIDENT
+        .iter()
+        .any(|[start, end]| range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end())
+}
 
 #[inline(always)]
 fn records() -> impl Iterator<Item = &'static Record> {
@@ -89,6 +110,6 @@ impl Record {
     #[cold]
     fn is_intact(&self) -> bool {
         let [addr, value] = self.sample.each_ref().map(|it| it.load(SeqCst));
-        tripwire::covers(AddrRange::saturating(addr, 1)) || kernel::holds(addr, value as u32)
+        is_resident(AddrRange::saturating(addr, 1)) || kernel::holds(addr, value as u32)
     }
 }

@@ -6,41 +6,20 @@
 use super::patches;
 use crate::sys::kernel::Outcome;
 use monitor_core::{AddrRange, Event, notify};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-
-/// The bounds of the code of libc and of the loader. Unused ones are zero.
-static COVERED: [[AtomicUsize; 2]; 8] = [const { [const { AtomicUsize::new(0) }; 2] }; 8];
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// Rises before and after each change that may take a patch away. The guard holds only while it
 /// stands still.
 static TRIPS: AtomicU64 = AtomicU64::new(0);
 static HAS_LOST_PATCHES: AtomicBool = AtomicBool::new(false);
 
-/// Makes a change to the protection of `code` trip the wire.
-pub(crate) fn cover(code: AddrRange) {
-    let is_ours = |start: &AtomicUsize| {
-        let taken = start.compare_exchange(0, code.start(), Relaxed, Relaxed).err();
-        taken.is_none_or(|start| start == code.start())
-    };
-    if let Some([_, end]) = COVERED.iter().find(|[start, _]| is_ours(start)) {
-        end.store(code.end(), Relaxed);
-    }
-}
-
 /// Another patcher makes libc writable before it writes, and read-only again afterwards.
 #[inline(never)]
 pub(super) fn on_protection_change(range: AddrRange) {
-    if covers(range) {
+    if patches::is_resident(range) {
         trip();
     }
-}
-
-/// Whether `range` has some of the code that stays loaded.
-pub(super) fn covers(range: AddrRange) -> bool {
-    COVERED
-        .iter()
-        .any(|[start, end]| range.start() < end.load(Relaxed) && start.load(Relaxed) < range.end())
 }
 
 /// Makes a call that puts other pages in the place of those in `range`.

@@ -7,7 +7,7 @@ mod guard;
 mod instrumentation;
 mod selftest;
 
-use crate::hook::{self, known, loading, tripwire, unread, verdict};
+use crate::hook::{self, known, loading, patches, tripwire, unread, verdict};
 use crate::patch;
 use crate::patch::text::{self, Text};
 use crate::survey;
@@ -177,7 +177,7 @@ fn find_resident() -> Result<&'static Resident, Refusal> {
         Ok(texts)
     })?;
     for code in texts.iter().map(Text::range) {
-        tripwire::cover(code);
+        patches::add_resident(code);
         if wrappers.loader().is_some_and(|addr| code.contains(AddrRange::saturating(addr, 1))) {
             loading::follow_loader(code, survey::while_loading)?;
         }

@@ -5,7 +5,8 @@
 //! jump, even one that straddles a cache line or a page, and no page is made writable and
 //! executable. A jump changes only one instruction, so a thread may be anywhere at that moment.
 
-use super::text::{Original, Text, is_shortage};
+use super::failure::{Failure, is_shortage};
+use super::text::{Original, Text};
 use crate::arch::link::Link;
 use crate::arch::{self, Origin};
 use crate::hook::{self, patches};
@@ -14,7 +15,7 @@ use crate::sys::file::File;
 use crate::sys::hardening::hardening_of;
 use crate::sys::kernel;
 use crate::sys::scratch::{Code, Scratch};
-use monitor_core::{AddrRange, Refusal, page_size};
+use monitor_core::{AddrRange, page_size};
 use mrcache_process::heap::NoMemory;
 use mrcache_process::{Mapping, heap};
 use std::io;
@@ -27,32 +28,6 @@ const _: () = assert!(SLOT.is_multiple_of(align_of::<Link>()));
 struct Pending<'a> {
     choices: &'a [Original],
     next: Option<&'static Link>,
-}
-
-/// Why some code was not searched or patched.
-#[derive(Debug)]
-pub(crate) enum Failure {
-    /// The process has run out of memory or descriptors, which may pass.
-    Shortage(Refusal),
-    Lasting(Refusal),
-}
-
-impl From<NoMemory> for Failure {
-    fn from(error: NoMemory) -> Self {
-        Self::Shortage(error.into())
-    }
-}
-
-impl Failure {
-    pub(crate) fn of(error: &io::Error, why: Refusal) -> Self {
-        if is_shortage(error) { Self::Shortage(why) } else { Self::Lasting(why) }
-    }
-}
-
-impl From<Failure> for Refusal {
-    fn from((Failure::Shortage(why) | Failure::Lasting(why)): Failure) -> Self {
-        why
-    }
 }
 
 /// Pages to replace.

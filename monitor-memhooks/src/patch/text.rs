@@ -2,7 +2,7 @@
 //!
 //! Sites are looked for in the file, where no other patcher or debugger has been.
 
-use super::Failure;
+use super::failure::{Failure, is_shortage};
 use crate::arch::{self, Origin, SearchError, Site};
 use crate::refusal::{because, failed, named};
 use crate::sys::file::File;
@@ -61,11 +61,6 @@ fn read_file(segment: &Mapping<'_>) -> io::Result<Scratch> {
     let mut code = Scratch::anonymous(segment.range.len())?;
     file.read_at(segment.offset, code.bytes())?;
     Ok(code)
-}
-
-/// Whether the process has run out of memory or descriptors, which may pass.
-pub(crate) fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE))
 }
 
 fn unreadable(segment: &Mapping<'_>, error: &io::Error) -> Refusal {

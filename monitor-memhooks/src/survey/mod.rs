@@ -19,8 +19,8 @@ pub(crate) use thread::catch_up;
 
 use crate::hook::unread::{self, NewCode};
 use crate::hook::verdict;
-use crate::patch::text::{Text, is_shortage};
-use crate::patch::{self, Failure};
+use crate::patch::text::Text;
+use crate::patch::{self, Failure, is_shortage};
 use crate::refusal::{because, named};
 use crate::sys::file::File;
 use crate::sys::kernel;
