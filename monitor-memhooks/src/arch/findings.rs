@@ -18,8 +18,16 @@ pub(crate) trait Code {
     /// The bytes at these offsets, as far as the section reaches.
     fn bytes(&self, offsets: Range<usize>) -> &[u8];
 
-    /// The function around an offset, as the unwind table has it.
+    /// The function around an offset, as the unwind table has it. The offset may lie anywhere.
     fn function_at(&self, offset: usize) -> Option<Function>;
+
+    /// The address that the object's file gives to the section.
+    #[cfg(target_arch = "x86_64")]
+    fn address(&self) -> usize;
+
+    /// What the file has for `len` bytes at such an address, in any section.
+    #[cfg(target_arch = "x86_64")]
+    fn constant(&self, addr: usize, len: usize) -> Option<&[u8]>;
 
     /// Whether Go's linker has made the object, whose functions are then in no unwind table.
     #[cfg(target_arch = "x86_64")]

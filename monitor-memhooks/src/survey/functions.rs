@@ -6,7 +6,6 @@ use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, LittleEndian, UnwindSe
 use mrcache_process::heap::{self, NoMemory};
 use object::LittleEndian as Le;
 use object::elf::{self, ProgramHeader64};
-use object::read::ReadRef;
 use object::read::elf::ProgramHeader;
 use std::ops::Range;
 
@@ -52,10 +51,7 @@ impl<'a> Functions<'a> {
     /// The function around an offset in `section`, which is a stretch of the file. The result is
     /// relative to the section as well, and lies inside it.
     pub(super) fn around(&self, section: &Range<usize>, offset: usize) -> Option<Function> {
-        let in_file = (section.start + offset) as u64;
-        let load =
-            self.loads().find(|it| in_file.wrapping_sub(it.p_offset(Le)) < it.p_filesz(Le))?;
-        let addr = (in_file - load.p_offset(Le)).checked_add(load.p_vaddr(Le))?;
+        let addr = self.image.address_of(section.clone().nth(offset)?)?;
         let (first, len, has_landing_pads) = match self.index {
             Some(index) => self.look_up(index, addr)?,
             None => *self.listed[..self.listed.partition_point(|it| it.0 <= addr)].last()?,
@@ -72,22 +68,11 @@ impl<'a> Functions<'a> {
         let index = EhFrameHdr::new(index.data(Le, self.image).ok()?, LittleEndian);
         let index = index.parse(&bases, 8).ok()?;
         let table = index.eh_frame_ptr().direct().ok()?;
-        let (bases, table) =
-            (bases.set_eh_frame(table), EhFrame::new(self.bytes_from(table)?, LittleEndian));
+        let (bases, table) = (
+            bases.set_eh_frame(table),
+            EhFrame::new(self.image.bytes(self.image.loaded_from(table)?), LittleEndian),
+        );
         let entry = index.table()?.fde_for_address(&table, &bases, addr, EhFrame::cie_from_offset);
         entry.ok().as_ref().map(extent)
-    }
-
-    fn loads(&self) -> impl Iterator<Item = &'a ProgramHeader64<Le>> {
-        self.image.program_headers(elf::PT_LOAD)
-    }
-
-    /// What is loaded from `addr` to the end of its segment.
-    fn bytes_from(&self, addr: u64) -> Option<&'a [u8]> {
-        let load = self.loads().find(|it| addr.wrapping_sub(it.p_vaddr(Le)) < it.p_filesz(Le))?;
-        let skip = addr - load.p_vaddr(Le);
-        self.image
-            .read_bytes_at(load.p_offset(Le).checked_add(skip)?, load.p_filesz(Le) - skip)
-            .ok()
     }
 }

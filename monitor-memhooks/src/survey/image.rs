@@ -135,6 +135,23 @@ impl<'a> Image<'a> {
         all.unwrap_or_default().iter().filter(move |it| it.p_type(Le) == kind)
     }
 
+    /// The address that the file gives to the byte at `offset`.
+    pub(super) fn address_of(&self, offset: usize) -> Option<u64> {
+        self.program_headers(elf::PT_LOAD).find_map(|load| {
+            let skip = (offset as u64).checked_sub(load.p_offset(Le))?;
+            load.p_vaddr(Le).checked_add(skip).filter(|_| skip < load.p_filesz(Le))
+        })
+    }
+
+    /// The offsets of what is loaded from such an address to the end of its segment.
+    pub(super) fn loaded_from(&self, addr: u64) -> Option<Range<usize>> {
+        self.program_headers(elf::PT_LOAD).find_map(|load| {
+            let (start, len) = load.file_range(Le);
+            let skip = addr.checked_sub(load.p_vaddr(Le)).filter(|skip| *skip < len)?;
+            Some(start.checked_add(skip)? as usize..start.checked_add(len)? as usize)
+        })
+    }
+
     /// The stretches of the file that hold code and lie in `segment`, as far as the file tells.
     /// Older linkers put constants in the executable segment too, and only the list of sections
     /// keeps those apart.

@@ -19,6 +19,8 @@ use std::ops::Range;
 /// How much code is read at a time, and how much more on either side of it.
 const WINDOW: usize = 120 << 10;
 const MARGIN: usize = 4 << 10;
+/// A longer function is treated as none, which bounds the time and memory for one call.
+const LONGEST_FUNCTION: usize = 256 << 10;
 
 /// What a segment has that may change pages.
 pub(super) struct Calls {
@@ -62,7 +64,19 @@ impl Code for Section<'_> {
     }
 
     fn function_at(&self, offset: usize) -> Option<Function> {
-        self.object.functions.around(&self.in_file, offset)
+        let function = self.object.functions.around(&self.in_file, offset)?;
+        (function.code.len() <= LONGEST_FUNCTION).then_some(function)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn address(&self) -> usize {
+        self.object.image.address_of(self.in_file.start).unwrap_or(0) as usize
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn constant(&self, addr: usize, len: usize) -> Option<&[u8]> {
+        let start = self.object.image.loaded_from(addr as u64).filter(|it| it.len() >= len)?.start;
+        Some(self.object.image.bytes(start..start + len))
     }
 
     #[cfg(target_arch = "x86_64")]

@@ -35,7 +35,7 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
         "be0c000000 31ff 89f0 0f05 4889c2 488d3c18 89f0 0f05 c3",
         Patched(0),
     ),
-    ("a `switch`, which may enter anywhere", "ffe1 b81c000000 0f05 c3", Blind(Effect::Anything)),
+    ("a jump that may enter anywhere", "ffe1 b81c000000 0f05 c3", Blind(Effect::Anything)),
     (
         "one that may pass a harmless number by",
         "ffe0 41b8ca000000 4c89c0 0f05 c3",
@@ -43,6 +43,14 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
     ),
     ("one on the number itself", "ff24fd00000000 4889f8 0f05 c3", Blind(Effect::Anything)),
     ("one that cannot bring a number", "ffe0 b8ca000000 0f05 c3", Harmless),
+    ("a tail call after an epilogue", "53 488d0d00010000 b81c000000 0f05 5b ffe0", Patched(8)),
+    ("one in a function that names no address", "b81c000000 0f05 ffe0", Patched(0)),
+    ("a computed `goto`", "488d0d00010000 b81c000000 0f05 ff24f9", Blind(Effect::Anything)),
+    (
+        "one to a label at a fixed address",
+        "ba0a000000 b81c000000 0f05 ffe2",
+        Blind(Effect::Anything),
+    ),
     ("bytes inside a constant", "b90f050000 c3", Harmless),
     ("data after the return", "c3 b80b000000 0f05 c3", Blind(Effect::Anything)),
 ];
@@ -53,7 +61,7 @@ fn bytes(hex: &str) -> Vec<u8> {
 }
 
 fn search(code: &[u8], is_function: bool) -> Findings {
-    Bytes { code, is_function, is_go: false }.survey(0..code.len())
+    Bytes { code, is_function, ..Bytes::default() }.survey(0..code.len())
 }
 
 fn verdict(findings: &Findings) -> Verdict {
@@ -68,6 +76,29 @@ fn verdict(findings: &Findings) -> Verdict {
 fn a_call_in_a_function_is_patched_unless_it_is_harmless_or_cannot_be() {
     for (name, code, expected) in FUNCTIONS {
         assert_eq!(verdict(&search(&bytes(code), true)), *expected, "{name}");
+    }
+}
+
+#[test]
+fn a_switch_leads_where_its_table_says() {
+    // Both have a `ret` at offset 16, the load of a number at 17 and the call at 22.
+    let by_distance = "488d0df9000000 486304b9 4801c8 ffe0 c3 b81c000000 0f05 c3";
+    let by_address = "909090909090909090 ff24fd00010000 c3 b81c000000 0f05 c3";
+    let by_label = "488d0d09000000 486304b9 4801c8 ffe0 c3 b81c000000 0f05 c3";
+    for (code, table, expected) in [
+        (by_distance, "10ffffff 11ffffff", Patched(17)),
+        (by_distance, "19ffffff 10ffffff 11ffffff 12ffffff 16ffffff", Patched(17)),
+        (by_distance, "10ffffff 11ffffff 16ffffff", Blind(Effect::Discards)),
+        (by_distance, "11ffffff", Blind(Effect::Discards)),
+        (by_distance, "", Blind(Effect::Discards)),
+        (by_address, "1000000000000000 1100000000000000", Patched(17)),
+        (by_address, "1000000000000000 1100000000000000 1600000000000000", Blind(Effect::Anything)),
+        (by_label, "10ffffff 11ffffff", Blind(Effect::Discards)),
+    ] {
+        let (code, constants) = (&bytes(code), &bytes(table));
+        let findings =
+            Bytes { code, constants, is_function: true, is_go: false }.survey(0..code.len());
+        assert_eq!(verdict(&findings), expected, "{table}");
     }
 }
 
@@ -95,7 +126,8 @@ fn gos_calls_are_patched_although_no_table_lists_them() {
         ("4989f2 4889fa 4889ce 4889df 0f05 483d01f0ffff 7601 c3 c3", 9),
     ] {
         let code = [&padding[..], &bytes(code), &padding].concat();
-        let findings = Bytes { code: &code, is_function: false, is_go: true }.survey(0..code.len());
+        let findings = Bytes { code: &code, is_function: false, is_go: true, ..Bytes::default() }
+            .survey(0..code.len());
         assert_eq!(verdict(&findings), Patched(padding.len() + at));
         assert_eq!(findings.sites()[0].origin, Origin::Go);
     }
@@ -109,7 +141,12 @@ fn random_bytes_are_never_patched() {
         random.fill(&mut data);
         data[random.usize(512..1024)..][..7].copy_from_slice(&bytes("b80b000000 0f05"));
         for (is_function, is_go) in [(true, false), (false, true)] {
-            assert_eq!(Bytes { code: &data, is_function, is_go }.survey(0..data.len()).sites(), []);
+            assert_eq!(
+                Bytes { code: &data, is_function, is_go, ..Bytes::default() }
+                    .survey(0..data.len())
+                    .sites(),
+                []
+            );
         }
     }
 }
@@ -117,7 +154,7 @@ fn random_bytes_are_never_patched() {
 #[test]
 fn a_call_is_found_once_wherever_a_step_ends() {
     let code = bytes("90 b80b000000 0f05 c3");
-    let function = Bytes { code: &code, is_function: true, is_go: false };
+    let function = Bytes { code: &code, is_function: true, ..Bytes::default() };
     for end in 0..=code.len() {
         let found = [0..end, end..code.len()].map(|part| function.survey(part));
         assert_eq!(found.iter().map(|it| it.sites().len()).sum::<usize>(), 1, "{end}");

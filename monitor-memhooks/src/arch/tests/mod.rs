@@ -20,12 +20,18 @@ use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
+const CONSTANTS_AT: usize = 0x100;
+
 /// Some bytes, which may be one function.
+#[derive(Default)]
 struct Bytes<'a> {
     code: &'a [u8],
     is_function: bool,
     #[cfg(target_arch = "x86_64")]
     is_go: bool,
+    #[cfg(target_arch = "x86_64")]
+    constants: &'a [u8],
 }
 
 impl Code for Bytes<'_> {
@@ -33,8 +39,20 @@ impl Code for Bytes<'_> {
         self.code.get(offsets.start..offsets.end.min(self.code.len())).unwrap_or_default()
     }
 
-    fn function_at(&self, _: usize) -> Option<Function> {
-        self.is_function.then_some(Function { code: 0..self.code.len(), has_landing_pads: false })
+    fn function_at(&self, offset: usize) -> Option<Function> {
+        let code = 0..self.code.len();
+        (self.is_function && code.contains(&offset))
+            .then_some(Function { code, has_landing_pads: false })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn address(&self) -> usize {
+        0
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn constant(&self, addr: usize, len: usize) -> Option<&[u8]> {
+        self.constants.get(addr.checked_sub(CONSTANTS_AT)?..)?.get(..len)
     }
 
     #[cfg(target_arch = "x86_64")]

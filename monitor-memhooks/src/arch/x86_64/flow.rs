@@ -1,6 +1,7 @@
 //! The paths through a stretch of x86-64 code, and the numbers that they bring to a system call.
 
 use super::instruction::{Flow, Instruction, decode_part, whole};
+use super::tables::{self, Jump};
 use crate::arch::findings::{Code, Numbers};
 use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
@@ -13,11 +14,11 @@ enum Arrival {
     Never,
     /// A caller enters here.
     Entry,
-    /// Direct branches and the flow of instructions lead here from an entry.
+    /// Branches and the flow of instructions lead here from an entry.
     Direct,
-    /// No direct path leads here. It is a case of a jump table, a landing pad, or data.
+    /// No known path leads here. It is the target of a computed `goto`, a landing pad, or data.
     SideEntry,
-    /// Direct paths lead here only from a side entry.
+    /// Known paths lead here only from a side entry.
     BehindSideEntry,
 }
 
@@ -25,9 +26,11 @@ pub(super) struct Paths {
     /// They are in rising order of their offsets.
     instructions: Vec<Instruction>,
     arrivals: Vec<Arrival>,
-    /// For each direct branch, the position of its target and then its own, sorted.
+    /// For each branch, direct or through a table, the position of its target and then its own, sorted.
     branches: Vec<(usize, usize)>,
-    indirect_jumps: Vec<usize>,
+    /// The offsets outside the parts to which branches lead.
+    exits: Vec<usize>,
+    unknown_jumps: Vec<usize>,
     has_landing_pads: bool,
     is_orderly: bool,
 }
@@ -47,43 +50,79 @@ impl Paths {
             is_orderly: !instructions.iter().any(Instruction::is_nonsense),
             instructions,
             branches: Vec::new(),
-            indirect_jumps: Vec::new(),
+            exits: Vec::new(),
+            unknown_jumps: Vec::new(),
             has_landing_pads,
         };
-        for (from, instruction) in paths.instructions.iter().enumerate() {
-            match instruction.branch_target() {
-                Some(target) if parts.iter().any(|part| part.contains(&target)) => {
-                    match paths.position(target) {
-                        Some(to) => heap::push(&mut paths.branches, (to, from))?,
-                        None => paths.is_orderly = false,
-                    }
+        let may_know_labels = tables::may_know_labels(code, parts, &paths.instructions);
+        let mut known_jumps = Vec::new();
+        for from in 0..paths.instructions.len() {
+            let (instruction, before) = (paths.at(from), &paths.instructions[..from]);
+            if let Some(target) = instruction.branch_target() {
+                paths.add_branch(from, target, parts)?;
+            } else if instruction.is_indirect_jump() {
+                match tables::kind_of(instruction, before, may_know_labels) {
+                    Jump::Unknown => heap::push(&mut paths.unknown_jumps, from)?,
+                    kind => heap::push(&mut known_jumps, (from, kind))?,
                 }
-                None if instruction.is_table_jump() => heap::push(&mut paths.indirect_jumps, from)?,
-                _ => {}
             }
         }
+        let table_jumps = known_jumps.iter().filter(|it| it.1 == Jump::ThroughTable).map(|it| it.0);
+        if table_jumps.clone().next().is_some() {
+            let targets = tables::targets(code, parts, &paths.instructions)?;
+            for from in table_jumps {
+                heap::extend(&mut paths.unknown_jumps, targets.is_empty().then_some(from))?;
+                targets.iter().try_for_each(|&target| paths.add_branch(from, target, parts))?;
+            }
+        }
+        let mut forward = heap::collect(paths.branches.iter().map(|&(to, from)| (from, to)))?;
+        forward.sort_unstable();
         paths.branches.sort_unstable();
         for part in parts {
             let Some(first) = paths.position(part.start) else { continue };
             if paths.branches_to(first).all(|from| part.contains(&paths.at(from).offset)) {
-                paths.spread(first, Arrival::Entry, Arrival::Direct)?;
+                paths.spread(&forward, first, Arrival::Entry, Arrival::Direct)?;
             }
         }
         for position in 0..paths.instructions.len() {
             if paths.arrivals[position] == Arrival::Never && !paths.at(position).is_padding() {
-                paths.spread(position, Arrival::SideEntry, Arrival::BehindSideEntry)?;
+                paths.spread(&forward, position, Arrival::SideEntry, Arrival::BehindSideEntry)?;
             }
+        }
+        // Something leads to such code, so the jumps may not be what they seem.
+        if !has_landing_pads && paths.arrivals.contains(&Arrival::SideEntry) {
+            heap::extend(&mut paths.unknown_jumps, known_jumps.iter().map(|it| it.0))?;
         }
         Ok(paths)
     }
 
-    /// Marks `first`, and all that it leads to and that has no mark yet.
-    fn spread(&mut self, first: usize, mark: Arrival, rest: Arrival) -> Result<(), NoMemory> {
+    fn add_branch(
+        &mut self,
+        from: usize,
+        target: usize,
+        parts: &[Range<usize>],
+    ) -> Result<(), NoMemory> {
+        match self.position(target) {
+            Some(to) => heap::push(&mut self.branches, (to, from))?,
+            None if parts.iter().any(|part| part.contains(&target)) => self.is_orderly = false,
+            None => heap::push(&mut self.exits, target)?,
+        }
+        Ok(())
+    }
+
+    /// Marks `first`, and all that it leads to and that has no mark yet. `forward` has each branch's
+    /// position and then its target's, sorted.
+    fn spread(
+        &mut self,
+        forward: &[(usize, usize)],
+        first: usize,
+        mark: Arrival,
+        rest: Arrival,
+    ) -> Result<(), NoMemory> {
         self.arrivals[first] = mark;
         let mut open = heap::collect([first])?;
         while let Some(from) = open.pop() {
-            let target = self.at(from).branch_target().and_then(|target| self.position(target));
-            for to in target.into_iter().chain(self.runs_on(from).then_some(from + 1)) {
+            for to in paired_with(forward, from).chain(self.runs_on(from).then_some(from + 1)) {
                 if self.arrivals[to] == Arrival::Never {
                     self.arrivals[to] = rest;
                     heap::push(&mut open, to)?;
@@ -106,6 +145,10 @@ impl Paths {
         &self.instructions
     }
 
+    pub(super) fn exits(&self) -> &[usize] {
+        &self.exits
+    }
+
     /// Whether it all looks like a compiler's work: no instruction is nonsense, and no branch leads
     /// into the middle of one.
     pub(super) fn is_orderly(&self) -> bool {
@@ -117,14 +160,14 @@ impl Paths {
         matches!(self.arrivals[position], Arrival::Entry | Arrival::Direct) || self.has_landing_pads
     }
 
-    /// Whether it has a jump that may lead to any instruction, as that of a `switch` does.
-    pub(super) fn has_indirect_jump(&self) -> bool {
-        !self.indirect_jumps.is_empty()
+    /// Whether it has a jump that may lead to any instruction, as a computed `goto` does.
+    pub(super) fn has_unknown_jump(&self) -> bool {
+        !self.unknown_jumps.is_empty()
     }
 
-    /// Takes the indirect jumps to be those of other functions, which lie among the same bytes.
-    pub(super) fn ignore_indirect_jumps(&mut self) {
-        self.indirect_jumps.clear();
+    /// Takes such jumps to be those of other functions, which lie among the same bytes.
+    pub(super) fn ignore_unknown_jumps(&mut self) {
+        self.unknown_jumps.clear();
     }
 
     /// Whether the only way to the instruction is from the one before it.
@@ -147,16 +190,15 @@ impl Paths {
     }
 
     fn branches_to(&self, to: usize) -> impl Iterator<Item = usize> {
-        let first = self.branches.partition_point(|branch| branch.0 < to);
-        self.branches[first..].iter().take_while(move |branch| branch.0 == to).map(|it| it.1)
+        paired_with(&self.branches, to)
     }
 
     /// What `rax` can hold at the system call at `position`. This follows the value backwards along
     /// every path, through copies between registers, to the constants that it comes from.
     pub(super) fn numbers(&self, position: usize) -> Result<Numbers, NoMemory> {
-        // A table may lead to a part that has been set aside, and that to any instruction here.
+        // Such a jump may lead to a part that has been set aside, and that to any instruction here.
         let loads_constant = |from| self.runs_on(from) && self.loaded_number(from).is_some();
-        if self.has_indirect_jump() && !position.checked_sub(1).is_some_and(loads_constant) {
+        if self.has_unknown_jump() && !position.checked_sub(1).is_some_and(loads_constant) {
             return Ok(Numbers::UNKNOWN);
         }
         // Each instruction has a bit for each register that has been followed to its start.
@@ -172,14 +214,14 @@ impl Paths {
             match self.arrivals[to] {
                 Arrival::Never => continue,
                 Arrival::Direct | Arrival::BehindSideEntry => {}
-                Arrival::SideEntry if !self.has_landing_pads && self.has_indirect_jump() => {}
+                Arrival::SideEntry if !self.has_landing_pads && self.has_unknown_jump() => {}
                 Arrival::Entry | Arrival::SideEntry => return Ok(Numbers::UNKNOWN),
             }
-            // An indirect jump may lead here, unless the register holds an address for it.
-            let jumps =
-                self.indirect_jumps.iter().filter(|&&it| !self.at(it).jumps_through(holder));
+            // An indirect jump brings no number in the register that holds an address for it.
+            let jumps = self.branches_to(to).chain(self.unknown_jumps.iter().copied());
+            let jumps = jumps.filter(|&it| !self.at(it).jumps_through(holder));
             let before = to.checked_sub(1).filter(|&from| self.runs_on(from));
-            for from in self.branches_to(to).chain(before).chain(jumps.copied()) {
+            for from in jumps.chain(before) {
                 match source(self.at(from), holder) {
                     Source::Constant(number) => numbers = numbers.with(number),
                     Source::Register(other) => heap::push(&mut open, (from, other))?,
@@ -192,6 +234,12 @@ impl Paths {
         }
         Ok(numbers)
     }
+}
+
+/// The second halves of the sorted `pairs` that start with `first`.
+fn paired_with(pairs: &[(usize, usize)], first: usize) -> impl Iterator<Item = usize> {
+    let pairs = &pairs[pairs.partition_point(|pair| pair.0 < first)..];
+    pairs.iter().take_while(move |pair| pair.0 == first).map(|pair| pair.1)
 }
 
 /// Where a register's value after an instruction comes from.

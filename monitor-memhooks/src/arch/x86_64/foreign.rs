@@ -3,17 +3,18 @@
 //! The bytes `0f 05` are rare, and most of them lie inside other instructions or in tables. Where
 //! the unwind table has a function around them, that function is decoded, and a call in it can be
 //! patched. Elsewhere only the bytes nearby are decoded, and they may be data after all. So nothing
-//! is patched there, except a plain fork, and Go's code, which has no such table and no data among it.
+//! is patched there, except Go's code, which has no such table and no data among it.
 
 use super::flow::Paths;
 use super::instruction::{Instruction, LONGEST_INSTRUCTION, boundary, decode_all, decode_part};
 use super::sites::adds_to_break;
 use super::{JUMP_LEN, LONGEST_RUN, OWN_CALL, SHORTEST_REPLACED, SYSCALL, go};
-use crate::arch::call::{Call, is_hooked_fork};
+use crate::arch::call::Call;
 use crate::arch::findings::{Code, Findings, Function, Numbers};
 use crate::arch::{Origin, Site, occurrences};
 use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
+use std::slice;
 use yaxpeax_x86::long_mode::Opcode;
 
 /// How far before the bytes a first look starts. Decodings from different starts mostly meet within it.
@@ -22,8 +23,6 @@ const FIRST_LOOK: usize = 96;
 const NEIGHBOURHOOD: usize = 512;
 /// Other bytes all but never decode to this many instructions in a row that make sense.
 const CONVINCING_RUN: usize = 32;
-/// A longer function is treated as none, which bounds the time and memory for one call.
-const LONGEST_FUNCTION: usize = 256 << 10;
 
 pub(crate) fn survey(
     code: &dyn Code,
@@ -37,7 +36,7 @@ pub(crate) fn survey(
             continue;
         }
         if !decoded.as_ref().is_some_and(|(function, _)| function.contains(&offset)) {
-            let function = code.function_at(offset).filter(|it| it.code.len() <= LONGEST_FUNCTION);
+            let function = function_of_call(code, offset);
             let floor = function.as_ref().map_or(0, |function| function.code.start);
             let start = floor.max(offset.saturating_sub(FIRST_LOOK + 1));
             let lead = code.bytes(start..offset + LONGEST_INSTRUCTION);
@@ -57,6 +56,14 @@ pub(crate) fn survey(
         }
     }
     Ok(())
+}
+
+/// The unwind table may end just before a call that changes the stack, as in glibc's `clone`.
+fn function_of_call(code: &dyn Code, offset: usize) -> Option<Function> {
+    code.function_at(offset).or_else(|| {
+        let before = code.function_at(offset.checked_sub(1)?)?;
+        Some(Function { code: before.code.start..offset + SYSCALL.len(), ..before })
+    })
 }
 
 /// A quick test that rules out bytes which lie inside another instruction.
@@ -80,23 +87,24 @@ fn plain_load(code: &dyn Code, offset: usize) -> Option<usize> {
 /// branches to them and they branch back.
 fn paths_of(code: &dyn Code, function: Function) -> Result<Paths, NoMemory> {
     let Function { code: own, mut has_landing_pads } = function;
-    let mut parts = heap::collect([own.clone()])?;
-    let alone = Paths::new(code, &parts, has_landing_pads)?;
-    let mut tried = heap::collect([own.clone()])?;
-    for target in alone.instructions().iter().filter_map(Instruction::branch_target) {
-        let is_new = !tried.iter().any(|part| part.contains(&target));
-        let Some(other) = is_new.then(|| code.function_at(target)).flatten() else { continue };
-        let leads_back = |it: Instruction| it.branch_target().is_some_and(|to| own.contains(&to));
-        if other.code.len() <= LONGEST_FUNCTION
-            && decode_part(code, other.code.clone()).any(leads_back)
-        {
-            has_landing_pads |= other.has_landing_pads;
-            heap::push(&mut parts, other.code.clone())?;
+    let (mut parts, mut tried) = (heap::collect([own.clone()])?, heap::collect([own])?);
+    loop {
+        let (paths, known) = (Paths::new(code, &parts, has_landing_pads)?, parts.len());
+        for &target in paths.exits() {
+            let is_new = !tried.iter().any(|part| part.contains(&target));
+            let Some(other) = is_new.then(|| code.function_at(target)).flatten() else { continue };
+            let theirs = Paths::new(code, slice::from_ref(&other.code), other.has_landing_pads)?;
+            if theirs.exits().iter().any(|to| parts.iter().any(|part| part.contains(to))) {
+                has_landing_pads |= other.has_landing_pads;
+                heap::push(&mut parts, other.code.clone())?;
+            }
+            heap::push(&mut tried, other.code)?;
         }
-        heap::push(&mut tried, other.code)?;
+        if parts.len() == known {
+            return Ok(paths);
+        }
+        parts.sort_unstable_by_key(|part| part.start);
     }
-    parts.sort_unstable_by_key(|part| part.start);
-    if parts.len() == 1 { Ok(alone) } else { Paths::new(code, &parts, has_landing_pads) }
 }
 
 fn in_function(
@@ -123,27 +131,19 @@ fn in_function(
         paths.only_follows(position + 1) && it.is_movable() && offset - it.offset <= LONGEST_RUN
     };
     let run = (0..if then_exits { 0 } else { call }).rev().take_while(can_repeat);
-    let is_plain =
-        run.clone().any(|it| paths.loaded_number(it).and_then(Call::from_number).is_some());
     let run = run.map(|it| paths.at(it));
     let long = run.clone().find(|it| it.len >= JUMP_LEN);
     let short = run.filter(|it| long.is_none() && it.len >= SHORTEST_REPLACED);
     let end = offset + SYSCALL.len();
     let site = |it: &Instruction| Site { at: it.offset, end, call: None, origin };
-    if paths.can_be_reached(call) && !paths.has_indirect_jump() {
-        return findings.add(
-            offset,
-            numbers,
-            long.into_iter().chain(short).map(site),
-            long.is_some(),
-        );
+    if paths.can_be_reached(call) {
+        findings.add(offset, numbers, long.into_iter().chain(short).map(site), long.is_some())?;
     }
-    // A table may lead past a patch, so the call counts as unpatched. The patch still serves those
-    // who rely on the hooks alone, as UCX does.
-    if is_plain && paths.has_indirect_jump() {
-        findings.add(offset, numbers, long.map(site), long.is_some())?;
+    // A patch that a jump may pass by still serves those who rely on the hooks alone.
+    if !paths.can_be_reached(call) || paths.has_unknown_jump() {
+        findings.add(offset, numbers, [], false)?;
     }
-    findings.add(offset, numbers, [], false)
+    Ok(())
 }
 
 /// Judges bytes that no orderly function holds, by whether they stand among sensible instructions.
@@ -163,18 +163,15 @@ fn in_the_open(
         start = plain_load(code, offset).unwrap_or(offset);
     }
     let around = start..offset + NEIGHBOURHOOD;
-    let mut paths = Paths::new(code, std::slice::from_ref(&around), true)?;
-    paths.ignore_indirect_jumps();
+    let mut paths = Paths::new(code, slice::from_ref(&around), true)?;
+    paths.ignore_unknown_jumps();
     let Some(call) = paths.position(offset) else { return Ok(()) };
     let (before, after) = paths.instructions().split_at(call);
     let follows_code = (start == 0 || before.len() >= CONVINCING_RUN)
         && !before.iter().rev().take(CONVINCING_RUN).any(Instruction::is_nonsense);
     let leads_to_code = !after.iter().take(CONVINCING_RUN).any(Instruction::is_nonsense);
-    // glibc's `clone` leaves its call out of the unwind table, which shows in a static program.
-    let is_fork = before.last().is_some_and(|it| it.len >= JUMP_LEN)
-        && paths.loaded_number(call - 1).is_some_and(is_hooked_fork);
-    if (is_go || is_fork) && follows_code && leads_to_code {
-        in_function(&paths, offset, if is_go { Origin::Go } else { Origin::Program }, findings)
+    if is_go && follows_code && leads_to_code {
+        in_function(&paths, offset, Origin::Go, findings)
     } else if follows_code || leads_to_code || plain_load(code, offset).is_some() {
         findings.add(offset, paths.numbers(call)?, [], false)
     } else {

@@ -87,9 +87,19 @@ impl Instruction {
         self.target().filter(|_| self.opcode() != Opcode::CALL)
     }
 
-    /// Whether it may be the jump of a `switch`. One through a pointer at a fixed place is the end
-    /// of a function that calls another.
-    pub(super) fn is_table_jump(&self) -> bool {
+    /// The offset that it loads as an address, if that is relative to its own. It may wrap.
+    pub(super) fn address_taken(&self) -> Option<usize> {
+        match (self.opcode(), self.operand(1)) {
+            (Opcode::LEA, Operand::Disp { base, disp }) if base == RegSpec::rip() => {
+                Some((self.offset + self.len).wrapping_add_signed(disp as isize))
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it jumps to an address that it has worked out. A jump through a pointer at a fixed
+    /// place is the end of a function that calls another.
+    pub(super) fn is_indirect_jump(&self) -> bool {
         self.opcode() == Opcode::JMP && self.target().is_none() && !self.is_relative()
     }
 

@@ -9,6 +9,7 @@ mod foreign;
 mod go;
 pub(super) mod instruction;
 mod sites;
+mod tables;
 mod vectors;
 
 pub(crate) use foreign::survey;

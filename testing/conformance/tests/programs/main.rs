@@ -130,9 +130,18 @@ fn code_may_come_go_and_change_without_harm() {
 }
 
 #[test]
-fn a_call_that_a_jump_table_leads_to_is_left_to_userfaultfd() {
+fn a_call_is_left_to_userfaultfd_only_if_a_jump_table_leads_past_its_patch() {
     for name in ["switch.c", "cold_case.c"] {
         assert_eq!(bypass(&library(name, &[]), as_it_is), [COVERED; 2], "{name}");
+        assert_eq!(bypass(&library(name, &["-DHAS_ROOM"]), as_it_is), [PATCHED; 2], "{name}");
+    }
+}
+
+#[test]
+fn a_call_inside_a_switch_is_patched_at_any_optimisation() {
+    for level in ["-O0", "-O2", "-Os"] {
+        let library = library("compiled_switch.c", &[level]);
+        assert_eq!(bypass(&library, without_userfaultfd), [PATCHED; 2], "{level}");
     }
 }
 
