@@ -1,7 +1,7 @@
 //! The system calls that are hooked.
 
 use monitor_core::Unheard;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A hooked system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,21 +43,18 @@ pub(crate) static IS_HOOKED: [AtomicBool; NUMBER_LIMIT] = {
 };
 
 /// These are no [`Call`]s, because they are hooked only on old kernels.
-#[cfg(target_arch = "x86_64")]
-pub(crate) const FORKS: [usize; 3] =
-    [libc::SYS_fork as _, libc::SYS_clone as _, libc::SYS_clone3 as _];
+pub(crate) const FORKS: &[usize] = &[
+    #[cfg(not(target_arch = "aarch64"))]
+    (libc::SYS_fork as _),
+    libc::SYS_clone as _,
+    libc::SYS_clone3 as _,
+];
 /// What a hook returns to have the site make the call. The kernel never returns it.
-#[cfg(target_arch = "x86_64")]
 pub(crate) const LEFT_TO_SITE: isize = -4096;
 
 /// Whether the call with this number is a fork, and forks are hooked.
-pub(crate) fn is_hooked_fork(_number: usize) -> bool {
-    cfg_select! {
-        target_arch = "x86_64" => {
-            FORKS.contains(&_number) && IS_HOOKED[_number].load(std::sync::atomic::Ordering::Relaxed)
-        }
-        _ => false,
-    }
+pub(crate) fn is_hooked_fork(number: usize) -> bool {
+    FORKS.contains(&number) && IS_HOOKED[number].load(Relaxed)
 }
 
 // The libc crate lacks these on POWER.

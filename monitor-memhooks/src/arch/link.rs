@@ -111,7 +111,6 @@ impl Link {
     }
 
     /// Whether this link's copy of the library hooks the call with this number.
-    #[cfg(target_arch = "x86_64")]
     pub(crate) fn hooks(&self, number: usize) -> bool {
         let flag = self.is_hooked.get(number as u32 as usize);
         flag.is_some_and(|it| it.load(std::sync::atomic::Ordering::Relaxed))

@@ -4,7 +4,7 @@
 use super::findings::{Code, Findings, Numbers};
 use super::link::{Intercept, Link};
 use super::{Origin, SearchError, Site, Trampoline, occurrences};
-use crate::arch::call::Call;
+use crate::arch::call::{Call, is_hooked_fork};
 use monitor_core::AddrRange;
 use mrcache_process::heap::{self, NoMemory};
 use std::ops::Range;
@@ -98,7 +98,9 @@ impl Isa {
         let mut sites = Vec::new();
         for offset in self.near_system_calls(code)? {
             match word_at(code, offset).map(self.decode) {
-                Some(Meaning::Number(number)) if Call::from_number(number).is_some() => {
+                Some(Meaning::Number(number))
+                    if Call::from_number(number).is_some() || is_hooked_fork(number) =>
+                {
                     let call = Call::from_number(number);
                     let reached = self.calls_reached(code, offset)?;
                     let site = |at| Site { at, end: at + WORD, call, origin: Origin::Libc };

@@ -28,7 +28,6 @@ static MPROTECT_MOVES_PAGES: AtomicBool = AtomicBool::new(true);
 /// Looks up what the event path cannot. Not itself on that path.
 pub(crate) fn learn_about_the_kernel() {
     page_size();
-    #[cfg(target_arch = "x86_64")]
     super::forks::hear_if_needed();
     MPROTECT_MOVES_PAGES.store(mprotect_moves_pinned_pages(), Relaxed);
     if let Some(size) = size_in_file(c"/proc/meminfo", "Hugepagesize:") {
@@ -105,7 +104,6 @@ fn discard_around_patches(call: Pending<'_>) -> isize {
 
 #[inline(never)]
 fn observe_any(call: Pending<'_>) -> isize {
-    #[cfg(target_arch = "x86_64")]
     if arch::call::FORKS.contains(&(call.request().number() as u32 as usize)) {
         return super::forks::observe(call);
     }

@@ -1,5 +1,5 @@
 //! Hearing every kind of fork, on the kernels where one can move the parent off its pinned pages.
-//! On the event path: it only records. Only x86-64 has it.
+//! On the event path: it only records.
 //!
 //! libc's `fork` has handlers, but `_Fork`, `clone` and the system call run none. A call whose
 //! child shares the memory, or starts on another stack, cannot return through the hook's frames. The

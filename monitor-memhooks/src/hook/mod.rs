@@ -5,7 +5,6 @@
 //! unwind or jump out of it. The call has then not returned, and gets no notice after it.
 
 mod changes;
-#[cfg(target_arch = "x86_64")]
 mod forks;
 pub(crate) mod known;
 pub(crate) mod loading;

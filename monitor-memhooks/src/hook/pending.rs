@@ -38,7 +38,6 @@ impl<'a> Pending<'a> {
     }
 
     /// Has the site make the call itself, as if it were not hooked. The hook must return the result.
-    #[cfg(target_arch = "x86_64")]
     pub(super) fn leave_to_site(self) -> isize {
         // Another copy that knows the call hears of it, and leaves it too.
         let is_known_to = |next: &&Link| next.hooks(self.request.number());

@@ -1,5 +1,4 @@
 //! Forks that run no handler. The kernel is made to give an old version, or else is left as it is.
-#![cfg(target_arch = "x86_64")]
 
 use crate::recorder::events_of;
 use monitor_core::Event;
@@ -11,9 +10,10 @@ use testkit::{Pages, isolated};
 type Fork = fn() -> c_long;
 
 /// Each makes a child that ends at once with status 7, and returns its id.
-const FORKS: [(&str, Fork); 5] = [
+const FORKS: &[(&str, Fork)] = &[
     // It makes its call in `_Fork`, where glibc has that. Without a cache, no handler reports it.
     ("fork", || ending(unsafe { libc::fork() }.into())),
+    #[cfg(not(target_arch = "aarch64"))]
     ("SYS_fork", || ending(unsafe { libc::syscall(libc::SYS_fork) })),
     ("SYS_clone", || ending(unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) })),
     ("SYS_clone3", || {
@@ -45,7 +45,7 @@ fn retires_everything(start_child: impl FnOnce() -> c_long) -> bool {
 
 fn check(is_old: bool) {
     MONITOR.start().unwrap();
-    for (name, fork) in FORKS {
+    for &(name, fork) in FORKS {
         // A container's filter may refuse the call.
         let is_missing = name == "SYS_clone3"
             && unsafe { libc::syscall(libc::SYS_clone3, 0, 0) } == -1

@@ -36,6 +36,7 @@ const EMULATOR: LeftOut = &[
     ("refusals::a_sealed_page", "the emulator has no mseal"),
     ("no_memory::starting", "the emulator takes minutes for hundreds of starts"),
     ("no_memory::a_failed_self_test", "the emulator takes minutes for hundreds of starts"),
+    ("a_fork_handler_may_open", "the emulator aborts when such a child starts a thread"),
     ("poked_code", "the emulator does not notice a write through /proc/self/mem"),
     ("huge_pages", "the emulator does not round to huge pages"),
 ];

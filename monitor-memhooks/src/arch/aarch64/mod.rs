@@ -9,7 +9,7 @@ pub(super) use sites::ISA;
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};
-use crate::arch::call::NUMBER_LIMIT;
+use crate::arch::call::{LEFT_TO_SITE, NUMBER_LIMIT};
 use crate::arch::link::Link;
 use crate::arch::link::Request;
 use monitor_core::AddrRange;
@@ -61,6 +61,10 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampolin
         0xd63f_03c0,                                 // blr x30
         0xa8c1_7bf0,                                 // ldp x16, x30, [sp], #16
     ]);
+    code.add(&jump(code.here(), site + original.len()));
+    // The stub returns here with a call that the hook has left.
+    code.add_words(&[0xa8c1_7bf0]); // ldp x16, x30, [sp], #16
+    code.add(&original[original.len() - WORD..]);
     code.add(&jump(code.here(), site + original.len()));
     code
 }
@@ -117,6 +121,13 @@ pub(crate) unsafe extern "C" fn stub() {
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
         "ldr q\\n, [sp, #176 + 16 * \\n]",
         ".endr",
+        "ldr x30, [sp, #168]",
+        "mov x9, #{left_to_site}",
+        "cmp x0, x9",
+        "b.ne 2f",
+        "ldr x0, [sp]",
+        "add x30, x30, #8",
+        "2:",
         "ldr x9, [sp, #72]",
         "msr nzcv, x9",
         ".irp n, 6, 7, 9, 10, 11, 12, 13, 14, 15, 17, 18",
@@ -125,12 +136,12 @@ pub(crate) unsafe extern "C" fn stub() {
         "ldp x1, x2, [sp, #8]",
         "ldp x3, x4, [sp, #24]",
         "ldp x5, x8, [sp, #40]",
-        "ldr x30, [sp, #168]",
         "add sp, sp, #688",
         ".cfi_adjust_cfa_offset -688",
         ".cfi_undefined x17",
         "ret",
         ".cfi_endproc",
+        left_to_site = const LEFT_TO_SITE,
         resume = const Link::RESUME_AT,
         entry = const Link::ENTRY_AT,
     )

@@ -11,7 +11,7 @@ pub(super) use sites::ISA;
 
 use super::Trampoline;
 use super::words::{WORD, distance, distance_field, word_at};
-use crate::arch::call::NUMBER_LIMIT;
+use crate::arch::call::{LEFT_TO_SITE, NUMBER_LIMIT};
 use crate::arch::link::Link;
 use crate::arch::link::Request;
 use monitor_core::AddrRange;
@@ -70,8 +70,13 @@ pub(crate) fn trampoline(original: &[u8], site: usize, addr: usize) -> Trampolin
         0x7d89_03a6,                        // mtctr r12
         0x7d48_02a6,                        // mflr r10
         0x4e80_0421,                        // bctrl
-        0x7d48_03a6,                        // mtlr r10
+        0x4800_0010,                        // b .+16
     ]);
+    // The stub returns here with a call that the hook has left.
+    code.add_words(&[0x7d48_03a6]); // mtlr r10
+    code.add(&original[original.len() - WORD..]);
+    code.add(&jump(code.here(), site + original.len()));
+    code.add_words(&[0x7d48_03a6]); // mtlr r10
     if original.ends_with(&sites::SC.to_le_bytes()) {
         code.add_words(&[
             0x3920_f000, // li r9, -4096
@@ -148,16 +153,23 @@ pub(crate) unsafe extern "C" fn stub() {
         ".irp n, 4, 5, 6, 7, 8",
         "ld \\n, 8 + 8 * \\n(1)",
         ".endr",
-        "ld 0, 88(1)",
+        "ld 12, 88(1)",
+        "cmpdi 3, {left_to_site}",
+        "bne 2f",
+        "ld 3, 32(1)",
+        "addi 12, 12, 4",
+        "2:",
+        "ld 0, 80(1)",
         "ld 9, 96(1)",
         "ld 10, 104(1)",
-        "mtlr 0",
+        "mtlr 12",
         "mtcr 9",
         "addi 1, 1, 1248",
         ".cfi_adjust_cfa_offset -1248",
         ".cfi_undefined 12",
         "blr",
         ".cfi_endproc",
+        left_to_site = const LEFT_TO_SITE,
         resume = const Link::RESUME_AT,
         entry = const Link::ENTRY_AT,
     )
