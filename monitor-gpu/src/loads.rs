@@ -10,7 +10,9 @@
 //! libraries join at the end. If as many follow an earlier end as can have been loaded since, they
 //! are all that is new; otherwise the whole list is read.
 //!
-//! musl and a static glibc have no such object, and there the lock is taken after all.
+//! musl and a static glibc have no such object. musl gives the count without taking any lock, and never
+//! holds one while it runs the program's code. A static glibc does, so there loads go unnoticed, and a
+//! driver is looked for only as a cache opens.
 
 use crate::combine;
 use mrcache_process::read_words;
@@ -18,7 +20,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ops::ControlFlow;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
 
 /// There are two or three as a rule.
 const MOST_WORDS: usize = 8;
@@ -29,6 +31,7 @@ const TRIES: usize = 8;
 static WORDS: [AtomicPtr<AtomicU64>; MOST_WORDS] = [const { AtomicPtr::new(null_mut()) }; _];
 /// The list's first node, which never changes. It is 0 if the list cannot be read without the lock.
 static HEAD: AtomicUsize = AtomicUsize::new(0);
+static IS_STATIC_GLIBC: AtomicBool = AtomicBool::new(false);
 static DEBUG: AtomicPtr<Debug> = AtomicPtr::new(null_mut());
 
 /// The public part of a `struct link_map`.
@@ -63,6 +66,7 @@ pub(crate) struct Unreadable;
 /// Says where the list ends, and on its first call learns how to read it. It takes the lock.
 pub(crate) fn mark() -> Mark {
     let (state, mut mark) = (loader_state(), Mark::default());
+    IS_STATIC_GLIBC.store(cfg!(target_env = "gnu") && state.is_none(), Relaxed);
     under_lock(|count| {
         let Some((words, ours)) = state else { return };
         // SAFETY: nodes are linked and unlinked only under the lock.
@@ -95,7 +99,9 @@ pub(crate) fn version() -> u64 {
         return words().fold(0, combine);
     }
     let mut version = 0;
-    under_lock(|count| version = count);
+    if !IS_STATIC_GLIBC.load(Relaxed) {
+        under_lock(|count| version = count);
+    }
     version
 }
 
