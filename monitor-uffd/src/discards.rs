@@ -7,6 +7,7 @@
 //! So a discard counts as under way until three things hold. Its thread has resumed, as the kernel
 //! says that no change is pending. It has had [`MARGIN_MS`] for the few instructions from there to the
 //! lock of the mappings. And we have had that lock since, which it keeps while it drops the pages.
+//! The kernel shows nothing of the stretch between the first and the last, so only time can cover it.
 
 use monitor_core::{AddrRange, page_size};
 use mrcache_process::outwait_forks;

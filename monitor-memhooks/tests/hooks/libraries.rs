@@ -5,7 +5,9 @@ use crate::{hooked, miss, range_of};
 use libc::c_void;
 use monitor_core::{AddrRange, Event};
 use monitor_memhooks::MONITOR;
+use mrcache_process::{Thread, is_loader_busy};
 use std::ffi::{CStr, CString};
+use std::sync::Barrier;
 use testkit::{Pages, isolated};
 
 type Change = extern "C" fn(usize, usize);
@@ -48,6 +50,39 @@ impl Drop for Library {
     fn drop(&mut self) {
         assert_eq!(unsafe { libc::dlclose(self.0) }, 0);
     }
+}
+
+/// Each glibc lays out the loader's locks in its own way, so this runs on every platform.
+#[test]
+fn starting_a_thread_does_not_wait_for_a_load_that_waits_for_a_callback() {
+    static WILL_LOAD: Barrier = Barrier::new(2);
+    static STEP: Barrier = Barrier::new(2);
+    unsafe extern "C" fn stay(_: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> libc::c_int {
+        STEP.wait();
+        STEP.wait();
+        1
+    }
+    let start = || Thread::spawn(c"test", || ()).map(Thread::join);
+    hooked(|| {
+        let loader = std::thread::spawn(|| {
+            WILL_LOAD.wait();
+            WILL_LOAD.wait();
+            drop(Library::plugin());
+        });
+        WILL_LOAD.wait();
+        let lister = std::thread::spawn(|| unsafe {
+            libc::dl_iterate_phdr(Some(stay), std::ptr::null_mut())
+        });
+        STEP.wait();
+        WILL_LOAD.wait();
+        let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
+        testkit::eventually("the plugin is mapped", || maps().contains("libmemhooks_plugin"));
+        assert!(start().err().is_none_or(|error| is_loader_busy(&error)));
+        STEP.wait();
+        lister.join().unwrap();
+        loader.join().unwrap();
+        start().unwrap();
+    });
 }
 
 /// Without `MREMAP_FIXED` the last argument is whatever its register happens to hold.
