@@ -2,11 +2,11 @@
 //! any lock, so once it has started it does not allocate, free, lock, log or panic. It never ends.
 //!
 //! A thread resumes as soon as its event is read, which is before the event is published. So the
-//! reader makes [`PASSES`] odd before it reads, and even again after it has published. Whoever
+//! reader makes [`BATCHES`] odd before it reads, and even again after it has published. Whoever
 //! sees it even, or sees it move on, knows that every event read before is published.
 //!
 //! `hold_hits` marks the same span in a word that hits load anyway. That only sends them here,
-//! because a waiter could find that word marked every time it looks, in one pass after another.
+//! because a waiter could find that word marked every time it looks, in one batch after another.
 
 use crate::discards;
 use crate::sys::{self, Message};
@@ -24,23 +24,23 @@ const STACK: usize = 512 << 10;
 
 /// Hits load it, so it shares its cache line with nothing.
 #[repr(align(128))]
-struct Passes(AtomicUsize);
+struct Batches(AtomicUsize);
 
-static PASSES: Passes = Passes(AtomicUsize::new(0));
+static BATCHES: Batches = Batches(AtomicUsize::new(0));
 
 /// A reading and publishing of events that is under way.
 #[derive(Clone, Copy)]
-pub(crate) struct Pass(usize);
+pub(crate) struct Batch(usize);
 
-impl Pass {
+impl Batch {
     #[inline]
     pub(crate) fn current() -> Option<Self> {
-        let passes = PASSES.0.load(Acquire);
-        (passes % 2 == 1).then_some(Self(passes))
+        let batches = BATCHES.0.load(Acquire);
+        (batches % 2 == 1).then_some(Self(batches))
     }
 
     pub(crate) fn is_over(self) -> bool {
-        PASSES.0.load(Acquire) != self.0
+        BATCHES.0.load(Acquire) != self.0
     }
 }
 
@@ -57,7 +57,7 @@ impl Launch {
 
     /// Starts the reader, and returns once it is past everything that could block.
     pub(crate) fn start_reader(&'static self, fd: RawFd) -> io::Result<()> {
-        PASSES.0.store(0, SeqCst); // A fork may have caught the parent's reader in a pass.
+        BATCHES.0.store(0, SeqCst); // A fork may have caught the parent's reader in a batch.
         self.outcome.store(Self::PENDING, SeqCst);
         let thread = Thread::spawn_with_stack(c"mrcache-uffd", STACK, move || {
             let errno = prepare(fd).err().map(|error| error.raw_os_error().unwrap_or(libc::EIO));
@@ -94,11 +94,11 @@ fn run(fd: RawFd) -> ! {
     let mut buffer = [Message::default(); 32];
     loop {
         let waited = sys::wait_for_message(fd, true);
-        PASSES.0.fetch_add(1, SeqCst);
+        BATCHES.0.fetch_add(1, SeqCst);
         let read = hold_hits(|| {
             sys::read_messages(fd, &mut buffer).map(|all| all.iter().for_each(publish))
         });
-        PASSES.0.fetch_add(1, SeqCst);
+        BATCHES.0.fetch_add(1, SeqCst);
         if waited.is_err() || read.is_err() {
             nap(Duration::from_millis(1));
         }

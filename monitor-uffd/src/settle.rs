@@ -1,6 +1,6 @@
 //! Waiting for events that are on their way.
 
-use crate::reader::Pass;
+use crate::reader::Batch;
 use crate::sys;
 use mrcache_process::wait_counted;
 use std::io;
@@ -29,11 +29,11 @@ fn spin(done: &mut impl FnMut() -> bool) -> bool {
 #[inline]
 pub(crate) fn with_reader() -> bool {
     #[cold]
-    fn wait(pass: Pass) -> bool {
-        let mut done = || pass.is_over();
+    fn wait(batch: Batch) -> bool {
+        let mut done = || batch.is_over();
         spin(&mut done) || wait_counted(YIELDS, NAPS_FOR_READER, NAP, done)
     }
-    Pass::current().is_none_or(wait)
+    Batch::current().is_none_or(wait)
 }
 
 /// Waiting for a moment at which no change is pending.
@@ -44,14 +44,14 @@ pub(crate) fn with_reader() -> bool {
 /// we hold back. Those that discard cannot be held, and then uncached service beats waiting.
 pub(crate) struct Lull {
     waiters: AtomicUsize,
-    epoch: Instant,
-    /// In milliseconds since `epoch`.
+    made_at: Instant,
+    /// In milliseconds since `made_at`.
     impatient_until: AtomicU64,
 }
 
 impl Lull {
     pub(crate) fn new() -> Self {
-        Self { waiters: 0.into(), epoch: Instant::now(), impatient_until: 0.into() }
+        Self { waiters: 0.into(), made_at: Instant::now(), impatient_until: 0.into() }
     }
 
     /// Whether such a moment came.
@@ -61,7 +61,7 @@ impl Lull {
             pending = sys::is_change_pending(fd);
             !matches!(pending, Ok(true))
         };
-        let millis = |later: Duration| (self.epoch.elapsed() + later).as_millis() as u64;
+        let millis = |later: Duration| (self.made_at.elapsed() + later).as_millis() as u64;
         if !spin(&mut done) && millis(Duration::ZERO) >= self.impatient_until.load(Relaxed) {
             self.waiters.fetch_add(1, Relaxed);
             if !wait_counted(YIELDS, NAPS_FOR_KERNEL, NAP, done) {

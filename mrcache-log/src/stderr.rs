@@ -1,7 +1,7 @@
 //! The log that `MRCACHE_LOG` asks for. It takes no lock and allocates nothing, so it also works
 //! in a forked child and without memory.
 
-use std::ffi::{CStr, c_char};
+use mrcache_process::{keeping_errno, secure_variable};
 use std::fmt::Arguments;
 use std::io::{Cursor, Write};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -38,13 +38,7 @@ pub fn wants(level: Level) -> bool {
 
 #[cold]
 fn read_variable() -> u8 {
-    unsafe extern "C" {
-        fn secure_getenv(name: *const c_char) -> *const c_char;
-    }
-    // SAFETY: the result is null or a C string. Whoever changes the environment excludes its readers.
-    let value =
-        unsafe { secure_getenv(c"MRCACHE_LOG".as_ptr()).as_ref().map(|it| CStr::from_ptr(it)) };
-    let value = value.unwrap_or_default();
+    let value = secure_variable(c"MRCACHE_LOG").unwrap_or_default();
     let is_padding = |c: char| c.is_whitespace() || matches!(c, '"' | '\'');
     let word = value.to_str().unwrap_or("?").trim_matches(is_padding);
     let level = WORDS.iter().position(|words| words.iter().any(|it| it.eq_ignore_ascii_case(word)));
@@ -65,10 +59,5 @@ pub fn print(level: Level, text: Arguments<'_>) {
     let mut cursor = Cursor::new(&mut line[..1023]);
     let _ = write!(cursor, "mrcache[{}] {}: {text}", std::process::id(), WORDS[level as usize][0]);
     let len = cursor.position() as usize + 1;
-    // SAFETY: `errno` is this thread's.
-    unsafe {
-        let errno = *libc::__errno_location();
-        let _ = crate::output::write_all(libc::STDERR_FILENO, &line[..len]);
-        *libc::__errno_location() = errno;
-    }
+    let _ = keeping_errno(|| crate::output::write_all(libc::STDERR_FILENO, &line[..len]));
 }

@@ -29,16 +29,17 @@ pub use lockfree::readers::{Grace, Readers, Reading};
 pub use os::caller::this_thread;
 pub use os::changes::{discards, segment_at};
 pub use os::descriptors::{copy_descriptors, for_each_descriptor, leave_descriptors, status_of};
+pub use os::environment::{secure_variable, variable};
 pub use os::heap;
 pub use os::hmm::{may_use_hmm, note_hmm};
-pub use os::kernel::read_words;
 pub use os::kernel::{
     fork_moves_pinned_pages, keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap,
-    read_file,
+    read_file, read_words,
 };
 pub use os::limits::{lock_limit, mapping_limit, shared_limit};
 pub use os::lines::{for_each_line, size_in_file};
 pub use os::maps::{Mapping, count_mappings, for_each_mapping, parse_line};
+pub use os::pages::Pages;
 pub use os::query::{for_each_mapping_of, query_mapping};
 pub use sync::{fence_after_rmw, lock, wait_at_most, wait_counted, wait_until};
 

@@ -1,7 +1,7 @@
 //! Choosing the one setting that would have saved a cache the most registrations.
 
-use crate::{Counters, PeerCounts, sys};
-use mrcache_process::lock_limit;
+use crate::{Counters, PeerCounts};
+use mrcache_process::{lock_limit, secure_variable};
 use mrcache_watch::UncachedReason;
 use std::fmt;
 
@@ -77,8 +77,8 @@ impl Advice {
 /// It helps if most registrations are of buffers that came after others had been unmapped. Those
 /// that existed at the same time are needed anyway.
 fn keep_freed(invalidations: u64, registrations: u64, at_once: u64) -> (Option<Remedy>, u64) {
-    let tunables = sys::variable(c"GLIBC_TUNABLES").unwrap_or_default();
-    let is_in_force = str::from_utf8(tunables).is_ok_and(|it| it.contains(KEEP_FREED_TUNABLES));
+    let tunables = secure_variable(c"GLIBC_TUNABLES").unwrap_or_default();
+    let is_in_force = tunables.to_str().is_ok_and(|it| it.contains(KEEP_FREED_TUNABLES));
     let saving = invalidations.min(registrations.saturating_sub(at_once));
     let helps = saving >= LEAST_SAVING.max(registrations / 2) && !is_in_force;
     (helps.then_some(Remedy::KeepFreed), saving)

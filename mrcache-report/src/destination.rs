@@ -3,6 +3,7 @@
 use super::sys;
 use mrcache_log::output::write_all;
 use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::secure_variable;
 use std::ffi::{CStr, OsStr};
 use std::fmt::Display;
 use std::io;
@@ -20,7 +21,8 @@ pub(super) enum Destination {
 impl Destination {
     /// A relative name counts from the present working directory, which the program may leave.
     pub(super) fn from_env() -> Result<Option<Self>, NoMemory> {
-        let value = match sys::variable(c"MRCACHE_REPORT").unwrap_or_default().trim_ascii() {
+        let value = secure_variable(c"MRCACHE_REPORT").unwrap_or_default();
+        let value = match value.to_bytes().trim_ascii() {
             [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] => inner,
             plain => plain,
         };

@@ -3,6 +3,7 @@
 
 use mrcache_log::output::write_all;
 use mrcache_process::heap::{self, NoMemory};
+use mrcache_process::secure_variable;
 use std::ffi::{CStr, OsStr, c_char};
 use std::fmt::{self, Display};
 use std::io;
@@ -11,7 +12,6 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 unsafe extern "C" {
-    fn secure_getenv(name: *const c_char) -> *const c_char;
     static program_invocation_short_name: *const c_char;
 }
 
@@ -27,15 +27,8 @@ const RANK_VARIABLES: [&CStr; 8] = [
     c"SLURM_PROCID",
 ];
 
-/// A variable's value, to be used at once. A set-user-ID program has none, so that its caller
-/// cannot make it write a file.
-pub(super) fn variable(name: &CStr) -> Option<&[u8]> {
-    // SAFETY: the result is null or a C string. Whoever changes the environment excludes its readers.
-    unsafe { secure_getenv(name.as_ptr()).as_ref().map(|it| CStr::from_ptr(it).to_bytes()) }
-}
-
 pub(super) fn rank() -> Option<u64> {
-    RANK_VARIABLES.into_iter().find_map(|name| str::from_utf8(variable(name)?).ok()?.parse().ok())
+    RANK_VARIABLES.into_iter().find_map(|name| secure_variable(name)?.to_str().ok()?.parse().ok())
 }
 
 pub(super) fn program_name() -> impl Display {

@@ -5,12 +5,13 @@
 //! meanings too. So we look at what the process has pinned, and ask the NIC for a page that is
 //! known to be good.
 
-use crate::pages::{ScratchPage, has_hole};
+use crate::pages::has_hole;
 use crate::routes::Refused;
 use crate::{Domain, Region, rights};
 use libc::{EAGAIN, EBUSY, EFAULT, EINVAL, EIO, ENOMEM, ENOSPC, EOPNOTSUPP};
+use mrcache::monitor::page_size;
 use mrcache::{Access, AddrRange, Request, lock_limit};
-use mrcache_process::size_in_file;
+use mrcache_process::{Pages, size_in_file};
 
 /// Why a registration failed.
 #[derive(Clone, Copy, PartialEq)]
@@ -79,7 +80,8 @@ fn lacking_rights(domain: &Domain, access: Access) -> Access {
 
 /// Registers an empty page and lets it go. Gives the `errno`, or `None` if there is no such page.
 fn try_good_page(domain: &Domain, access: Access) -> Option<Result<(), i32>> {
-    let page = ScratchPage::new()?;
+    // It belongs to nobody else, so a key for it exposes nothing.
+    let page = Pages::new(page_size()).ok()?;
     let region = Region::register(domain, page.range(), rights::flags(access));
     // Nothing has used the region, so nothing can keep it from going.
     let tried = region.map(|region| drop(region.deregister(domain)));

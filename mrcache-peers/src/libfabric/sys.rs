@@ -1,26 +1,22 @@
 //! The parts of `rdma/fabric.h` and `rdma/fi_ext.h` that import a monitor.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use mrcache_process::variable;
+use std::ffi::{c_char, c_int, c_void};
 
 /// The first version with the import interface, as `FI_VERSION` packs it.
 pub(super) const VERSION: u32 = 1 << 16 | 13;
 pub(super) const FI_CLASS_MEM_MONITOR: usize = 23;
 
-/// A variable's value, to be used at once. It is `None` if it is not UTF-8.
-fn variable(name: &CStr) -> Option<&str> {
-    // SAFETY: the result is null or a C string. Whoever changes the environment excludes its readers.
-    unsafe { libc::getenv(name.as_ptr()).as_ref().and_then(|it| CStr::from_ptr(it).to_str().ok()) }
-}
-
 /// The monitor that the user has named for libfabric.
 pub(super) fn chosen_monitor() -> Option<&'static str> {
-    variable(c"FI_MR_CACHE_MONITOR")
+    variable(c"FI_MR_CACHE_MONITOR")?.to_str().ok()
 }
 
 /// At least as many entries as one of libfabric's caches may have. Its default is 1,024,
 /// and some providers raise that by themselves.
 pub(super) fn cache_size() -> usize {
-    let set = variable(c"FI_MR_CACHE_MAX_COUNT").and_then(|it| it.trim().parse().ok());
+    let set =
+        variable(c"FI_MR_CACHE_MAX_COUNT").and_then(|it| it.to_str().ok()?.trim().parse().ok());
     set.unwrap_or(0).max(16_384)
 }
 

@@ -4,6 +4,7 @@
 //! illegal address. A program may start CUDA long after its memory was watched, so until a running
 //! driver has answered, the answer is whether this machine would let the process use HMM.
 
+use super::environment::variable;
 use super::kernel::read_file;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -31,13 +32,10 @@ pub fn may_use_hmm() -> bool {
 
 /// A container without GPUs lacks the device file, and a job without them is told to see none.
 fn sees_gpu() -> bool {
-    // SAFETY: the names are C strings, and the value is read before anything can change it.
-    unsafe {
-        let visible = libc::getenv(c"CUDA_VISIBLE_DEVICES".as_ptr());
-        let is_hidden =
-            !visible.is_null() && matches!(CStr::from_ptr(visible).to_bytes(), b"" | [b'-', ..]);
-        !is_hidden && libc::access(c"/dev/nvidiactl".as_ptr(), libc::F_OK) == 0
-    }
+    let visible = variable(c"CUDA_VISIBLE_DEVICES").map(CStr::to_bytes);
+    // SAFETY: the name is a C string.
+    !matches!(visible, Some(b"" | [b'-', ..]))
+        && unsafe { libc::access(c"/dev/nvidiactl".as_ptr(), libc::F_OK) } == 0
 }
 
 /// `file_has` says whether a file holds some words, or gives `None` if there is no such file.

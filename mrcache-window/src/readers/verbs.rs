@@ -1,10 +1,10 @@
 //! One-sided reads over RDMA, through `verbs.c`.
 
-use crate::memory::mapping::Mapping;
+use crate::memory::mapping::map;
 use crate::memory::unforked::Unforked;
 use crate::{Error, ErrorKind, Remote, RemoteRead};
 use mrcache::{AcquireOptions, Cache, Handle};
-use mrcache_process::heap;
+use mrcache_process::{Pages, heap};
 use parking_lot::Mutex;
 use std::ffi::{c_int, c_void};
 use std::{fmt, io, ptr, thread};
@@ -37,7 +37,7 @@ pub struct VerbsRead(Unforked<Reader>);
 struct Reader {
     queue_pair: Box<QueuePairs>,
     handle: Handle<Verbs>,
-    buffer: Mapping,
+    buffer: Pages,
     /// Guards the buffer. True if a read into it has not been seen to end.
     in_flight: Mutex<bool>,
 }
@@ -54,7 +54,7 @@ impl VerbsRead {
         cache: &Cache<Verbs>,
         queue_pair: impl Fn(usize) -> Result<*mut c_void, Error> + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let (queue_pair, buffer) = (heap::boxed(queue_pair)?, Mapping::new(BUFFER_LEN)?);
+        let (queue_pair, buffer) = (heap::boxed(queue_pair)?, map(BUFFER_LEN)?);
         let (start, exact) = (buffer.range().start(), AcquireOptions::new().uncached());
         let access = cache.registrar().domains()[0].read_target_access();
         let handle = cache.acquire_with(start, BUFFER_LEN, access, exact)?;

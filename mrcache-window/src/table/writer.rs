@@ -1,9 +1,10 @@
 //! The owner's side of the table. It never relies on what the table holds.
 
 use super::layout::{GENERATION_WORD, HEADER_LEN, Header, MAX_CAPACITY, Region, SLOT_LEN};
-use crate::memory::mapping::Mapping;
+use crate::memory::mapping::map;
 use crate::{Error, ErrorKind};
 use mrcache::AddrRange;
+use mrcache_process::Pages;
 use mrcache_process::heap::NoMemory;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -12,7 +13,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 /// The bytes that peers read.
-pub struct Table(Mapping);
+pub struct Table(Pages);
 
 impl Table {
     pub fn range(&self) -> AddrRange {
@@ -72,7 +73,7 @@ impl<T> Writer<T> {
             let message = format_args!("a capacity of {capacity} is not from 1 to {MAX_CAPACITY}");
             return Err(Error::text(ErrorKind::BadArgument, message));
         }
-        let table = Table(Mapping::new(HEADER_LEN + capacity * SLOT_LEN)?);
+        let table = Table(map(HEADER_LEN + capacity * SLOT_LEN)?);
         let header = Header { capacity: capacity as u32, id, generation: 0, used: 0, digest: 0 };
         table.write(0, &header.encode());
         let (slots, by_start, holes) = Default::default();

@@ -3,10 +3,11 @@
 use crate::collective::agree::{self, Subject};
 use crate::collective::directory::{Descriptor, Directory, fresh_id};
 use crate::memory::exposed::{Exposed, Exposer};
-use crate::memory::mapping::Mapping;
+use crate::memory::mapping::map;
 use crate::memory::unforked::Unforked;
 use crate::{Error, ErrorKind, Group, Remote};
 use mrcache::{Access, AcquireOptions, AddrRange, Handle, Registrar};
+use mrcache_process::Pages;
 use std::fmt;
 
 /// One range of memory on each rank, registered to the byte and outside the cache.
@@ -22,7 +23,7 @@ pub struct FixedWindow<R: Registrar> {
 /// This rank's memory. The fields are dropped in order, so the registration ends first.
 struct Part<R: Registrar> {
     exposed: Option<Exposed<R>>,
-    _allocated: Option<Mapping>,
+    _allocated: Option<Pages>,
 }
 
 impl<R: Registrar> FixedWindow<R> {
@@ -35,7 +36,7 @@ impl<R: Registrar> FixedWindow<R> {
         access: Access,
     ) -> Result<Self, Error> {
         let (part, directory) = Directory::exchange(group, Subject::FixedWindow, || {
-            let allocated = (addr.is_none() && len > 0).then(|| Mapping::new(len)).transpose()?;
+            let allocated = (addr.is_none() && len > 0).then(|| map(len)).transpose()?;
             let addr = addr.or(allocated.as_ref().map(|mapping| mapping.range().start()));
             let expose = |addr| exposer.expose(addr, len, access, AcquireOptions::new().uncached());
             let exposed = addr.filter(|_| len > 0).map(expose).transpose()?;
