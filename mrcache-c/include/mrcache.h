@@ -1337,7 +1337,7 @@ int mrcache_reclaim_freed(const void *addr, size_t len);
  * Ownership: `context` must last until `mrcache_unsubscribe` returns.
  * Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
  * The first may come before this call has returned or has set `*subscription`.
- * A fork waits up to a second for a running callback, so that the child inherits no lock from it.
+ * A fork waits up to two seconds for a running callback, so that the child inherits no lock from it.
  * A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
  */
 int mrcache_subscribe(const void *addr,

@@ -83,7 +83,7 @@ pub extern "C" fn mrcache_reclaim_freed(addr: *const c_void, len: usize) -> c_in
 /// Ownership: `context` must last until `mrcache_unsubscribe` returns.
 /// Threads: any. Callbacks run one at a time on a thread of the library, and may do anything.
 /// The first may come before this call has returned or has set `*subscription`.
-/// A fork waits up to a second for a running callback, so that the child inherits no lock from it.
+/// A fork waits up to two seconds for a running callback, so that the child inherits no lock from it.
 /// A forked child has no such thread until it calls this or `mrcache_wait_for_delivery`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mrcache_subscribe(
