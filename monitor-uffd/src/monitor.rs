@@ -4,7 +4,7 @@ use crate::crowding::Crowding;
 use crate::descriptor::Descriptor;
 use crate::mappings::Mappings;
 use crate::reader::Launch;
-use crate::settle::{self, Lull};
+use crate::settle::{self, Quiescence};
 use crate::{discards, sys, unwatch};
 use monitor_core::support::on_munmap;
 use monitor_core::{
@@ -53,7 +53,7 @@ struct Running {
     userfaultfd: Descriptor,
     mappings: Mappings,
     crowding: Crowding,
-    lull: Lull,
+    quiescence: Quiescence,
     /// Before Linux 5.15 the kernel kept a flag, which the first of two changes to finish cleared.
     counts_changes: bool,
     stopped: AtomicBool,
@@ -195,7 +195,7 @@ impl Running {
             userfaultfd,
             mappings,
             crowding: Crowding::default(),
-            lull: Lull::new(),
+            quiescence: Quiescence::new(),
             counts_changes: kernel_version() >= Some((5, 15)),
             stopped: false.into(),
         }))
@@ -213,7 +213,7 @@ impl Running {
             return Err(HMM);
         }
         self.crowding.admit()?;
-        self.lull.give_way();
+        self.quiescence.give_way();
         // Else the event of the caller's own last unmap here could retire the entry to come.
         settle::with_reader();
         let mut extent = self.mappings.around(pages, role)?;
@@ -270,7 +270,11 @@ impl Running {
     fn settle_with_kernel(&self) -> bool {
         self.counts_changes
             && !self.stopped.load(Acquire)
-            && self.lull.wait(self.userfaultfd.raw()).inspect_err(|_| self.stop()).unwrap_or(false)
+            && self
+                .quiescence
+                .wait(self.userfaultfd.raw())
+                .inspect_err(|_| self.stop())
+                .unwrap_or(false)
     }
 
     /// Fails once the descriptor is lost: a watch through its successor would report to nobody.

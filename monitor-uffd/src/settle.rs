@@ -42,14 +42,14 @@ pub(crate) fn with_reader() -> bool {
 /// again, so a count of zero proves that every earlier event has been read. Busy threads that
 /// outnumber the cores can keep the count up for ever. Those that unmap need new watches, which
 /// we hold back. Those that discard cannot be held, and then uncached service beats waiting.
-pub(crate) struct Lull {
+pub(crate) struct Quiescence {
     waiters: AtomicUsize,
     made_at: Instant,
     /// In milliseconds since `made_at`.
     impatient_until: AtomicU64,
 }
 
-impl Lull {
+impl Quiescence {
     pub(crate) fn new() -> Self {
         Self { waiters: 0.into(), made_at: Instant::now(), impatient_until: 0.into() }
     }

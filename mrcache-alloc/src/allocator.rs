@@ -32,11 +32,12 @@ pub struct Allocator<R: Registrar> {
 }
 
 struct Running<R: Registrar> {
-    pool: Arc<Pool<R>>,
+    shared: Arc<Shared<R>>,
     thread: Option<Thread>,
 }
 
-struct Pool<R: Registrar> {
+/// What the allocator shares with its thread.
+struct Shared<R: Registrar> {
     shards: Vec<Arc<Shard<R>>>,
     heap: Arc<Heap<R>>,
     bell: Bell,
@@ -65,16 +66,16 @@ impl<R: Registrar> Allocator<R> {
     /// registers a new one.
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Buffer<R>, Error> {
-        let pool = match self.running.peek() {
-            Some(running) => &running.pool,
+        let shared = match self.running.peek() {
+            Some(running) => &running.shared,
             None => self.start()?,
         };
         // Thread descriptors lie a stack apart, and the multiplication spreads them.
         let mixed = (this_thread() as u64 >> 12).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let shard = &pool.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize];
+        let shard = &shared.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize];
         let mut record = match shard.reuse(Size::of(len)) {
             Some(record) => record,
-            None => self.new_record(pool, len)?,
+            None => self.new_record(shared, len)?,
         };
         (record.len, record.shard) = (len, Some(shard.clone()));
         Ok(Buffer::new(record))
@@ -85,9 +86,9 @@ impl<R: Registrar> Allocator<R> {
     /// A thread does that by itself for chunks that have been idle for a few seconds, unless the
     /// cache has `background=off`.
     pub fn trim(&self) {
-        if let Some(Running { pool, .. }) = self.running.peek() {
-            pool.flush();
-            pool.heap.release_empty(|_| true);
+        if let Some(Running { shared, .. }) = self.running.peek() {
+            shared.flush();
+            shared.heap.release_empty(|_| true);
             // The cache counts a failure to deregister, and nobody could do more about it.
             _ = self.cache.reclaim();
         }
@@ -95,49 +96,49 @@ impl<R: Registrar> Allocator<R> {
 
     /// The bytes that it keeps registered now, in use or not.
     pub fn reserved_bytes(&self) -> usize {
-        self.running.peek().map_or(0, |running| running.pool.heap.reserved())
+        self.running.peek().map_or(0, |running| running.shared.heap.reserved())
     }
 
     #[cold]
-    fn start(&self) -> Result<&Arc<Pool<R>>, Error> {
+    fn start(&self) -> Result<&Arc<Shared<R>>, Error> {
         let start = || Running::start(&self.cache, self.access);
-        Ok(&self.running.get_or(start).map_err(no_memory)?.pool)
+        Ok(&self.running.get_or(start).map_err(no_memory)?.shared)
     }
 
     #[inline(never)]
-    fn new_record(&self, pool: &Pool<R>, len: usize) -> Result<Box<Record<R>>, Error> {
+    fn new_record(&self, shared: &Shared<R>, len: usize) -> Result<Box<Record<R>>, Error> {
         if len == 0 {
             return Err(Error::ZeroLength);
         }
         let Some(chunk_len) = Size::of(len).smallest_chunk().filter(|it| *it <= self.max_bytes)
         else {
-            let (reserved, max_bytes) = (pool.heap.reserved(), self.max_bytes);
+            let (reserved, max_bytes) = (shared.heap.reserved(), self.max_bytes);
             return Err(Error::Full { len, reserved, max_bytes });
         };
         let room = heap::room().map_err(no_memory)?;
-        let piece = match pool.heap.take(Size::of(len)) {
+        let piece = match shared.heap.take(Size::of(len)) {
             Some(piece) => piece,
-            None => with_stack_room(|| self.grow(pool, len, chunk_len))?,
+            None => with_stack_room(|| self.grow(shared, len, chunk_len))?,
         };
         Ok(Box::write(room, Record { piece, len, shard: None, next: None }))
     }
 
     #[inline(never)] // With the miss that it makes, it needs more than a small stack has.
-    fn grow(&self, pool: &Pool<R>, len: usize, chunk_len: usize) -> Result<Piece<R>, Error> {
-        let (heap, size) = (&pool.heap, Size::of(len));
+    fn grow(&self, shared: &Shared<R>, len: usize, chunk_len: usize) -> Result<Piece<R>, Error> {
+        let (heap, size) = (&shared.heap, Size::of(len));
         // Otherwise ever longer buffers would leave a trail of chunks.
         heap.release_empty(|space| space.unit == size.unit && space.len() < chunk_len);
         let grown = heap.grow(len, Growth::Ample, self.max_bytes).or_else(|_| {
             // The room may be in a chunk that another thread is making, or on a shard's lists.
             wait_at_most(Duration::from_secs(1), || !heap.is_growing());
-            pool.flush();
+            shared.flush();
             heap.take(size).ok_or(()).or_else(|()| {
                 self.trim();
                 heap.grow(len, Growth::Least, self.max_bytes)
                     .or_else(|error| heap.take(size).ok_or(error))
             })
         });
-        pool.bell.ring();
+        shared.bell.ring();
         grown
     }
 }
@@ -158,29 +159,29 @@ impl<R: Registrar> Running<R> {
             heap::push(&mut shards, heap::arc(Shard::new(chunks.clone()))?)?;
         }
         let (bell, is_closed) = Default::default();
-        let pool = heap::arc(Pool { shards, heap: chunks, bell, is_closed })?;
-        let theirs = pool.clone();
+        let shared = heap::arc(Shared { shards, heap: chunks, bell, is_closed })?;
+        let theirs = shared.clone();
         let spawn = || Thread::spawn(c"mrcache-alloc", move || theirs.release_idle_chunks());
         let thread = match cache.config().has_background().then(spawn) {
             // The caller may hold a lock that the loader waits for. Idle chunks are then kept.
             Some(Err(cause)) if is_loader_busy(&cause) => None,
             thread => thread.transpose().map_err(|_| NoMemory)?,
         };
-        Ok(Self { pool, thread })
+        Ok(Self { shared, thread })
     }
 }
 
 impl<R: Registrar> Drop for Running<R> {
     fn drop(&mut self) {
-        self.pool.is_closed.store(true, SeqCst);
-        self.pool.bell.ring();
+        self.shared.is_closed.store(true, SeqCst);
+        self.shared.bell.ring();
         self.thread.take().into_iter().for_each(Thread::join);
-        self.pool.shards.iter().for_each(|shard| shard.close());
-        self.pool.heap.close();
+        self.shared.shards.iter().for_each(|shard| shard.close());
+        self.shared.heap.close();
     }
 }
 
-impl<R: Registrar> Pool<R> {
+impl<R: Registrar> Shared<R> {
     fn flush(&self) {
         self.shards.iter().for_each(|shard| shard.flush());
     }

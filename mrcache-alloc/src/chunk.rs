@@ -4,7 +4,7 @@ use crate::error::{Error, no_memory};
 use crate::units::{Run, Units};
 use mrcache::{Access, AddrRange, Cache, Handle, Registrar};
 use mrcache_huge::OwnMapping;
-use mrcache_process::{heap, kernel_version};
+use mrcache_process::{fork_moves_pinned_pages, heap};
 use std::sync::Arc;
 
 /// Chunks are aligned to this, and are multiples of it.
@@ -53,8 +53,8 @@ pub(crate) struct Chunk<R: Registrar> {
 impl<R: Registrar> Chunk<R> {
     fn new(cache: &Arc<Cache<R>>, access: Access, len: usize) -> Result<Self, Error> {
         let memory = OwnMapping::new(len, HUGE_PAGE).map_err(Error::System)?;
-        // There a fork would move the parent off the pages that the chunk's key names.
-        if kernel_version() < Some((5, 12)) {
+        // The parent must keep the pages that the chunk's key names.
+        if fork_moves_pinned_pages() {
             memory.wipe_on_fork();
         }
         let handle = cache.acquire_addr(memory.range().start(), len, access);

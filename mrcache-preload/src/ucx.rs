@@ -4,7 +4,7 @@ use crate::are_monitors_off;
 use crate::object::{Loaded, is_in_library};
 use monitor_core::{AddrRange, Cause, Event, InlineSubscriber, Refusal, subscribe_inline};
 use mrcache_peers::loaded::{feed_ucx_copy, ucx_blind_spot};
-use mrcache_process::{PerProcess, heap};
+use mrcache_process::{PerProcess, heap, lock};
 use mrcache_report::{self as report, PeerCounts, State, Status};
 use std::array;
 use std::ffi::c_void;
@@ -53,7 +53,7 @@ struct Counts {
 impl Counts {
     fn named(name: &str) -> Option<&'static Self> {
         static ALL: PerProcess<Mutex<Vec<&'static Counts>>> = PerProcess::new();
-        let mut all = ALL.get().ok()?.lock().ok()?;
+        let mut all = lock(ALL.get().ok()?);
         if let Some(known) = all.iter().find(|counts| counts.name == name) {
             return Some(known);
         }

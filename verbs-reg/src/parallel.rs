@@ -2,8 +2,8 @@
 //! the kernel and the firmware, and the NICs do not wait for each other.
 
 use crate::{Domain, Region};
-use mrcache_process::heap;
 use mrcache_process::parallel::in_parallel;
+use mrcache_process::{heap, lock};
 use std::io;
 use std::sync::{Mutex, OnceLock};
 
@@ -40,14 +40,14 @@ pub(crate) fn deregister(
 ) -> Result<(), (usize, io::Error)> {
     let (regions, failure) = (Mutex::new(regions), Mutex::new(None));
     in_parallel(NAME, domains.len(), if len < LARGE { 1 } else { domains.len() }, &|_| {
-        let next = regions.lock().ok().and_then(|mut regions| regions.next());
+        let next = lock(&regions).next();
         if let Some((index, region)) = next
             && let Err(error) = region.deregister(&domains[index])
-            && let Ok(mut failure) = failure.lock()
+            && let mut failure = lock(&failure)
             && failure.as_ref().is_none_or(|(first, _)| index < *first)
         {
             *failure = Some((index, error));
         }
     });
-    failure.into_inner().ok().flatten().map_or(Ok(()), Err)
+    lock(&failure).take().map_or(Ok(()), Err)
 }
