@@ -79,6 +79,9 @@ fn by_path(part: &Part) -> Attempt {
     };
     match sys::with_own_descriptors(&mut open) {
         Ok(()) => attempt,
+        Err(error) if mrcache_process::is_loader_busy(&error) => {
+            among_descriptors(part).or(Some(Err(Obstacle::LoaderIsBusy)))
+        }
         Err(_) => among_descriptors(part).or(Some(Err(Obstacle::Refused))),
     }
 }

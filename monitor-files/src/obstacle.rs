@@ -23,6 +23,8 @@ pub enum Obstacle {
     TooMany,
     /// The kernel has refused a mapping or a thread.
     Refused,
+    /// The file has to be opened on a thread, which cannot start while the dynamic loader is busy.
+    LoaderIsBusy,
 }
 
 macro_rules! or_trust {
@@ -63,6 +65,9 @@ impl Obstacle {
                 "the memory is shared or has a file, and the kernel refused the second mapping that \
                  checks it; raise `ulimit -v`, `ulimit -l` or vm.max_map_count"
             ),
+            Self::LoaderIsBusy => {
+                "the memory's file cannot be opened while the dynamic loader is busy; try again"
+            }
         }
     }
 }
