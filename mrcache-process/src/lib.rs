@@ -21,7 +21,7 @@ pub use host::panic::panic_message;
 pub use host::resident::{at_exit, keep_library_loaded};
 pub use host::rings::{has_advising_ring, is_making_harmless_ring, make_harmless_ring};
 pub use host::stack::with_stack_room;
-pub use host::thread::{Thread, spawn_thread};
+pub use host::thread::{Thread, spawn_thread, uncancellable};
 pub use host::thread_key::ThreadKey;
 pub use lockfree::bell::Bell;
 pub use lockfree::listeners::Listeners;

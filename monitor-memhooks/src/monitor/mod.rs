@@ -11,14 +11,16 @@ use crate::hook::{self, known, loading, patches, tripwire, unread, verdict};
 use crate::patch;
 use crate::patch::text::{self, Text};
 use crate::survey;
-use crate::sys::loader::{uncancellable, with_code_at_rest};
+use crate::sys::loader::with_code_at_rest;
 use crate::sys::maps::with_mappings;
 use crate::sys::wrappers::Wrappers;
 use guard::Guard;
 use monitor_core::{
     AddrRange, BlindSpot, Event, KnownMappings, Monitor, Refusal, Role, Unwatchable, notify,
 };
-use mrcache_process::{Mapping, Published, heap, keep_library_loaded, nap, with_stack_room};
+use mrcache_process::{
+    Mapping, Published, heap, keep_library_loaded, nap, uncancellable, with_stack_room,
+};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 

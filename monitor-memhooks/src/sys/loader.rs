@@ -78,17 +78,3 @@ pub(crate) fn while_loaded<T>(
         Ok(result)
     })
 }
-
-/// Runs `body` where the thread cannot be cancelled. Cancelling a thread unwinds it, which Rust
-/// does not allow for, and which would leave forks held off.
-pub(crate) fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-    }
-    let mut old = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old);
-    let result = body();
-    pthread_setcancelstate(old, &mut 0);
-    result
-}

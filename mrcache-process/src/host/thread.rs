@@ -30,6 +30,20 @@ pub fn spawn_thread(name: &'static CStr, body: impl FnOnce() + Send + 'static) -
     Thread::spawn(name, body).map(Thread::detach)
 }
 
+/// Runs `body` where the thread cannot be cancelled. Cancelling a thread unwinds it, which Rust
+/// does not allow for, and which would leave forks held off.
+pub fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+    }
+    let mut old = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old);
+    let result = body();
+    pthread_setcancelstate(old, &mut 0);
+    result
+}
+
 /// A running thread. It must be joined or detached, or else run until the process ends.
 pub struct Thread {
     id: usize,
@@ -91,21 +105,13 @@ impl Thread {
         stack: usize,
         body: impl FnOnce() -> T + Send,
     ) -> io::Result<T> {
-        const PTHREAD_CANCEL_DISABLE: c_int = 1;
-        unsafe extern "C" {
-            safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-        }
         let (mut body, mut result) = (Some(body), None);
         let run: &mut (dyn FnMut() + Send) = &mut || result = body.take().map(|body| body());
         // SAFETY: the thread is joined below, and neither a signal nor a cancellation cuts that short.
         let run: &'static mut (dyn FnMut() + Send) = unsafe { std::mem::transmute(run) };
         without_signals(|blocked| {
             blocked.map_err(io::Error::from_raw_os_error)?;
-            let (thread, mut state) = (Self::spawn_with_stack(name, stack, run)?, 0);
-            pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-            thread.join();
-            pthread_setcancelstate(state, &mut 0);
-            io::Result::Ok(())
+            Self::spawn_with_stack(name, stack, run).map(|thread| uncancellable(|| thread.join()))
         })?;
         result.ok_or(io::ErrorKind::Other.into())
     }
