@@ -259,12 +259,19 @@ fn nothing_is_touched_if_it_is_off_or_the_pin_is_going_to_fail() {
 }
 
 #[test]
-fn shared_memory_is_backed_if_the_setting_or_the_machine_says_so() {
+fn shared_memory_gets_huge_pages_if_the_setting_or_the_machine_says_so() {
     on_madvise(|| {
         let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
         let memory = Memory::new(libc::MAP_SHARED);
         back(Scope::Allowed, memory.0);
-        assert_eq!(memory.size("Rss:") > 0, setting.as_ref().unwrap().contains("[advise]"));
+        if setting.as_ref().unwrap().contains("[never]") {
+            // The threads only take its faults.
+            let has_threads = mrcache_process::parallel::parallelism() > 1;
+            assert_eq!((memory.size("Rss:") >= 60 * MIB, memory.huge_bytes()), (has_threads, 0));
+        }
+        let memory = Memory::new(libc::MAP_SHARED);
+        drop(HugePages::new(Scope::Allowed, false, true).prepare(memory.0));
+        assert_eq!(memory.size("Rss:"), 0, "the registrar is not known to pin");
         assert_sometimes(|| {
             let memory = Memory::new(libc::MAP_SHARED);
             let flags = memory.field("VmFlags:");

@@ -28,7 +28,8 @@ pub(crate) type Engine = mrcache::Cache<Backend>;
 ///
 /// `alignment` and `largest_registration` declare what the device needs, in bytes. With
 /// `exact_ranges` nothing is rounded or merged, and `managed_memory` says that `register` takes such
-/// memory. Other keywords are settings, such as `max_bytes="4G"`, and override the `MRCACHE_` variables.
+/// memory. `pins_pages` says that it makes every page resident, which lets even the first large miss
+/// be quick. Other keywords are settings, such as `max_bytes="4G"`, and override the `MRCACHE_` variables.
 #[pyclass(frozen, weakref, module = "mrcache")]
 pub(crate) struct Cache {
     engine: Shared<Engine>,
@@ -104,7 +105,8 @@ impl Cache {
 impl Cache {
     #[new]
     #[pyo3(signature = (register, deregister, *, alignment=0, largest_registration=0,
-        exact_ranges=false, managed_memory=false, **settings))]
+        exact_ranges=false, managed_memory=false, pins_pages=false, **settings))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         register: Bound<'_, PyAny>,
         deregister: Bound<'_, PyAny>,
@@ -112,6 +114,7 @@ impl Cache {
         largest_registration: usize,
         exact_ranges: bool,
         managed_memory: bool,
+        pins_pages: bool,
         settings: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
         let py = register.py();
@@ -126,6 +129,7 @@ impl Cache {
             Capabilities::new().alignment(alignment).largest_registration(largest_registration);
         let declared = if exact_ranges { declared.exact_ranges() } else { declared };
         let declared = if managed_memory { declared.managed_memory() } else { declared };
+        let declared = if pins_pages { declared.pins_pages() } else { declared };
         let callables = Arc::new(Callables {
             register: register.unbind(),
             deregister: deregister.unbind(),

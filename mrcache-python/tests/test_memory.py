@@ -5,8 +5,10 @@ import ctypes
 import gc
 import mmap
 import os
+import resource
 import weakref
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,6 +143,21 @@ def test_shared_memory_is_cached_until_its_pages_go(cache, ledger):
 @pytest.fixture
 def standin():
     return os.environ.get("TESTKIT_CUDA_STANDIN") or pytest.skip("no stand-in for CUDA is given")
+
+
+@pytest.mark.parametrize("pins_pages", [False, True])
+def test_only_a_registrar_that_pins_has_its_first_large_buffer_backed(pins_pages):
+    # With no thread, the cache has something to gain only where huge pages come on request.
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    gains = setting.exists() and "[madvise]" in setting.read_text()
+    length, limit = 64 << 20, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    may_pin = os.geteuid() == 0 or not 0 <= limit < length
+    buffer = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    states = (ctypes.c_ubyte * (length // mmap.PAGESIZE))()
+    with mrcache.Cache(id, id, pins_pages=pins_pages) as cache, cache.acquire(buffer) as handle:
+        start = ctypes.c_void_p(handle.address)
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(length), states) == 0
+    assert any(state & 1 for state in states) == (pins_pages and gains and may_pin)
 
 
 def test_managed_memory_reaches_only_a_registrar_that_takes_it(standin):

@@ -86,12 +86,20 @@ impl<E> Record<E> {
         }
     }
 
-    /// Begins a life in which the entry is registered for `request`, and serves those rights.
+    /// Begins a life in which the entry is registered for `request`, with these bytes and rights in place
+    /// of its own.
     #[inline(always)]
-    pub(crate) fn begin(&self, request: Request, check: Check, served: AccessSet) {
+    pub(crate) fn begin(
+        &self,
+        request: &Request,
+        range: AddrRange,
+        rights: Access,
+        check: Check,
+        served: AccessSet,
+    ) {
         self.served.store(served.bits(), Relaxed);
         self.identity.iter().zip(request.identity()).for_each(|(word, it)| word.store(it, Relaxed));
-        self.request.set(request);
+        self.request.set(request.with_extent(range, rights));
         self.span.iter().zip([usize::MAX, 0]).for_each(|(word, it)| word.store(it, Relaxed));
         self.check.set(check);
         self.uncached.set(None);

@@ -67,6 +67,7 @@ class Cache:
         largest_registration: int = 0,
         exact_ranges: bool = False,
         managed_memory: bool = False,
+        pins_pages: bool = False,
         **settings: _Setting,
     ) -> Self: ...
     @staticmethod

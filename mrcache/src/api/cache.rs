@@ -87,8 +87,10 @@ impl<R: Registrar> Cache<R> {
         len: usize,
         access: Access,
     ) -> Result<Handle<R>, Error> {
-        self.quick_hit(addr, len, access, &PLAIN)
-            .or_else(|attempt| self.go_on(addr, len, access, &PLAIN, attempt))
+        match self.quick_hit(addr, len, access, &PLAIN) {
+            Ok(hit) => Ok(hit),
+            Err(attempt) => self.go_on(addr, len, access, &PLAIN, attempt),
+        }
     }
 
     /// As [`acquire_addr`](Self::acquire_addr), with options.
@@ -100,8 +102,11 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Handle<R>, Error> {
-        self.quick_hit(addr, len, access, &options)
-            .or_else(|attempt| self.go_on(addr, len, access, &options.copied(), attempt))
+        // A closure would borrow the arguments, and so take them out of their registers.
+        match self.quick_hit(addr, len, access, &options) {
+            Ok(hit) => Ok(hit),
+            Err(attempt) => self.go_on(addr, len, access, &options.copied(), attempt),
+        }
     }
 
     /// As [`acquire_with`](Self::acquire_with) if that would be a hit. Otherwise it returns `None`,
@@ -114,9 +119,10 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         options: AcquireOptions,
     ) -> Result<Option<Handle<R>>, Error> {
-        self.quick_hit(addr, len, access, &options)
-            .map(Some)
-            .or_else(|attempt| self.go_on_finding(addr, len, access, &options.copied(), attempt))
+        match self.quick_hit(addr, len, access, &options) {
+            Ok(hit) => Ok(Some(hit)),
+            Err(attempt) => self.go_on_finding(addr, len, access, &options.copied(), attempt),
+        }
     }
 
     /// The first half of each request, which calls nothing. For the C library; not stable.

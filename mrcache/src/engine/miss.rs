@@ -132,6 +132,8 @@ pub(super) struct Miss<'a> {
     passed_over: Option<Uncached>,
     /// The registrar's latest refusal, and of which bytes.
     refusal: Option<(Failure, AddrRange)>,
+    /// The epoch in which the latest watch holds.
+    epoch: u64,
 }
 
 impl<'a> Miss<'a> {
@@ -154,14 +156,14 @@ impl<'a> Miss<'a> {
             uncached,
             passed_over,
             refusal,
+            epoch: 0,
         }
     }
 
     /// Gets the request an entry with all of `range`, if the registrar has room for that as it is.
     pub(super) fn register_if_room(&mut self, place: &Place, range: AddrRange) -> Option<Hold> {
-        let (watch, epoch) = self.watch(place, range).ok()?;
         self.may_evict = false;
-        self.carry_out(range, watch, epoch)
+        self.watch(place, range).ok().and_then(|mut watch| self.carry_out(range, &mut watch))
     }
 
     /// Gets the request an entry in the table, or else notes why not.
@@ -172,8 +174,9 @@ impl<'a> Miss<'a> {
             if self.uncached.is_some() {
                 break;
             }
-            let (watch, epoch) = match self.watch(place, rounded) {
-                Ok(watched) => watched,
+            let mut watched = self.watch(place, rounded);
+            let watch = match watched {
+                Ok(ref mut watch) => watch,
                 // The trouble may lie in the pages that only the device's alignment has added.
                 Err(why) if rounded.to_pages() != request.range().to_pages() => {
                     self.passed_over = Some(why);
@@ -181,7 +184,7 @@ impl<'a> Miss<'a> {
                 }
                 Err(why) => return self.give_up(why),
             };
-            if let Some(hold) = self.carry_out(rounded, watch, epoch) {
+            if let Some(hold) = self.carry_out(rounded, watch) {
                 return Some(hold);
             }
         }
@@ -224,20 +227,21 @@ impl<'a> Miss<'a> {
         })
     }
 
-    /// Has the pages watched. Returns the watch, and the epoch in which it holds.
+    /// Has the pages watched.
     #[inline(always)]
-    fn watch(&self, place: &Place, range: AddrRange) -> Result<(Watch, u64), Uncached> {
+    fn watch(&mut self, place: &Place, range: AddrRange) -> Result<Watch, Uncached> {
         let (Instance { monitors, store, .. }, mut may_repeat) = (self.cache, true);
         if self.options.is_pool {
             // Its owner vouches for its pages, so a hit checks nothing. Events still retire it.
             monitors.listen_at(place, place.clip(range.to_pages()));
-            return Ok((Watch::default(), store.epoch()));
+            self.epoch = store.epoch();
+            return Ok(Watch::default());
         }
         loop {
-            let epoch = store.epoch();
+            self.epoch = store.epoch();
             let watched = monitors.watch_at(place, place.clip(range.to_pages()));
             // If the epoch has moved, most likely the watch found something amiss, and mended it.
-            if epoch != store.epoch() && mem::take(&mut may_repeat) {
+            if self.epoch != store.epoch() && mem::take(&mut may_repeat) {
                 continue;
             }
             if matches!(watched, Err(why) if why == Uncached::TOO_MANY_MAPPINGS)
@@ -246,19 +250,17 @@ impl<'a> Miss<'a> {
             {
                 continue;
             }
-            return match watched {
-                // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
-                Err(_) if self.request.has_dmabuf() && !monitors.is_off() => {
-                    Ok((Watch::default(), epoch))
-                }
-                watched => watched.map(|watch| (watch, epoch)),
-            };
+            // Its identity keeps a dma-buf fresh. A monitor only lets it go sooner.
+            if watched.is_err() && self.request.has_dmabuf() && !monitors.is_off() {
+                return Ok(Watch::default());
+            }
+            return watched;
         }
     }
 
     /// Registers `rounded` and what it is merged with, or shares the registration that another thread is making.
     #[inline(always)]
-    fn carry_out(&mut self, rounded: AddrRange, mut watch: Watch, epoch: u64) -> Option<Hold> {
+    fn carry_out(&mut self, rounded: AddrRange, watch: &mut Watch) -> Option<Hold> {
         let plan = &mut Plan::new(
             self.request,
             rounded,
@@ -285,7 +287,7 @@ impl<'a> Miss<'a> {
                 && self.cache.monitors.is_discarding_around(self.request.range(), rounded)
             {
                 self.passed_over = Some(RACED);
-            } else if plan.check != Check::File || self.widen(&mut watch, plan) {
+            } else if plan.check != Check::File || self.widen(watch, plan) {
                 // Nothing is evicted for the sake of more than was asked for, unless the entry is so
                 // large that there is no room for it beside those that it takes in.
                 let may_evict = self.may_evict && (!plan.is_widened() || plan.is_beyond_limit);
@@ -294,7 +296,7 @@ impl<'a> Miss<'a> {
                 let outcome = self.call_registrar(&mut pending, may_evict);
                 count.inspect(|count| mapping_count.after(store, *count));
                 let Err(failure) = outcome else {
-                    return Some(self.go_live(pending, plan, watch, epoch));
+                    return Some(self.go_live(pending, plan, watch));
                 };
                 self.refusal = Some((failure, plan.rounded));
             }
@@ -407,14 +409,14 @@ impl<'a> Miss<'a> {
 
     /// Lets hits have a new registration, unless an event has got in the way.
     #[inline(always)]
-    fn go_live(&self, pending: Pending, plan: &Plan<'_>, watch: Watch, epoch: u64) -> Hold {
+    fn go_live(&self, pending: Pending, plan: &Plan<'_>, watch: &mut Watch) -> Hold {
         let (store, entry) = (self.cache.store, pending.entry());
         if plan.is_exempt && self.cache.is_locked(self.request) {
             store.lock().end_exemption(entry);
         }
         let is_intact =
             !self.request.is_on_device() || self.cache.finish_on_device(entry, self.request);
-        let hold = match if is_intact && store.epoch() == epoch {
+        let hold = match if is_intact && store.epoch() == self.epoch {
             pending.go_live(watch)
         } else {
             Err(pending)
@@ -449,8 +451,7 @@ impl<'a> Miss<'a> {
         deadline: &mut Option<Duration>,
     ) -> Result<Hold, Option<Uncached>> {
         let entry = other.entry();
-        let patience =
-            Duration::from_secs(1 + (entry.range().len() >> 30) as u64).min(LONGEST_WAIT);
+        let patience = Duration::from_secs(1 + (entry.len() >> 30) as u64).min(LONGEST_WAIT);
         let deadline = *deadline.get_or_insert_with(|| now() + patience);
         let has_ended = wait_by(deadline, || !entry.state().is_pending());
         if entry.state().is_live() && entry.record().serves_part(self.request.range()) {
@@ -478,7 +479,7 @@ impl<'a> Miss<'a> {
             let mut state = store.lock();
             state.pay_share();
             self.count(&mut state);
-            let pending = state.begin_unlisted(request.with_range(range));
+            let pending = state.begin_unlisted(request, range);
             state.finish();
             let mut pending = pending.map_err(no_memory)?;
             match self.call_registrar(&mut pending, true) {

@@ -111,11 +111,12 @@ impl AcquireOptions {
         (request.extras.tag, request.extras.argument) = (self.tag, self.argument);
         if let Some((fd, offset)) = self.dmabuf {
             let range = request.range();
-            request.extras.dmabuf = Some(Lent::identify(fd, range.start(), offset).map_err(|cause| {
-                let error =
-                    Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
-                error.caused_by("".into(), cause.raw_os_error()).on(range)
-            })?);
+            request.extras.dmabuf =
+                Some(Lent::identify(fd, range.start(), offset).map_err(|cause| {
+                    let error =
+                        Error::new(ErrorKind::Device, "the dma-buf's descriptor cannot be used");
+                    error.caused_by("".into(), cause.raw_os_error()).on(range)
+                })?);
         }
         Ok(())
     }

@@ -94,7 +94,7 @@ fn follow_up(
     next: AfterRelease,
     deepest: usize,
 ) -> Option<Result<(), Error>> {
-    let (mut state, len) = (store.lock(), entry.range().len());
+    let (mut state, len) = (store.lock(), entry.len());
     let Some(next) = state.scanner.finish_release(entry, next) else {
         state.finish();
         return None;

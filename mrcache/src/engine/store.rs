@@ -267,7 +267,7 @@ impl Store {
 /// while calling the allocator, a registrar, a monitor or the log.
 pub(super) struct Locked {
     pub(super) store: &'static Store,
-    /// `None` only inside [`unlocked`](Self::unlocked).
+    /// `None` inside [`unlocked`](Self::unlocked), and at the end.
     guard: Option<MutexGuard<'static, CacheState>>,
     pub(super) progress: Progress,
 }
@@ -280,8 +280,8 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn result(self) -> Result<(), Error> {
-        self.failure.map_or(Ok(()), Err)
+    pub(super) fn result(&mut self) -> Result<(), Error> {
+        self.failure.take().map_or(Ok(()), Err)
     }
 }
 
@@ -295,17 +295,16 @@ impl Locked {
         result
     }
 
-    /// Lets go of the lock. Once the users and the last entry have gone, this also drops the
+    /// Lets go of the lock for good. Once the users and the last entry have gone, this also drops the
     /// registrar and vacates the store.
     #[inline(always)]
-    pub(super) fn unlock_or_close(mut self) -> Progress {
+    pub(super) fn unlock_or_close(&mut self) {
         let registrar = self.close();
         self.guard = None;
         if registrar.is_some() {
             cold_path();
             self.store.signals.is_vacant.store(true, Release);
         }
-        self.progress
     }
 }
 

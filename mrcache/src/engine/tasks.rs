@@ -117,21 +117,21 @@ impl Locked {
         self.run_all(|state| next_needed(state, &mut need, polled));
     }
 
-    /// Runs the tasks that were left for the outermost call, lets go of the lock, and wakes the
-    /// background thread if there is work for it.
+    /// Runs the tasks that were left for the outermost call, lets go of the lock for good, and wakes
+    /// the background thread if there is work for it. Taking `self` would cost each miss a copy.
     #[inline(always)]
-    pub(super) fn finish(mut self) -> Progress {
+    pub(super) fn finish(&mut self) -> &mut Progress {
         while self.has_deferred_tasks && self.backlog.depth() == 0 {
             cold_path();
             self.has_deferred_tasks = false;
             self.clear_backlog();
         }
         let (store, has_work) = (self.store, self.has_backlog() || self.needs_polling());
-        let progress = self.unlock_or_close();
+        self.unlock_or_close();
         if has_work {
             store.bell().ring();
         }
-        progress
+        &mut self.progress
     }
 }
 

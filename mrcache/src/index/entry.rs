@@ -39,7 +39,7 @@ pub(crate) struct Entry {
     /// Written by the miss that makes the entry, before anyone else can hold it or find it live.
     key: KeyCell,
     start: AtomicUsize,
-    end: AtomicUsize,
+    len: AtomicUsize,
     /// In the high half, the rights that it serves with its tag. The low half has the same if it has
     /// no tag and is not exact, and otherwise none, so that a plain hit need look no further.
     served: AtomicU32,
@@ -90,8 +90,13 @@ impl Entry {
     /// The bytes that it serves. While the entry is being reused this is nonsense, but harmless.
     #[inline]
     pub(crate) fn range(&self) -> AddrRange {
-        let start = self.start.load(Relaxed);
-        AddrRange::saturating(start, self.end.load(Relaxed).wrapping_sub(start))
+        AddrRange::saturating(self.start.load(Relaxed), self.len())
+    }
+
+    /// How many those are.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len.load(Relaxed)
     }
 
     /// Whether it serves requests that have these rights and this tag, and no dma-buf.
@@ -110,7 +115,7 @@ impl Entry {
     /// Whether it serves a request for so many of its bytes.
     #[inline(always)]
     pub(super) fn serves_length(&self, len: usize) -> bool {
-        self.tag.load(Relaxed) & EXACT == 0 || len == self.end.load(Relaxed).wrapping_sub(self.start.load(Relaxed))
+        self.tag.load(Relaxed) & EXACT == 0 || len == self.len()
     }
 
     /// Whether a hit through a slot may use it for a request that has no dma-buf, with no more ado.
@@ -133,10 +138,10 @@ impl Entry {
             }
             self.serves(tag, access) && self.serves_length(len)
         };
-        let room = || self.end.load(Relaxed).checked_sub(start);
+        // An earlier start makes the offset wrap, to more than any entry's length.
+        let room = || self.len().checked_sub(start.wrapping_sub(self.start.load(Relaxed)));
         self.state().allows_quick_hit()
             && is_served()
-            && start >= self.start.load(Relaxed)
             && room().is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
@@ -144,9 +149,10 @@ impl Entry {
     #[inline]
     pub(crate) fn begin(&self, coverage: Coverage) {
         self.start.store(coverage.range.start(), Relaxed);
-        self.end.store(coverage.range.end(), Relaxed);
+        self.len.store(coverage.range.len(), Relaxed);
         let served = coverage.served.bits();
-        let tag = coverage.tag.min(LONG_TAG.into()) as u32 | if coverage.is_exact { EXACT } else { 0 };
+        let tag =
+            coverage.tag.min(LONG_TAG.into()) as u32 | if coverage.is_exact { EXACT } else { 0 };
         self.served.store(served << u16::BITS | if tag == 0 { served } else { 0 }, Relaxed);
         self.tag.store(tag, Relaxed);
         self.life.begin(coverage.sampling, coverage.needs_check);

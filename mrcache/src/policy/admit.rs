@@ -7,7 +7,8 @@ use crate::base::barrier;
 use crate::index::{Coverage, Entry, Hold, Sampling};
 use crate::record::Record;
 use crate::registrar::Request;
-use crate::terms::{AccessSet, Uncached, UncachedReason};
+use crate::terms::{Access, AccessSet, Uncached, UncachedReason};
+use monitor_core::AddrRange;
 use mrcache_process::this_thread;
 use mrcache_watch::Check;
 use std::io;
@@ -60,20 +61,16 @@ impl CacheState {
     /// Puts a pending entry in the table. `None` means that an event has got in the way of a merge.
     #[inline]
     pub(crate) fn begin(&mut self, plan: &Plan<'_>) -> io::Result<Option<Pending>> {
-        let request = plan.request_to_register();
-        let entry = self.new_entry(
-            request,
-            plan.check,
-            if plan.is_pool { Use::Pool } else { Use::Cached },
-        )?;
+        let purpose = if plan.is_pool { Use::Pool } else { Use::Cached };
+        let entry =
+            self.new_entry(plan.request, plan.range(), plan.access(), plan.check, purpose)?;
         let published = self.index.publish(&mut self.writer, entry, plan.merged());
         if !matches!(published, Ok(true)) {
             self.count_unpinned(entry);
             self.free(entry);
             return published.map(|_| None);
         }
-        let (record, cost) =
-            (entry.record(), self.budget.cost_of(entry.range().len(), plan.is_exempt));
+        let (record, cost) = (entry.record(), self.budget.cost_of(entry.len(), plan.is_exempt));
         plan.open_credit(&record.credit);
         self.to_sweep += usize::from(plan.check.needs_sweeps());
         self.budget.price(entry, cost, plan.is_beyond_limit);
@@ -89,29 +86,36 @@ impl CacheState {
     }
 
     /// Makes a pending entry that stays out of the table, for a request that is served uncached.
-    pub(crate) fn begin_unlisted(&mut self, request: Request) -> io::Result<Pending> {
-        let entry = self.new_entry(request, Check::default(), Use::Uncached)?;
+    pub(crate) fn begin_unlisted(
+        &mut self,
+        request: &Request,
+        range: AddrRange,
+    ) -> io::Result<Pending> {
+        let entry =
+            self.new_entry(request, range, request.access(), Check::default(), Use::Uncached)?;
         Ok(Pending::new(entry, false))
     }
 
     #[inline(always)]
     fn new_entry(
         &mut self,
-        request: Request,
+        request: &Request,
+        range: AddrRange,
+        rights: Access,
         check: Check,
         purpose: Use,
     ) -> io::Result<&'static Entry> {
         let entry = self.free_entries.take()?;
         entry.ensure_record(self.index.seats(), || self.records.place(Record::new(self.id)))?;
 
-        let (record, range, rights) = (entry.record(), request.range(), request.access());
+        let record = entry.record();
         let (served, sampling) = match purpose {
             Use::Cached => (self.served_by(rights), self.sampling()),
             Use::Pool if self.rights_nest => (AccessSet::within(rights), Sampling::Off),
             Use::Pool => (self.served_by(rights), Sampling::Off),
             Use::Uncached => (self.served_by(rights), Sampling::Endless),
         };
-        record.begin(request, check, served);
+        record.begin(request, range, rights, check, served);
         record.is_pool.store(purpose == Use::Pool, Relaxed);
         let is_exact = self.has_exact_ranges && rights.is_remote() && purpose != Use::Pool;
         if is_exact {
@@ -133,7 +137,7 @@ impl CacheState {
     /// Gives a pending entry that was taken to be exempt its cost, which is charged at its release.
     pub(crate) fn end_exemption(&mut self, entry: &'static Entry) {
         self.set_aside(entry);
-        let cost = self.budget.cost_of(entry.range().len(), false);
+        let cost = self.budget.cost_of(entry.len(), false);
         self.budget.price(entry, cost, self.budget.keeps_beyond_limit(cost, false));
     }
 

@@ -9,6 +9,7 @@ use crate::registrar::{Failure, Registrar, RegistrarError, Request};
 use crate::terms::{Error, ErrorKind};
 use mrcache_process::heap::NoMemory;
 use mrcache_watch::Watch;
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 /// A registrar of any type. Every entry that it is given belongs to a cache that was opened on it.
@@ -106,8 +107,8 @@ impl Pending {
 
     /// Lets hits have the registered entry, unless an event has hit it first.
     #[inline]
-    pub(crate) fn go_live(self, watch: Watch) -> Result<Hold, Self> {
-        self.entry().record().watch.set(watch);
+    pub(crate) fn go_live(self, watch: &mut Watch) -> Result<Hold, Self> {
+        self.entry().record().watch.swap(Cell::from_mut(watch));
         if self.has_key && self.entry().life().go_live() { Ok(self.hold) } else { Err(self) }
     }
 
@@ -150,7 +151,7 @@ impl Task {
 
     /// The length of its entry.
     pub(crate) fn len(&self) -> usize {
-        self.entry.range().len()
+        self.entry.len()
     }
 
     /// Whether it unpins, and does not just tell the registrar of a retirement.

@@ -113,9 +113,10 @@ impl<'a> Plan<'a> {
         self.extent.merged
     }
 
-    #[inline(always)]
-    pub(super) fn request_to_register(&self) -> Request {
-        self.request.with_range(self.extent.range).with_access(self.extent.access)
+    /// The rights that it registers.
+    #[inline]
+    pub(super) fn access(&self) -> Access {
+        self.extent.access
     }
 
     /// Gives the new entry what its miss has earned.
@@ -272,7 +273,7 @@ impl CacheState {
             };
             for entry in candidates().filter(is_replaced) {
                 credit = credit.saturating_add(entry.record().credit.bytes.get());
-                extent.replaces += entry.range().len();
+                extent.replaces += entry.len();
             }
             if worth(&extent) >= worth(&best)
                 && range.len() <= credit.min(self.largest)

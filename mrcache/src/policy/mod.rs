@@ -169,8 +169,7 @@ impl CacheState {
 
     #[inline]
     fn count_unpinned(&mut self, entry: &Entry) {
-        self.counters.pinned_bytes =
-            self.counters.pinned_bytes.wrapping_sub(entry.range().len() as u64);
+        self.counters.pinned_bytes = self.counters.pinned_bytes.wrapping_sub(entry.len() as u64);
     }
 
     /// Takes back an entry that has no key, is out of the table, and that nobody else has.

@@ -63,7 +63,7 @@ impl Queue {
         }
         links.queue.set(None);
         self.join(links.before.get(), links.after.get());
-        (self.len, self.bytes) = (self.len - 1, self.bytes.wrapping_sub(entry.range().len()));
+        (self.len, self.bytes) = (self.len - 1, self.bytes.wrapping_sub(entry.len()));
         true
     }
 
@@ -78,7 +78,7 @@ impl Queue {
         entry.record().links.queue.set(Some(self.name));
         self.join(before, Some(entry));
         self.join(Some(entry), after);
-        (self.len, self.bytes) = (self.len + 1, self.bytes.wrapping_add(entry.range().len()));
+        (self.len, self.bytes) = (self.len + 1, self.bytes.wrapping_add(entry.len()));
     }
 
     /// Makes two entries neighbours. `None` stands for an end of the queue.

@@ -211,7 +211,7 @@ impl Replacement {
         let (recency, kept) = (&entry.record().recency, self.len());
         self.ghosts.remember(recency.fingerprint.get(), recency.used_after.get(), self.now, kept);
         self.steady_until = self.now + LULL;
-        self.spread.note(entry.range().len());
+        self.spread.note(entry.len());
         self.probation
             .first()
             .inspect(|next| self.prefetch(next.record().recency.fingerprint.get()));

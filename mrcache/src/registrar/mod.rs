@@ -10,8 +10,8 @@ pub use capabilities::Capabilities;
 pub(crate) use diagnose::{Failure, Shortage, note_device_registration};
 pub(crate) use dmabuf::Lent;
 pub use error::RegistrarError;
-pub use request::Request;
 pub(crate) use request::Identity;
+pub use request::Request;
 
 /// Makes and undoes registrations.
 ///

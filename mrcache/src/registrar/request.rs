@@ -42,8 +42,9 @@ impl Request {
         Self { range, ..self }
     }
 
-    pub(crate) fn with_access(self, access: Access) -> Self {
-        Self { access, ..self }
+    #[inline(always)]
+    pub(crate) fn with_extent(&self, range: AddrRange, access: Access) -> Self {
+        Self { range, access, origin: self.origin, extras: self.extras }
     }
 
     /// The request as `retired` gets it, without what the caller has only lent to it.

@@ -41,6 +41,25 @@ size_t contender_allocated_buffers(size_t count, size_t len, size_t written)
     return keys;
 }
 
+/* Asks for a registration in the background, or returns NULL. */
+void *contender_ask(uintptr_t addr, size_t len)
+{
+    mrcache_acquiring_t *acquiring;
+    mrcache_acquire_in_background(cache, (void *)addr, len, MRCACHE_ACCESS_LOCAL_WRITE, NULL, &acquiring);
+    return acquiring;
+}
+
+/* Waits for what was asked for, and releases it. Returns 0 on success. */
+int contender_await(void *acquiring)
+{
+    mrcache_handle_t *handle;
+    int status;
+    while (!(status = mrcache_acquiring_poll(acquiring, &handle)) && !handle) usleep(100);
+    mrcache_acquiring_free(acquiring);
+    mrcache_release(handle);
+    return status;
+}
+
 static inline void *acquire(uintptr_t addr, size_t len, int writes)
 {
     mrcache_handle_t *handle;

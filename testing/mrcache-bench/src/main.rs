@@ -67,6 +67,7 @@ fn main() -> Result<()> {
         _ if let Some(memory) = workload.strip_prefix("first-") => {
             pins::first(name, options, memory, size)?
         }
+        "asking" => pins::asking(name, options, size)?,
         "new-filled" => pins::new_buffers(name, options, size, true)?,
         "new-small" => pins::new_buffers(name, options, size, false)?,
         "nics" => nics::register_with(size)?,

@@ -3,12 +3,17 @@
 
 use crate::library::Library;
 use anyhow::{Result, bail, ensure};
-use mrcache::{Access, AddrRange, Cache, Config, Registrar, RegistrarError, Request};
+use mrcache::{
+    Access, AcquireOptions, AddrRange, Cache, Config, Registrar, RegistrarError, Request,
+};
 use mrcache_alloc::Allocator;
+use std::ffi::c_int;
 use std::hint::black_box;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
 use std::{ptr, thread};
 use uring_reg::{FixedBuffer, Uring};
 
@@ -190,10 +195,45 @@ pub fn first(name: &str, options: &str, memory: &str, len: usize) -> Result<Vec<
             _ => bail!("there is no memory of the kind `{memory}`"),
         };
         block.fill(if memory == "written" { len } else { 0 });
-        let start = std::time::Instant::now();
+        let start = Instant::now();
         contender.with_key(block.range(), || best = best.min(start.elapsed().as_secs_f64()))?;
     }
     Ok(vec![best * 1e6])
+}
+
+/// The microseconds for which a caller is held up who has a new buffer registered in the background.
+/// A cache that cannot do that holds it up until the buffer has its key.
+pub fn asking(name: &str, options: &str, len: usize) -> Result<Vec<f64>> {
+    if options != "background" {
+        return first(name, options, "untouched", len);
+    }
+    let (contender, mut best) = (Contender::open(name, "")?, Duration::MAX);
+    for _ in 0..(1024 * MIB / len).clamp(2, 8) {
+        contender.settle()?;
+        let block = Block::private(len)?;
+        let (addr, write) = (block.range().start(), Access::LOCAL_WRITE);
+        if let Contender::Rust(cache) = &contender {
+            let start = Instant::now();
+            let mut future =
+                cache.acquire_in_background(addr, len, write, AcquireOptions::new())?;
+            best = best.min(start.elapsed());
+            let mut context = Context::from_waker(Waker::noop());
+            while Pin::new(&mut future).poll(&mut context)?.is_pending() {
+                thread::sleep(Duration::from_micros(100));
+            }
+        } else {
+            // SAFETY: `mrcache.c` gives these types.
+            let (ask, wait) = unsafe {
+                let ask = function::<extern "C" fn(usize, usize) -> usize>(name, "contender_ask")?;
+                (ask, function::<extern "C" fn(usize) -> c_int>(name, "contender_await")?)
+            };
+            let start = Instant::now();
+            let acquiring = ask(addr, len);
+            best = best.min(start.elapsed());
+            ensure!(wait(acquiring) == 0, "the registration failed");
+        }
+    }
+    Ok(vec![best.as_secs_f64() * 1e6])
 }
 
 /// One round of allocating `len` bytes, filling them, getting their key and freeing them. The

@@ -55,6 +55,20 @@ pub const SECTIONS: &[Section] = &[
             pinned("first: shared, 4 GiB", "first-shared", 4 * GIB),
         ],
     },
+    Section {
+        title: "How long untouched memory holds up a caller who must not block, in microseconds",
+        columns: &[
+            UCX,
+            Column("in the background, C", Who::C, "background", 1),
+            Column("in the background, Rust", Who::Rust, "background", 1),
+        ],
+        ratios: &[],
+        rows: &[
+            row("first: asking for 1 MiB", "asking", MIB),
+            row("first: asking for 64 MiB", "asking", 64 * MIB),
+            row("first: asking for 4 GiB", "asking", 4 * GIB),
+        ],
+    },
     NEW_BUFFERS,
     Section {
         title: "The same for a small buffer, of which one byte is written, in nanoseconds",

@@ -19,7 +19,7 @@ use super::word::{Bucket, Pair, Tag, Target, Word};
 use crate::base::link::Link;
 use crate::base::list::Linked;
 use crate::base::pool::{Blank, Pool};
-use crate::base::sync::{AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, TAG_BITS};
+use crate::base::sync::{AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS, TAG_BITS};
 use crate::index::entry::Entry;
 use crate::terms::Access;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,12 +28,6 @@ use std::{array, ptr};
 const BUCKETS: usize = 1 << BRANCH_BITS;
 const RIGHTS: usize = 16;
 const TAGGED: usize = (1 << TAG_BITS) + RIGHTS;
-
-/// What a hit reads for each class of a branch: an entry that fills the branch, or else the class's hints.
-pub(super) struct Firsts<const N: usize>([Bucket; N]);
-
-/// The classes that have no tag, one for each set of rights.
-pub(super) type Untagged = Firsts<RIGHTS>;
 
 /// Tags below 32 have a class of their own for each set of rights. Other tags share the same
 /// classes at random, and where two meet on one buffer, one loses its hint.
@@ -44,69 +38,94 @@ fn class_of(tag: u64, access: Access) -> usize {
     (tag.wrapping_mul(FACTOR) >> (u64::BITS - TAG_BITS)) as usize + access.bits() as usize % RIGHTS
 }
 
-/// The rest of a branch's classes.
+/// What a hit reads first: an entry that fills the branch, or else the hints of the class.
+type First = Bucket;
+
+/// The classes of one branch.
 #[repr(C)]
 pub(super) struct Classes {
-    pub(super) tagged: Firsts<TAGGED>,
+    tagged: [First; TAGGED],
     /// Those with a tag come first.
     hints: [Link<Hints>; TAGGED + RIGHTS],
 }
 
+/// For each bucket of the root, a class for each set of rights. Only the pages in use are ever touched.
+#[repr(align(128))]
+pub(super) struct Untagged([First; RIGHTS << ROOT_BITS]);
+
 /// One class of one branch.
 struct Class<'a> {
-    first: &'a Bucket,
+    first: &'a First,
     hints: &'a Link<Hints>,
-}
-
-impl<const N: usize> Default for Firsts<N> {
-    fn default() -> Self {
-        Self(array::from_fn(|_| Bucket::default()))
-    }
 }
 
 impl Default for Classes {
     fn default() -> Self {
-        Self { tagged: Firsts::default(), hints: array::from_fn(|_| Link::default()) }
+        let tagged = array::from_fn(|_| First::default());
+        Self { tagged, hints: array::from_fn(|_| Link::default()) }
     }
 }
 
-impl<const N: usize> Firsts<N> {
-    /// An entry, a fan, or the empty word.
+impl Default for Untagged {
+    fn default() -> Self {
+        Self(array::from_fn(|_| First::default()))
+    }
+}
+
+/// An entry, a fan, or the empty word.
+#[inline(always)]
+fn hint_from(first: &First, addr: usize) -> Word {
+    let first = first.get();
+    let Some(hints) = first.to::<Hints>() else {
+        std::hint::cold_path();
+        return first;
+    };
+    hints.pair(addr >> GRANULE_BITS).at(addr)
+}
+
+impl Classes {
     #[inline(always)]
     pub(super) fn at(&self, addr: usize, tag: u64, access: Access) -> Word {
-        let first = self.0[class_of(tag, access)].get();
-        let Some(hints) = first.to::<Hints>() else {
-            std::hint::cold_path();
-            return first;
-        };
-        hints.pair(addr >> GRANULE_BITS).at(addr)
+        hint_from(&self.tagged[class_of(tag, access)], addr)
     }
 }
 
 impl Untagged {
+    #[inline(always)]
+    fn first(&self, granule: usize, access: Access) -> &First {
+        let row = (granule >> (BRANCH_BITS + LEAF_BITS)) * RIGHTS % self.0.len();
+        &self.0[row | class_of(0, access)]
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&self, addr: usize, access: Access) -> Word {
+        hint_from(self.first(addr >> GRANULE_BITS, access), addr)
+    }
+
     /// Follows the coming or the going of an entry that has a bucket of the root to itself.
     #[inline(never)]
-    pub(super) fn set_lone(&self, entry: &Entry, word: Word) {
+    pub(super) fn set_lone(&self, span: Span, entry: &Entry, word: Word) {
         let served = entry.record().served().members().filter(|_| entry.record().tag() == 0);
-        served.for_each(|access| self.0[class_of(0, access)].set(word));
+        served.for_each(|access| self.first(span.first, access).set(word));
     }
-}
 
-/// Each class of a branch that `entry` serves.
-#[inline]
-fn classes_of<'a>(
-    entry: &Entry,
-    branch: &'a Branch,
-    untagged: &'a Untagged,
-) -> impl Iterator<Item = (Class<'a>, Access)> {
-    let (tag, served) = (entry.record().tag(), entry.record().served());
-    let Classes { tagged, hints } = branch.classes();
-    let (firsts, hints) =
-        if tag == 0 { (&untagged.0[..], &hints[TAGGED..]) } else { (&tagged.0[..], &hints[..]) };
-    served.members().map(move |access| {
-        let at = class_of(tag, access);
-        (Class { first: &firsts[at], hints: &hints[at] }, access)
-    })
+    /// Each class that `entry` serves in the branch that has `span`.
+    #[inline]
+    fn classes_of<'a>(
+        &'a self,
+        entry: &Entry,
+        branch: &'a Branch,
+        span: Span,
+    ) -> impl Iterator<Item = (Class<'a>, Access)> {
+        let (tag, Classes { tagged, hints }) = (entry.record().tag(), branch.classes());
+        entry.record().served().members().map(move |access| {
+            let (first, at) = match (tag, class_of(tag, access)) {
+                (0, at) => (self.first(span.first, access), TAGGED + at),
+                (_, at) => (&tagged[at], at),
+            };
+            (Class { first, hints: &hints[at] }, access)
+        })
+    }
 }
 
 impl Class<'_> {
@@ -172,8 +191,14 @@ pub(super) struct HintWriter {
 impl HintWriter {
     /// `span` is the entry's part of the branch.
     #[inline]
-    pub(super) fn add(&mut self, branch: &Branch, untagged: &Untagged, span: Span, entry: &'static Entry) {
-        for (class, access) in classes_of(entry, branch, untagged) {
+    pub(super) fn add(
+        &mut self,
+        branch: &Branch,
+        untagged: &Untagged,
+        span: Span,
+        entry: &'static Entry,
+    ) {
+        for (class, access) in untagged.classes_of(entry, branch, span) {
             if class.hints.load(Relaxed).is_none() {
                 class.set_hints(self.hints.take().ok());
             }
@@ -198,9 +223,15 @@ impl HintWriter {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, branch: &Branch, untagged: &Untagged, span: Span, entry: &'static Entry) {
+    pub(super) fn remove(
+        &mut self,
+        branch: &Branch,
+        untagged: &Untagged,
+        span: Span,
+        entry: &'static Entry,
+    ) {
         let word = Word::of(entry);
-        for (class, access) in classes_of(entry, branch, untagged) {
+        for (class, access) in untagged.classes_of(entry, branch, span) {
             let Some(hints) = class.hints.load(Relaxed) else { continue };
             let mut used = hints.used.load(Relaxed);
             for (bucket, part) in branch.node().parts(span) {
@@ -272,9 +303,14 @@ impl HintWriter {
 
     /// For an entry that fills the branch, and has just come or gone.
     #[inline(never)]
-    pub(super) fn renew_fillers(branch: &Branch, untagged: &Untagged, changed: &'static Entry) {
+    pub(super) fn renew_fillers(
+        branch: &Branch,
+        untagged: &Untagged,
+        span: Span,
+        changed: &'static Entry,
+    ) {
         let tag = changed.record().tag();
-        for (class, access) in classes_of(changed, branch, untagged) {
+        for (class, access) in untagged.classes_of(changed, branch, span) {
             let is_kept = |old: &&Entry| old.state().can_retire() && !ptr::eq(*old, changed);
             let mut best = class.first.get().to().filter(is_kept);
             follow(branch.fillers().get(), Route::to(tag), &mut |entry| {

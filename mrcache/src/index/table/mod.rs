@@ -24,7 +24,7 @@ mod writer;
 
 pub(crate) use writer::Writer;
 
-use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS};
+use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use crate::index::entry::Entry;
 use crate::terms::Access;
 use chain::{Route, follow};
@@ -38,35 +38,23 @@ use std::hint::cold_path;
 use word::Word;
 
 /// All zeroes is the empty table.
-#[repr(align(128))]
+#[derive(Default)]
 pub(crate) struct Table {
     root: Root,
-    /// For each bucket of the root. Only the pages of those in use are ever touched.
-    untagged: [Untagged; 1 << ROOT_BITS],
-}
-
-impl Default for Table {
-    fn default() -> Self {
-        Self { root: Root::default(), untagged: std::array::from_fn(|_| Untagged::default()) }
-    }
+    untagged: Untagged,
 }
 
 impl Table {
-    #[inline(always)]
-    fn untagged(&self, granule: usize) -> &Untagged {
-        &self.untagged[(granule >> (BRANCH_BITS + LEAF_BITS)) % self.untagged.len()]
-    }
-
     /// The entry that is likeliest to serve a request that starts at `addr`.
     #[inline(always)]
     pub(super) fn hint(&self, addr: usize, tag: u64, access: Access) -> Option<&'static Entry> {
         // The usual case runs straight through, with no jump taken.
         let granule = addr >> GRANULE_BITS;
         let word = if tag == 0 {
-            self.untagged(granule).at(addr, 0, access)
+            self.untagged.at(addr, access)
         } else {
             let word = self.root.at(granule);
-            word.to::<Branch>().map_or(word, |branch| branch.classes().tagged.at(addr, tag, access))
+            word.to::<Branch>().map_or(word, |branch| branch.classes().at(addr, tag, access))
         };
         if let Some(entry) = word.to() {
             return Some(entry);

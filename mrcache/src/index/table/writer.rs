@@ -32,17 +32,19 @@ impl Writer {
     #[inline]
     fn insert_parts(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
         let (word, route) = (Word::of(entry), || Route::to(entry.record().tag()));
+        let untagged = &table.untagged;
         for (bucket, span) in table.root.parts(Span::of(entry.range())) {
-            let (is_filled, untagged) = (table.root.is_filled_by(span), table.untagged(span.first));
+            let is_filled = table.root.is_filled_by(span);
             if is_filled && bucket.get() == Word::EMPTY {
                 bucket.set(word);
-                untagged.set_lone(entry, word);
+                untagged.set_lone(span, entry, word);
                 continue;
             }
-            let branch = bucket.get().to().map_or_else(|| self.add_branch(bucket, untagged), Ok)?;
+            let branch =
+                bucket.get().to().map_or_else(|| self.add_branch(bucket, untagged, span), Ok)?;
             if is_filled {
                 self.chains.add(branch.fillers(), word, route())?;
-                HintWriter::renew_fillers(branch, untagged, entry);
+                HintWriter::renew_fillers(branch, untagged, span, entry);
                 continue;
             }
             for (bucket, part) in branch.node().parts(span) {
@@ -63,11 +65,16 @@ impl Writer {
 
     /// Gives a bucket of the root a branch, which takes in the entry that was there.
     #[inline]
-    fn add_branch(&mut self, bucket: &Bucket, untagged: &Untagged) -> io::Result<&'static Branch> {
+    fn add_branch(
+        &mut self,
+        bucket: &Bucket,
+        untagged: &Untagged,
+        span: Span,
+    ) -> io::Result<&'static Branch> {
         let branch = self.branches.take()?;
         if let Some(entry) = bucket.get().to() {
             step!("branch's first entry", branch.fillers().set(Word::of(entry)));
-            HintWriter::renew_fillers(branch, untagged, entry);
+            HintWriter::renew_fillers(branch, untagged, span, entry);
         }
         bucket.set(Word::of(branch));
         Ok(branch)
@@ -76,18 +83,18 @@ impl Writer {
     /// Takes out as much of an entry as is in the table, and what that leaves empty.
     pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
         let (word, route) = (Word::of(entry), || Route::to(entry.record().tag()));
+        let untagged = &table.untagged;
         for (bucket, span) in table.root.parts(Span::of(entry.range())) {
-            let untagged = table.untagged(span.first);
             let Some(branch) = bucket.get().to::<Branch>() else {
                 if bucket.get() == word {
                     bucket.set(Word::EMPTY);
-                    untagged.set_lone(entry, Word::EMPTY);
+                    untagged.set_lone(span, entry, Word::EMPTY);
                 }
                 continue;
             };
             if table.root.is_filled_by(span) {
                 self.chains.remove(branch.fillers(), word, route());
-                HintWriter::renew_fillers(branch, untagged, entry);
+                HintWriter::renew_fillers(branch, untagged, span, entry);
             } else {
                 for (bucket, part) in branch.node().parts(span) {
                     if bucket.get() == word {
