@@ -6,8 +6,8 @@
 use crate::Obstacle;
 use crate::area::{Area, Placed};
 use crate::part::Part;
-use crate::sys::{self, Opened};
-use mrcache_process::{for_each_descriptor, status_of};
+use crate::sys;
+use mrcache_process::{RawFile, for_each_descriptor, status_of};
 use std::ffi::CStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
@@ -88,9 +88,9 @@ fn by_path(part: &Part) -> Attempt {
 
 fn from_path(part: &Part, path: &CStr) -> Attempt {
     // Something else may have taken the path, and opening a device or a pipe has effects.
-    status_if_like(part, Opened::new(path, libc::O_PATH).ok()?.raw())?;
-    let file = Opened::new(path, libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY).ok()?;
-    from_descriptor(part, file.raw())
+    status_if_like(part, RawFile::open_with(path, libc::O_PATH).ok()?.descriptor())?;
+    let file = RawFile::open_with(path, libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY).ok()?;
+    from_descriptor(part, file.descriptor())
 }
 
 fn status_if_like(part: &Part, fd: RawFd) -> Option<libc::stat> {

@@ -8,6 +8,7 @@ mod pagemap;
 mod part;
 mod quota;
 mod sys;
+mod ways;
 
 pub use obstacle::Obstacle;
 #[doc(hidden)]

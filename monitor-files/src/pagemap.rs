@@ -5,10 +5,10 @@
 
 use crate::Obstacle;
 use crate::area::Words;
-use crate::sys::{self, Opened};
+use crate::sys;
 use monitor_core::{AddrRange, page_size};
 use mrcache_process::gate::{ForkStage, on_fork};
-use mrcache_process::{Turns, generation, is_generation, status_of};
+use mrcache_process::{RawFile, Turns, generation, is_generation, status_of};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Mutex;
@@ -40,7 +40,9 @@ fn ours() -> Option<RawFd> {
 }
 
 fn close() {
-    drop(ours().map(Opened::kept));
+    #[expect(unsafe_code)]
+    // SAFETY: the number still stands for the file that we have kept open.
+    drop(ours().map(|fd| unsafe { RawFile::kept(fd) }));
     DESCRIPTOR.store(-1, Release);
 }
 
@@ -56,12 +58,12 @@ fn reopen() -> io::Result<()> {
     close();
     on_fork(close_in_child)?;
     // `/proc/self` is empty once the main thread has ended.
-    let file = Opened::new(c"/proc/thread-self/pagemap", libc::O_RDONLY)?;
-    let status = status_of(file.raw())?;
+    let file = RawFile::open_with(c"/proc/thread-self/pagemap", libc::O_RDONLY)?;
+    let status = status_of(file.descriptor())?;
     IDENTITY[0].store(status.st_dev, Relaxed);
     IDENTITY[1].store(status.st_ino, Relaxed);
     let any_page = AddrRange::saturating(&raw const DESCRIPTOR as usize, 1).to_pages();
-    CAN_SCAN.store(sys::scan_finds_all(file.raw(), any_page).is_ok(), Relaxed);
+    CAN_SCAN.store(sys::scan_finds_all(file.descriptor(), any_page).is_ok(), Relaxed);
     DESCRIPTOR.store(file.keep()?, Release);
     GENERATION.store(generation(), Release);
     Ok(())

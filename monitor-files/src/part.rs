@@ -1,15 +1,15 @@
-//! What a range consists of, and how each part of it is mapped again.
+//! What a range consists of.
 
-use crate::area::{Area, Placed};
-use crate::sys::Opened;
-use crate::{Obstacle, file};
+use crate::Obstacle;
+use crate::area::Area;
 use monitor_core::AddrRange;
-use mrcache_process::{Mapping, for_each_mapping_of, status_of};
+use mrcache_process::{Mapping, RawFile, for_each_mapping_of, status_of};
 use std::ffi::CStr;
 
 const DELETED: &[u8] = b" (deleted)";
 /// No hugetlb page that a program can have is larger.
-const LARGEST_PAGE: usize = if cfg!(target_arch = "x86_64") { 1 << 30 } else { 16 << 30 };
+pub(crate) const LARGEST_PAGE: usize =
+    if cfg!(target_arch = "x86_64") { 1 << 30 } else { 16 << 30 };
 
 /// The name in the list of mappings, cut short if it is long.
 #[derive(Clone, Copy, Hash)]
@@ -44,8 +44,12 @@ pub fn is_of_a_device(mapping: &Mapping<'_>) -> bool {
         return true;
     }
     let name = Name::new(mapping.name);
-    let file = (!name.is_deleted()).then(|| Opened::new(name.path(), libc::O_PATH).ok()).flatten();
-    match file.and_then(|it| status_of(it.raw()).ok()).filter(|it| it.st_ino == mapping.inode) {
+    let file =
+        (!name.is_deleted()).then(|| RawFile::open_with(name.path(), libc::O_PATH).ok()).flatten();
+    match file
+        .and_then(|it| status_of(it.descriptor()).ok())
+        .filter(|it| it.st_ino == mapping.inode)
+    {
         Some(status) => status.st_mode & libc::S_IFMT != libc::S_IFREG,
         None => {
             let memory = [&b"/dev/shm/"[..], b"/dev/hugepages", b"/dev/zero"];
@@ -66,7 +70,7 @@ pub fn is_private_and_anonymous(mapping: &Mapping<'_>) -> bool {
 #[derive(Clone, Copy)]
 pub(crate) struct Part {
     /// The pages that were asked about.
-    wanted: AddrRange,
+    pub(crate) wanted: AddrRange,
     /// The first of the mappings, and all of them.
     pub(crate) first: AddrRange,
     extent: AddrRange,
@@ -76,7 +80,7 @@ pub(crate) struct Part {
     pub(crate) inode: u64,
     pub(crate) name: Name,
     pub(crate) is_shared: bool,
-    is_anonymous: bool,
+    pub(crate) is_anonymous: bool,
 }
 
 /// Visits the parts of `pages` in rising order, until one visit fails.
@@ -162,36 +166,5 @@ impl Part {
         let unit = if block.is_power_of_two() { block.min(self.alignment()) } else { 1 };
         let start = self.wanted.start() / unit * unit;
         AddrRange::saturating(start, self.wanted.end().next_multiple_of(unit) - start)
-    }
-
-    /// Makes its second mapping.
-    pub(crate) fn map_again(&self) -> Result<Placed, Obstacle> {
-        let plain = match (self.is_anonymous, self.is_shared) {
-            (true, _) => Some(Area::zeroes(self.wanted.len())),
-            (false, true) => Some(Area::duplicate(self.wanted)),
-            (false, false) => None,
-        };
-        let from_file = || self.attach().map_or_else(|| file::map(self), Ok);
-        let (area, original) = match plain.map(|it| it.map_err(|error| error.raw_os_error())) {
-            Some(Ok(area)) => (area, self.wanted.start()),
-            // The driver has forbidden it.
-            Some(Err(Some(libc::EFAULT))) => return Err(Obstacle::Device),
-            None | Some(Err(Some(libc::EINVAL))) => from_file()?,
-            // A locked mapping cannot be duplicated beyond the lock limit, but its file can be mapped.
-            Some(Err(_)) if !self.is_anonymous => from_file().map_err(|_| Obstacle::Refused)?,
-            Some(Err(_)) => return Err(Obstacle::Refused),
-        };
-        Ok((area.filled(original, self.wanted)?, original))
-    }
-
-    /// Attaches a System V segment again, and keeps the [`aligned`](Self::aligned) part of it.
-    fn attach(&self) -> Option<Placed> {
-        self.name.path().to_bytes().starts_with(b"/SYSV").then_some(())?;
-        let whole = Area::of_segment(self.inode.try_into().ok()?).ok();
-        let mut whole = whole.filter(|area| self.is_listed_for(area))?;
-        let kept = self.aligned(LARGEST_PAGE);
-        let start = whole.range().start() + self.offset_of(kept.start()) as usize;
-        drop(whole.take_until(start)?);
-        Some((whole.take_until(start + kept.len())?, kept.start()))
     }
 }

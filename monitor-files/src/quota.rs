@@ -1,11 +1,9 @@
 //! Keeps second mappings to a quarter of `vm.max_map_count`, so that the program's `mmap` works.
 
 use crate::Obstacle;
-use mrcache_process::{generation, is_generation, read_file};
+use mrcache_process::{generation, is_generation, mapping_limit};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-
-const DEFAULT_LIMIT: usize = 65530;
 
 static USED: AtomicUsize = AtomicUsize::new(0);
 static MOST: AtomicUsize = AtomicUsize::new(0);
@@ -23,9 +21,7 @@ impl Quota {
     pub(crate) fn take(mappings: usize) -> Result<Self, Obstacle> {
         let generation = generation();
         if GENERATION.load(Acquire) != generation {
-            let limit = read_file(c"/proc/sys/vm/max_map_count", &mut [0; 32])
-                .map(|text| text.trim().parse().unwrap_or(DEFAULT_LIMIT));
-            MOST.store(limit.unwrap_or(DEFAULT_LIMIT) / 4, Relaxed);
+            MOST.store(mapping_limit() / 4, Relaxed);
             // A thread that races with this may go uncounted, so the count never wraps below zero.
             if GENERATION.swap(generation, AcqRel) != generation {
                 USED.store(0, Relaxed);

@@ -1,56 +1,16 @@
 //! Descriptors, and the questions about files. Nothing here is a cancellation point.
 #![expect(unsafe_code, reason = "it calls the kernel")]
 
-use libc::{c_int, c_long};
+use libc::c_long;
 use monitor_core::AddrRange;
 use mrcache_process::{Thread, leave_descriptors};
 use std::ffi::CStr;
 use std::io;
-use std::mem::{self, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 pub(crate) fn checked(result: c_long) -> io::Result<usize> {
     if result == -1 { Err(io::Error::last_os_error()) } else { Ok(result as usize) }
-}
-
-/// A descriptor that we have opened.
-pub(crate) struct Opened(RawFd);
-
-impl Opened {
-    /// Unless `flags` has `O_PATH`, closing it drops the POSIX locks that this thread's table of
-    /// descriptors has on the file.
-    pub(crate) fn new(path: &CStr, flags: c_int) -> io::Result<Self> {
-        let flags = flags | libc::O_CLOEXEC;
-        // SAFETY: the path is a C string.
-        let fd = unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) };
-        Ok(Self(checked(fd)? as RawFd))
-    }
-
-    /// Takes back a descriptor that [`keep`](Self::keep) has given, and that is still open.
-    pub(crate) fn kept(fd: RawFd) -> Self {
-        Self(fd)
-    }
-
-    pub(crate) fn raw(&self) -> RawFd {
-        self.0
-    }
-
-    /// Leaves the file open, under a number that is not a standard stream's.
-    pub(crate) fn keep(self) -> io::Result<RawFd> {
-        if self.0 > libc::STDERR_FILENO {
-            return Ok(mem::ManuallyDrop::new(self).0);
-        }
-        // SAFETY: the descriptor is open.
-        let copy = unsafe { libc::fcntl(self.0, libc::F_DUPFD_CLOEXEC, libc::STDERR_FILENO + 1) };
-        Ok(checked(copy.into())? as RawFd)
-    }
-}
-
-impl Drop for Opened {
-    fn drop(&mut self) {
-        // SAFETY: the descriptor is ours.
-        unsafe { libc::syscall(libc::SYS_close, self.0) };
-    }
 }
 
 pub(crate) fn is_on_hugetlbfs(fd: RawFd) -> bool {

@@ -270,7 +270,7 @@ fn shared_memory_gets_huge_pages_if_the_setting_or_the_machine_says_so() {
             assert_eq!((memory.size("Rss:") >= 60 * MIB, memory.huge_bytes()), (has_threads, 0));
         }
         let memory = Memory::new(libc::MAP_SHARED);
-        drop(HugePages::new(Scope::Allowed, false, true).prepare(memory.0));
+        assert!(HugePages::new(Scope::Allowed, false, true).prepare(memory.0).is_some());
         assert_eq!(memory.size("Rss:"), 0, "the registrar is not known to pin");
         assert_sometimes(|| {
             let memory = Memory::new(libc::MAP_SHARED);

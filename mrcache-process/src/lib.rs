@@ -33,8 +33,8 @@ pub use os::environment::{secure_variable, variable};
 pub use os::heap;
 pub use os::hmm::{may_use_hmm, note_hmm};
 pub use os::kernel::{
-    fork_moves_pinned_pages, keeping_errno, kernel_version, mprotect_moves_pinned_pages, nap,
-    read_file, read_words,
+    RawFile, fork_moves_pinned_pages, keeping_errno, kernel_version, mprotect_moves_pinned_pages,
+    nap, read_file, read_words,
 };
 pub use os::limits::{lock_limit, mapping_limit, shared_limit};
 pub use os::lines::{for_each_line, size_in_file};

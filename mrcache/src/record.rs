@@ -25,7 +25,7 @@ pub(crate) struct StoreId {
 /// `E` is the entry. The fields from `seen` on are used only under the cache's lock.
 pub(crate) struct Record<E: 'static> {
     pub(crate) store: StoreId,
-    /// For the stack of retired entries, and for the pool.
+    /// For the stack of retired entries, and for the free list.
     pub(crate) link: Link<E>,
 
     // The miss writes these before its entry goes live or is handed out. One who has neither a

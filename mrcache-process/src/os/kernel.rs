@@ -31,11 +31,17 @@ pub fn fork_moves_pinned_pages() -> bool {
 
 /// A file that is open for reading. libc's own `open`, `read` and `close` are cancellation points,
 /// which neither a hook nor a call into the library may add.
-pub(crate) struct RawFile(libc::c_long);
+pub struct RawFile(libc::c_long);
 
 impl RawFile {
     pub(crate) fn open(path: &CStr) -> io::Result<Self> {
-        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
+        Self::open_with(path, libc::O_RDONLY)
+    }
+
+    /// Unless `flags` has `O_PATH`, closing it drops the POSIX locks that this thread's table of
+    /// descriptors has on the file.
+    pub fn open_with(path: &CStr, flags: libc::c_int) -> io::Result<Self> {
+        let flags = flags | libc::O_CLOEXEC;
         // SAFETY: the path is a C string.
         match unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) } {
             -1 => Err(io::Error::last_os_error()),
@@ -43,8 +49,31 @@ impl RawFile {
         }
     }
 
-    pub(crate) fn descriptor(&self) -> libc::c_int {
+    /// Its number.
+    pub fn descriptor(&self) -> libc::c_int {
         self.0 as libc::c_int
+    }
+
+    /// Leaves the file open, under a number that is not a standard stream's.
+    pub fn keep(self) -> io::Result<libc::c_int> {
+        if self.descriptor() > libc::STDERR_FILENO {
+            return Ok(std::mem::ManuallyDrop::new(self).descriptor());
+        }
+        // SAFETY: the descriptor is open.
+        match unsafe {
+            libc::fcntl(self.descriptor(), libc::F_DUPFD_CLOEXEC, libc::STDERR_FILENO + 1)
+        } {
+            -1 => Err(io::Error::last_os_error()),
+            copy => Ok(copy),
+        }
+    }
+
+    /// Takes a descriptor back.
+    ///
+    /// # Safety
+    /// [`keep`](Self::keep) has given it, and it is still open.
+    pub unsafe fn kept(descriptor: libc::c_int) -> Self {
+        Self(descriptor.into())
     }
 
     pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {

@@ -1,11 +1,11 @@
 //! A cache as it exists in one process: opening it, cleaning it and closing it.
 
 use super::background::Background;
-use super::device::Backoff;
+use super::backoff::Backoff;
+use super::jobs::Workers;
 use super::mapping_count::MappingCount;
 use super::process::{reclaim, take_store};
 use super::store::{Store, Subscriber};
-use super::workers::Workers;
 use crate::base::barrier;
 use crate::config::{Config, WholeAllocations};
 use crate::index::Index;

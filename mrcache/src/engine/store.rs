@@ -1,12 +1,12 @@
 //! Where a cache's entries live. A store is never freed, because the release of a handle may
-//! look at it at any time; the next cache to open takes it over, with its pools.
+//! look at it at any time; the next cache to open takes it over, with its free lists.
 //!
 //! [`Store::invalidate`] and the subscriber are on the event path: they only record.
 
 use super::shared::Shared;
+use crate::base::arena::Arena;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::pool::Arena;
 use crate::base::time::now;
 use crate::config::Config;
 use crate::index::{Entry, Index};
@@ -22,7 +22,7 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 /// Hits end an endless sampling once no other has begun for this long.
@@ -125,7 +125,7 @@ impl Store {
 
     #[inline]
     fn guard(&'static self) -> MutexGuard<'static, CacheState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        mrcache_process::lock(&self.state)
     }
 
     #[inline]

@@ -15,9 +15,9 @@
 
 use super::entry::Entry;
 use super::hold::{Hold, LOW_BITS, STOP, Slot};
+use crate::base::arena::{Arena, Blank};
 use crate::base::barrier;
 use crate::base::link::Link;
-use crate::base::pool::{Arena, Blank};
 use crate::base::sync::{AtomicU64, OWN_COUNTS, step, store_beside_swap};
 use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -6,10 +6,10 @@
 
 use super::seats::Seats;
 use super::state::{Life, Sampling, State};
+use crate::base::arena::Blank;
 use crate::base::key::KeyCell;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::pool::Blank;
 use crate::base::sync::{AtomicU32, AtomicUsize};
 use crate::record::Record;
 use crate::terms::{Access, AccessSet};
@@ -169,7 +169,7 @@ impl Entry {
     #[inline]
     pub(crate) fn record(&self) -> &'static Record<Self> {
         #[expect(unsafe_code)]
-        // SAFETY: an entry gets its record as it leaves its pool for the first time.
+        // SAFETY: an entry gets its record as it leaves the free list for the first time.
         unsafe {
             self.record.load(Relaxed).unwrap_unchecked()
         }
@@ -184,7 +184,7 @@ impl Entry {
         }
     }
 
-    /// Gives an entry that comes from its pool a record, unless it has one from an earlier life.
+    /// Gives an entry that comes from the free list a record, unless it has one from an earlier life.
     /// After a failure the entry cannot be used, not even to be put on a list.
     #[inline]
     pub(crate) fn ensure_record<E>(

@@ -11,8 +11,8 @@
 use super::counts::{self, Taken};
 use super::entry::Entry;
 use super::state::AfterRelease;
+use crate::base::arena::Blank;
 use crate::base::barrier;
-use crate::base::pool::Blank;
 use crate::base::sync::{AtomicUsize, step};
 use std::hint::cold_path;
 use std::num::NonZeroUsize;

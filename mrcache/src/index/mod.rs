@@ -28,10 +28,10 @@ pub(crate) use seat::OwnSeat;
 pub(crate) use state::{AfterRelease, Sampling, State};
 pub(crate) use table::{Table, Writer};
 
+use crate::base::arena::Blank;
 use crate::base::barrier;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::pool::Blank;
 use crate::base::sync::{AtomicUsize, fence, fence_after_rmw, step};
 use crate::terms::Access;
 use monitor_core::AddrRange;

@@ -9,8 +9,8 @@
 use super::counts::Counts;
 use super::entry::Entry;
 use super::hold::{Hold, Slot};
+use crate::base::arena::Arena;
 use crate::base::link::Link;
-use crate::base::pool::Arena;
 use crate::base::sync::{
     AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, FIRST_RING, is_generation_at_rest,
 };

@@ -1,7 +1,7 @@
 //! The requests whose entries were evicted lately, and when each was last used. It may forget
 //! one, or mistake one for another: that only makes eviction less wise.
 
-use crate::base::pool::Numbers;
+use crate::base::arena::Numbers;
 
 /// The words of a bucket. Each is zero, or has half of a fingerprint above a time.
 const WAYS: usize = 4;

@@ -22,7 +22,7 @@ pub(crate) use budget::{Limits, Need, Victims};
 pub(crate) use calls::{AnyRegistrar, Pending, Task};
 pub(crate) use merge::Plan;
 
-use crate::base::pool::{Arena, Pool};
+use crate::base::arena::{Arena, FreeList};
 use crate::config::Config;
 use crate::index::{Entry, Index, Queued, Scanner, Writer};
 use crate::record::{QueueName, StoreId};
@@ -52,10 +52,10 @@ pub(crate) struct CacheState {
     index: &'static Index,
     writer: Writer,
     pub(crate) scanner: Scanner,
-    free_entries: Pool<Entry>,
+    free_entries: FreeList<Entry>,
     records: Arena,
     registrar: Option<Arc<dyn AnyRegistrar>>,
-    /// `registrations` counts the entries that are out of their pool. The seats count the hits.
+    /// `registrations` counts the entries that are not on the free list. The seats count the hits.
     pub(crate) counters: Counters,
     /// How many entries in the table need their monitors swept.
     to_sweep: usize,
@@ -104,7 +104,7 @@ impl CacheState {
             index,
             writer: Writer::default(),
             scanner: Scanner::new(index.seats(), id.generation),
-            free_entries: Pool::default(),
+            free_entries: FreeList::default(),
             records: Arena::default(),
             registrar: None,
             counters: Counters::default(),

@@ -1,4 +1,4 @@
-//! The way of a retired entry: out of the table, through the backlog, and back to its pool.
+//! The way of a retired entry: out of the table, through the backlog, and back to the free list.
 
 use super::CacheState;
 use super::calls::Task;

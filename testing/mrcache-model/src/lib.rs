@@ -43,7 +43,7 @@ use readers::{Grace, Readers};
 use surroundings::{record, sync, thread::this_thread};
 
 mod base {
-    pub(crate) use crate::surroundings::{barrier, key, pool, sync};
+    pub(crate) use crate::surroundings::{arena, barrier, key, sync};
     pub(crate) use crate::{link, list};
 }
 

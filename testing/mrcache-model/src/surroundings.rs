@@ -100,7 +100,7 @@ pub(crate) mod thread {
     }
 }
 
-pub(crate) mod pool {
+pub(crate) mod arena {
     use crate::list::{Linked, List};
     use std::io;
 
@@ -126,9 +126,9 @@ pub(crate) mod pool {
     }
 
     #[derive(Default)]
-    pub(crate) struct Pool<T: Linked>(List<T>);
+    pub(crate) struct FreeList<T: Linked>(List<T>);
 
-    impl<T: Linked + Default> Pool<T> {
+    impl<T: Linked + Default> FreeList<T> {
         pub(crate) fn take(&mut self) -> io::Result<&'static T> {
             Ok(self.0.pop_front().unwrap_or_else(|| Box::leak(Box::default())))
         }

@@ -7,9 +7,9 @@
 
 use super::fan::{Fan, WAYS};
 use super::word::{Bucket, Tag, Target, Word};
+use crate::base::arena::{Blank, FreeList};
 use crate::base::link::Link;
 use crate::base::list::{Linked, List};
-use crate::base::pool::{Blank, Pool};
 use crate::base::sync::{LEAF_BITS, LONG_CHAIN, step};
 use crate::index::entry::Entry;
 use mrcache_process::{Grace, Readers};
@@ -114,8 +114,8 @@ impl Linked for Joint {
 /// Builds the chains, and has their spare parts.
 #[derive(Default)]
 pub(super) struct Chains {
-    fans: Pool<Fan>,
-    joints: Pool<Joint>,
+    fans: FreeList<Fan>,
+    joints: FreeList<Joint>,
     recent: List<Joint>,
     /// Taken out before `grace` began.
     cooling: List<Joint>,

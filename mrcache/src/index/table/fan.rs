@@ -3,9 +3,9 @@
 #![expect(unsafe_code, reason = "a word can point to it, and it is made of zeroes")]
 
 use super::word::{Bucket, Tag, Target, Word};
+use crate::base::arena::Blank;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::pool::Blank;
 use crate::base::sync::LEAF_BITS;
 
 /// As many as a bucket of a branch has granules.

@@ -1,191 +1,25 @@
-//! The entry that a hit tries first. A hint may be wrong at any time, so no protocol rests on one.
-//!
-//! Hints go by a request's first byte and by its *class*, which stands for its tag and its rights.
-//! Of the entries that serve the class and contain that byte, the one that reaches farthest serves
-//! every request that any of them can. So that one is the hint, even among small buffers that share
-//! pages. A branch has hints only for the classes that its entries serve. For requests without a
-//! tag they hang beside the root, so that such a hit need not read the branch.
-//!
-//! Most buckets of a branch have just one or two such entries, as where one buffer ends and the next
-//! begins. A hit picks between two without a jump. Only a bucket with more has a fan, which has a
-//! hint for each granule.
+//! Choosing the hints, as entries come and go. `classes.rs` says what a hit expects of them.
 
 use super::chain::{Route, follow};
+use super::classes::{Hints, UsualClasses};
 use super::fan::{Fan, WAYS};
 use super::leaf::follow_with_leaf;
 use super::node::Branch;
 use super::span::Span;
-use super::word::{Bucket, Pair, Tag, Target, Word};
-use crate::base::link::Link;
-use crate::base::list::Linked;
-use crate::base::pool::{Blank, Pool};
-use crate::base::sync::{AtomicUsize, BRANCH_BITS, GRANULE_BITS, LEAF_BITS, ROOT_BITS, TAG_BITS};
+use super::word::{Bucket, Pair, Word};
+use crate::base::arena::FreeList;
+use crate::base::sync::GRANULE_BITS;
 use crate::index::entry::Entry;
 use crate::terms::Access;
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{array, ptr};
-
-const BUCKETS: usize = 1 << BRANCH_BITS;
-const RIGHTS: usize = 16;
-const TAGGED: usize = (1 << TAG_BITS) + RIGHTS;
-
-/// Tags below 32 have a class of their own for each set of rights. Other tags share the same
-/// classes at random, and where two meet on one buffer, one loses its hint.
-#[inline(always)]
-fn class_of(tag: u64, access: Access) -> usize {
-    /// The high bit counts up, and the rest, which is of the golden ratio, mixes longer tags.
-    const FACTOR: u64 = 1 << 59 | 0x9E37_79B9_7F4A_7C15 >> 10 | 1;
-    (tag.wrapping_mul(FACTOR) >> (u64::BITS - TAG_BITS)) as usize + access.bits() as usize % RIGHTS
-}
-
-/// What a hit reads first: an entry that fills the branch, or else the hints of the class.
-type First = Bucket;
-
-/// The classes of one branch.
-#[repr(C)]
-pub(super) struct Classes {
-    tagged: [First; TAGGED],
-    /// Those with a tag come first.
-    hints: [Link<Hints>; TAGGED + RIGHTS],
-}
-
-/// For each bucket of the root, a class for each set of rights. Only the pages in use are ever touched.
-#[repr(align(128))]
-pub(super) struct Untagged([First; RIGHTS << ROOT_BITS]);
-
-/// One class of one branch.
-struct Class<'a> {
-    first: &'a First,
-    hints: &'a Link<Hints>,
-}
-
-impl Default for Classes {
-    fn default() -> Self {
-        let tagged = array::from_fn(|_| First::default());
-        Self { tagged, hints: array::from_fn(|_| Link::default()) }
-    }
-}
-
-impl Default for Untagged {
-    fn default() -> Self {
-        Self(array::from_fn(|_| First::default()))
-    }
-}
-
-/// An entry, a fan, or the empty word.
-#[inline(always)]
-fn hint_from(first: &First, addr: usize) -> Word {
-    let first = first.get();
-    let Some(hints) = first.to::<Hints>() else {
-        std::hint::cold_path();
-        return first;
-    };
-    hints.pair(addr >> GRANULE_BITS).at(addr)
-}
-
-impl Classes {
-    #[inline(always)]
-    pub(super) fn at(&self, addr: usize, tag: u64, access: Access) -> Word {
-        hint_from(&self.tagged[class_of(tag, access)], addr)
-    }
-}
-
-impl Untagged {
-    #[inline(always)]
-    fn first(&self, granule: usize, access: Access) -> &First {
-        let row = (granule >> (BRANCH_BITS + LEAF_BITS)) * RIGHTS % self.0.len();
-        &self.0[row | class_of(0, access)]
-    }
-
-    #[inline(always)]
-    pub(super) fn at(&self, addr: usize, access: Access) -> Word {
-        hint_from(self.first(addr >> GRANULE_BITS, access), addr)
-    }
-
-    /// Follows the coming or the going of an entry that has a bucket of the root to itself.
-    #[inline(never)]
-    pub(super) fn set_lone(&self, span: Span, entry: &Entry, word: Word) {
-        let served = entry.record().served().members().filter(|_| entry.record().tag() == 0);
-        served.for_each(|access| self.first(span.first, access).set(word));
-    }
-
-    /// Each class that `entry` serves in the branch that has `span`.
-    #[inline]
-    fn classes_of<'a>(
-        &'a self,
-        entry: &Entry,
-        branch: &'a Branch,
-        span: Span,
-    ) -> impl Iterator<Item = (Class<'a>, Access)> {
-        let (tag, Classes { tagged, hints }) = (entry.record().tag(), branch.classes());
-        entry.record().served().members().map(move |access| {
-            let (first, at) = match (tag, class_of(tag, access)) {
-                (0, at) => (self.first(span.first, access), TAGGED + at),
-                (_, at) => (&tagged[at], at),
-            };
-            (Class { first, hints: &hints[at] }, access)
-        })
-    }
-}
-
-impl Class<'_> {
-    #[inline]
-    fn set_hints(&self, hints: Option<&'static Hints>) {
-        self.hints.store(hints, Relaxed);
-        self.set_filler(self.first.get().to());
-    }
-
-    #[inline]
-    fn set_filler(&self, entry: Option<&'static Entry>) {
-        let hints = || self.hints.load(Relaxed).map_or(Word::EMPTY, Word::of);
-        self.first.set(entry.map_or_else(hints, Word::of));
-    }
-}
-
-/// The hints of one class in one branch.
-#[repr(C, align(64))]
-struct Hints {
-    pairs: [Pair; BUCKETS],
-    /// How many pairs are not empty. Only the writer uses it.
-    used: AtomicUsize,
-    spare: Link<Self>,
-}
-
-impl Default for Hints {
-    fn default() -> Self {
-        Self { pairs: array::from_fn(|_| Pair::default()), used: 0.into(), spare: Link::default() }
-    }
-}
-
-impl Hints {
-    #[inline(always)]
-    fn pair(&self, granule: usize) -> &Pair {
-        &self.pairs[(granule >> LEAF_BITS) % BUCKETS]
-    }
-}
-
-#[expect(unsafe_code)]
-// SAFETY: the tag has its name, and it is aligned to 64 bytes.
-unsafe impl Target for Hints {
-    const TAG: Tag = Tag::Hints;
-}
-
-#[expect(unsafe_code)]
-// SAFETY: it has only atomics.
-unsafe impl Blank for Hints {}
-
-impl Linked for Hints {
-    fn link(&self) -> &Link<Self> {
-        &self.spare
-    }
-}
 
 /// Keeps the hints up with the entries, and has their spare parts. Each method follows the change
 /// to the branch. Where there is no memory, hints are left out.
 #[derive(Default)]
 pub(super) struct HintWriter {
-    hints: Pool<Hints>,
-    fans: Pool<Fan>,
+    hints: FreeList<Hints>,
+    fans: FreeList<Fan>,
 }
 
 impl HintWriter {
@@ -194,11 +28,11 @@ impl HintWriter {
     pub(super) fn add(
         &mut self,
         branch: &Branch,
-        untagged: &Untagged,
+        usual: &UsualClasses,
         span: Span,
         entry: &'static Entry,
     ) {
-        for (class, access) in untagged.classes_of(entry, branch, span) {
+        for (class, access) in usual.classes_of(entry, branch.classes(), span) {
             if class.hints.load(Relaxed).is_none() {
                 class.set_hints(self.hints.take().ok());
             }
@@ -226,12 +60,12 @@ impl HintWriter {
     pub(super) fn remove(
         &mut self,
         branch: &Branch,
-        untagged: &Untagged,
+        usual: &UsualClasses,
         span: Span,
         entry: &'static Entry,
     ) {
         let word = Word::of(entry);
-        for (class, access) in untagged.classes_of(entry, branch, span) {
+        for (class, access) in usual.classes_of(entry, branch.classes(), span) {
             let Some(hints) = class.hints.load(Relaxed) else { continue };
             let mut used = hints.used.load(Relaxed);
             for (bucket, part) in branch.node().parts(span) {
@@ -305,12 +139,12 @@ impl HintWriter {
     #[inline(never)]
     pub(super) fn renew_fillers(
         branch: &Branch,
-        untagged: &Untagged,
+        usual: &UsualClasses,
         span: Span,
         changed: &'static Entry,
     ) {
         let tag = changed.record().tag();
-        for (class, access) in untagged.classes_of(changed, branch, span) {
+        for (class, access) in usual.classes_of(changed, branch.classes(), span) {
             let is_kept = |old: &&Entry| old.state().can_retire() && !ptr::eq(*old, changed);
             let mut best = class.first.get().to().filter(is_kept);
             follow(branch.fillers().get(), Route::to(tag), &mut |entry| {

@@ -7,9 +7,9 @@
 use super::chain::{Route, follow};
 use super::span::Span;
 use super::word::{Bucket, Tag, Target, Word};
+use crate::base::arena::Blank;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::pool::Blank;
 use crate::base::sync::{AtomicU16, AtomicU32, LEAF_BITS};
 use crate::index::entry::Entry;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

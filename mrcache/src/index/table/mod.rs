@@ -14,6 +14,7 @@
 //! memory, which keeps its type, and then finds nothing, or an entry that it goes on to check.
 
 mod chain;
+mod classes;
 mod fan;
 mod hints;
 mod leaf;
@@ -28,8 +29,8 @@ use crate::base::sync::{BRANCH_BITS, GRANULE_BITS, LEAF_BITS};
 use crate::index::entry::Entry;
 use crate::terms::Access;
 use chain::{Route, follow};
+use classes::{UsualClasses, hint_from, is_usual};
 use fan::Fan;
-use hints::Untagged;
 use leaf::follow_with_leaf;
 use monitor_core::AddrRange;
 use node::{Branch, Root};
@@ -41,7 +42,7 @@ use word::Word;
 #[derive(Default)]
 pub(crate) struct Table {
     root: Root,
-    untagged: Untagged,
+    usual: UsualClasses,
 }
 
 impl Table {
@@ -50,12 +51,16 @@ impl Table {
     pub(super) fn hint(&self, addr: usize, tag: u64, access: Access) -> Option<&'static Entry> {
         // The usual case runs straight through, with no jump taken.
         let granule = addr >> GRANULE_BITS;
-        let word = if tag == 0 {
-            self.untagged.at(addr, access)
+        let first = if is_usual(tag, access) {
+            self.usual.first(granule, access).get()
         } else {
+            if tag == 0 {
+                cold_path();
+            }
             let word = self.root.at(granule);
-            word.to::<Branch>().map_or(word, |branch| branch.classes().at(addr, tag, access))
+            word.to::<Branch>().map_or(word, |branch| branch.classes().first(tag, access).get())
         };
+        let word = hint_from(first, addr);
         if let Some(entry) = word.to() {
             return Some(entry);
         }

@@ -1,12 +1,12 @@
 //! The root of the table and its branches. Used on the event path: nothing here allocates, locks,
 //! waits or panics.
 
-use super::hints::Classes;
+use super::classes::Classes;
 use super::span::Span;
 use super::word::{Bucket, Tag, Target, Word};
+use crate::base::arena::Blank;
 use crate::base::link::Link;
 use crate::base::list::Linked;
-use crate::base::pool::Blank;
 use crate::base::sync::{AtomicUsize, BRANCH_BITS, LEAF_BITS, ROOT_BITS};
 use std::iter;
 use std::sync::atomic::Ordering::Relaxed;

@@ -2,12 +2,13 @@
 
 use super::Table;
 use super::chain::{Chains, Route, end};
-use super::hints::{HintWriter, Untagged};
+use super::classes::UsualClasses;
+use super::hints::HintWriter;
 use super::leaf::Leaf;
 use super::node::Branch;
 use super::span::Span;
 use super::word::{Bucket, Word};
-use crate::base::pool::Pool;
+use crate::base::arena::FreeList;
 use crate::base::sync::step;
 use crate::index::entry::Entry;
 use mrcache_process::Readers;
@@ -16,8 +17,8 @@ use std::io;
 /// The right to change one table, and its spare parts.
 #[derive(Default)]
 pub(crate) struct Writer {
-    branches: Pool<Branch>,
-    leaves: Pool<Leaf>,
+    branches: FreeList<Branch>,
+    leaves: FreeList<Leaf>,
     chains: Chains,
     hints: HintWriter,
 }
@@ -32,19 +33,19 @@ impl Writer {
     #[inline]
     fn insert_parts(&mut self, table: &Table, entry: &'static Entry) -> io::Result<()> {
         let (word, route) = (Word::of(entry), || Route::to(entry.record().tag()));
-        let untagged = &table.untagged;
+        let usual = &table.usual;
         for (bucket, span) in table.root.parts(Span::of(entry.range())) {
             let is_filled = table.root.is_filled_by(span);
             if is_filled && bucket.get() == Word::EMPTY {
                 bucket.set(word);
-                untagged.set_lone(span, entry, word);
+                usual.set_lone(span, entry, word);
                 continue;
             }
             let branch =
-                bucket.get().to().map_or_else(|| self.add_branch(bucket, untagged, span), Ok)?;
+                bucket.get().to().map_or_else(|| self.add_branch(bucket, usual, span), Ok)?;
             if is_filled {
                 self.chains.add(branch.fillers(), word, route())?;
-                HintWriter::renew_fillers(branch, untagged, span, entry);
+                HintWriter::renew_fillers(branch, usual, span, entry);
                 continue;
             }
             for (bucket, part) in branch.node().parts(span) {
@@ -58,7 +59,7 @@ impl Writer {
                     self.chains.add(way, word, route())?;
                 }
             }
-            self.hints.add(branch, untagged, span, entry);
+            self.hints.add(branch, usual, span, entry);
         }
         Ok(())
     }
@@ -68,13 +69,13 @@ impl Writer {
     fn add_branch(
         &mut self,
         bucket: &Bucket,
-        untagged: &Untagged,
+        usual: &UsualClasses,
         span: Span,
     ) -> io::Result<&'static Branch> {
         let branch = self.branches.take()?;
         if let Some(entry) = bucket.get().to() {
             step!("branch's first entry", branch.fillers().set(Word::of(entry)));
-            HintWriter::renew_fillers(branch, untagged, span, entry);
+            HintWriter::renew_fillers(branch, usual, span, entry);
         }
         bucket.set(Word::of(branch));
         Ok(branch)
@@ -83,18 +84,18 @@ impl Writer {
     /// Takes out as much of an entry as is in the table, and what that leaves empty.
     pub(crate) fn remove(&mut self, table: &Table, entry: &'static Entry) {
         let (word, route) = (Word::of(entry), || Route::to(entry.record().tag()));
-        let untagged = &table.untagged;
+        let usual = &table.usual;
         for (bucket, span) in table.root.parts(Span::of(entry.range())) {
             let Some(branch) = bucket.get().to::<Branch>() else {
                 if bucket.get() == word {
                     bucket.set(Word::EMPTY);
-                    untagged.set_lone(span, entry, Word::EMPTY);
+                    usual.set_lone(span, entry, Word::EMPTY);
                 }
                 continue;
             };
             if table.root.is_filled_by(span) {
                 self.chains.remove(branch.fillers(), word, route());
-                HintWriter::renew_fillers(branch, untagged, span, entry);
+                HintWriter::renew_fillers(branch, usual, span, entry);
             } else {
                 for (bucket, part) in branch.node().parts(span) {
                     if bucket.get() == word {
@@ -105,7 +106,7 @@ impl Writer {
                         branch.count_buckets(-isize::from(bucket.get() == Word::EMPTY));
                     }
                 }
-                self.hints.remove(branch, untagged, span, entry);
+                self.hints.remove(branch, usual, span, entry);
             }
             if branch.is_empty() {
                 bucket.set(Word::EMPTY);
@@ -138,12 +139,12 @@ impl Writer {
 }
 
 /// The leaf at the end of a chain that is not empty. A new one takes in the item that was there.
-fn leaf_in(bucket: &Bucket, pool: &mut Pool<Leaf>) -> io::Result<&'static Leaf> {
+fn leaf_in(bucket: &Bucket, leaves: &mut FreeList<Leaf>) -> io::Result<&'static Leaf> {
     let end = end(bucket);
     if let Some(leaf) = end.get().to::<Leaf>() {
         return Ok(leaf);
     }
-    let leaf = pool.take()?;
+    let leaf = leaves.take()?;
     step!("leaf's first entry", leaf.open_way(Span::WHOLE).set(end.get()));
     end.set(Word::of(leaf));
     Ok(leaf)

@@ -75,13 +75,13 @@ impl Arena {
 
 /// Values of one type that are handed out, given back, and handed out again.
 #[derive(Default)]
-pub(crate) struct Pool<T: Linked> {
+pub(crate) struct FreeList<T: Linked> {
     /// The top of a stack.
     free: Option<&'static T>,
     arena: Arena,
 }
 
-impl<T: Linked + Blank> Pool<T> {
+impl<T: Linked + Blank> FreeList<T> {
     /// A new default value, or one that was given back, as it was left.
     #[inline]
     pub(crate) fn take(&mut self) -> io::Result<&'static T> {
