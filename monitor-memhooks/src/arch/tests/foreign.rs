@@ -51,6 +51,17 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
         "ba0a000000 b81c000000 0f05 ffe2",
         Blind(Effect::Anything),
     ),
+    (
+        "one through a variable",
+        "488d050d000000 7406 ff2500010000 b81c000000 0f05 c3",
+        Blind(Effect::Anything),
+    ),
+    (
+        "one that follows a `pop`",
+        "488d0d08000000 6a01 5a b81c000000 0f05 ffe1",
+        Blind(Effect::Anything),
+    ),
+    ("a tail call through a variable", "488d0d00010000 b81c000000 0f05 ff2500010000", Patched(7)),
     ("bytes inside a constant", "b90f050000 c3", Harmless),
     ("data after the return", "c3 b80b000000 0f05 c3", Blind(Effect::Anything)),
 ];
@@ -85,7 +96,14 @@ fn a_switch_leads_where_its_table_says() {
     let by_distance = "488d0df9000000 486304b9 4801c8 ffe0 c3 b81c000000 0f05 c3";
     let by_address = "909090909090909090 ff24fd00010000 c3 b81c000000 0f05 c3";
     let by_label = "488d0d09000000 486304b9 4801c8 ffe0 c3 b81c000000 0f05 c3";
+    // This one names an array by an address that lies inside the table.
+    let with_array = "488b14f510010000 90 ff24fd00010000 c3 b81c000000 0f05 c3";
+    // A computed `goto`, with its table's address in a register. All its labels have other ways in.
+    let by_goto = "b900010000 909090909090 7403 ff24f9 90 b81c000000 0f05 c3";
+    let all = "1000000000000000 1100000000000000 1600000000000000";
     for (code, table, expected) in [
+        (with_array, all, Blind(Effect::Anything)),
+        (by_goto, all, Blind(Effect::Anything)),
         (by_distance, "10ffffff 11ffffff", Patched(17)),
         (by_distance, "19ffffff 10ffffff 11ffffff 12ffffff 16ffffff", Patched(17)),
         (by_distance, "10ffffff 11ffffff 16ffffff", Blind(Effect::Discards)),

@@ -54,13 +54,18 @@ impl Paths {
             unknown_jumps: Vec::new(),
             has_landing_pads,
         };
-        let may_know_labels = tables::may_know_labels(code, parts, &paths.instructions);
+        let has_goto = paths.instructions.iter().any(Instruction::is_indirect_jump)
+            && tables::names_label(code, parts, &paths.instructions);
+        let may_know_labels = tables::may_know_labels(&paths.instructions);
         let mut known_jumps = Vec::new();
         for from in 0..paths.instructions.len() {
             let (instruction, before) = (paths.at(from), &paths.instructions[..from]);
             if let Some(target) = instruction.branch_target() {
                 paths.add_branch(from, target, parts)?;
-            } else if instruction.is_indirect_jump() {
+            } else if instruction.is_indirect_jump() && has_goto {
+                heap::push(&mut paths.unknown_jumps, from)?;
+            } else if instruction.is_indirect_jump() && !instruction.is_relative() {
+                // A jump through a pointer at a fixed place ends a function that calls another.
                 match tables::kind_of(instruction, before, may_know_labels) {
                     Jump::Unknown => heap::push(&mut paths.unknown_jumps, from)?,
                     kind => heap::push(&mut known_jumps, (from, kind))?,

@@ -97,10 +97,25 @@ impl Instruction {
         }
     }
 
-    /// Whether it jumps to an address that it has worked out. A jump through a pointer at a fixed
-    /// place is the end of a function that calls another.
+    /// The numbers in it that may be addresses, in code that starts at `start`. That of an array
+    /// with nothing but an index is left out.
+    pub(super) fn addresses(&self, start: usize) -> impl Iterator<Item = usize> {
+        let next = start.wrapping_add(self.offset + self.len);
+        let places = (0..2).filter_map(move |index| match self.operand(index) {
+            Operand::Disp { base, disp } if base == RegSpec::rip() => {
+                Some(next.wrapping_add_signed(disp as isize))
+            }
+            Operand::Disp { disp, .. } | Operand::MemBaseIndexScaleDisp { disp, .. } => {
+                usize::try_from(disp).ok()
+            }
+            _ => None,
+        });
+        places.chain(self.constant(1).map(|number| number as usize))
+    }
+
+    /// Whether it jumps to an address from a register or from memory.
     pub(super) fn is_indirect_jump(&self) -> bool {
-        self.opcode() == Opcode::JMP && self.target().is_none() && !self.is_relative()
+        self.opcode() == Opcode::JMP && self.target().is_none()
     }
 
     /// Whether the next instruction is never run straight after this one.
@@ -175,7 +190,7 @@ impl Instruction {
     }
 
     /// Whether an operand's address is relative to the instruction's own.
-    fn is_relative(&self) -> bool {
+    pub(super) fn is_relative(&self) -> bool {
         (0..4).any(|index| match self.operand(index) {
             Operand::MemDeref { base }
             | Operand::Disp { base, .. }

@@ -19,17 +19,23 @@ pub(super) enum Jump {
     Unknown,
 }
 
-/// Whether the code names a label of its own, or anything that may be a table of them.
-pub(super) fn may_know_labels(
+/// Whether the code names a label of its own, or a variable or a table that starts with one. A
+/// `switch` names its table only to index it. Any other use is for a computed `goto`.
+pub(super) fn names_label(
     code: &dyn Code,
     parts: &[Range<usize>],
     instructions: &[Instruction],
 ) -> bool {
-    let is_label = |addr: i64| is_inside(parts, (addr as usize).wrapping_sub(code.address()));
-    instructions.iter().any(|it| {
-        it.address_taken().or(table_of_addresses(it)).is_some()
-            || it.constant(1).is_some_and(is_label)
-    })
+    let base = code.address();
+    let is_label = |addr: usize| is_inside(parts, addr.wrapping_sub(base));
+    let held_at = |addr| Some(usize::from_le_bytes(code.constant(addr, 8)?.try_into().ok()?));
+    let mut named = instructions.iter().flat_map(|it| it.addresses(base));
+    named.any(|addr| is_label(addr) || held_at(addr).is_some_and(is_label))
+}
+
+/// Whether the code names a table that may hold its labels, although the file does not show them.
+pub(super) fn may_know_labels(instructions: &[Instruction]) -> bool {
+    instructions.iter().any(|it| it.address_taken().or(table_of_addresses(it)).is_some())
 }
 
 fn is_inside(parts: &[Range<usize>], offset: usize) -> bool {
@@ -75,7 +81,6 @@ fn table_of_addresses(instruction: &Instruction) -> Option<usize> {
 }
 
 /// The offsets to which the tables of these `instructions` lead, which are those of the `parts`.
-/// There are none if the code takes the address of one of its own labels, and may count from there.
 pub(super) fn targets(
     code: &dyn Code,
     parts: &[Range<usize>],
@@ -84,9 +89,6 @@ pub(super) fn targets(
     let (base, mut tables, mut targets) = (code.address(), Vec::new(), Vec::new());
     for instruction in instructions {
         let named = instruction.address_taken();
-        if named.is_some_and(|at| is_inside(parts, at)) {
-            return Ok(targets);
-        }
         heap::extend(&mut tables, named.map(|at| (base.wrapping_add(at), 4)))?;
         heap::extend(&mut tables, table_of_addresses(instruction).map(|addr| (addr, 8)))?;
     }
@@ -97,15 +99,16 @@ pub(super) fn targets(
         true => instructions.binary_search_by_key(&at, |it| it.offset).is_ok(),
         false => parts.iter().any(|part| part.end == at) || starts_instruction(code, at),
     };
-    for (index, &(table, width)) in tables.iter().enumerate() {
-        let end = tables.get(index + 1).map_or(usize::MAX, |next| next.0);
-        let entries =
-            (table..end).step_by(width).map_while(|addr| match *code.constant(addr, width)? {
+    // No table ends where the next starts: `array[index - 1]` names an address before its array.
+    for (table, width) in tables {
+        let entries = (table..usize::MAX).step_by(width).map_while(|addr| {
+            match *code.constant(addr, width)? {
                 [a, b, c, d] => {
                     Some(table.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]) as isize))
                 }
                 ref whole => Some(usize::from_le_bytes(whole.try_into().ok()?)),
-            });
+            }
+        });
         heap::extend(
             &mut targets,
             entries.map(|addr| addr.wrapping_sub(base)).take_while(is_target),
