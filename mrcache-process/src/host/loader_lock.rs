@@ -14,9 +14,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 use std::time::{Duration, Instant};
 
-/// How long to wait for a loader that is at work, and for one that waits for a callback.
-const WAIT_FOR_LOADER: Duration = Duration::from_secs(1);
-const WAIT_FOR_CALLBACK: Duration = Duration::from_millis(10);
+/// How long to wait for a loader that is at work.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+/// For one that waits for a callback, or that has outlasted the last wait.
+const SHORT_WAIT: Duration = Duration::from_millis(10);
 
 /// The fields of glibc's `pthread_mutex_t`, as its header gives them for 64-bit processors.
 #[repr(C, align(8))]
@@ -41,6 +42,9 @@ static LOCKS: AtomicPtr<Locks> = AtomicPtr::new(null_mut());
 /// Whether a tool, such as a sanitizer, stands in front of `pthread_create`. It may call the loader
 /// or wait for the new thread, so the lock is then only seen to be free, and is not held.
 static IS_INTERPOSED: AtomicBool = AtomicBool::new(false);
+/// Whether the last wait was in vain. A load from a slow disk can take minutes, and a fork that runs
+/// no handlers can copy the lock while it is held.
+static WAS_BUSY: AtomicBool = AtomicBool::new(false);
 
 /// Finds the only three recursive mutexes in a row in the loader's `state`. An older glibc has two.
 /// It takes the dynamic loader's lock.
@@ -90,14 +94,15 @@ pub(super) fn with_lock<T>(create: impl FnOnce() -> T) -> Option<T> {
     let Some(locks) = (unsafe { LOCKS.load(Relaxed).as_ref() }) else { return Some(create()) };
     let mutex = std::ptr::from_ref(&locks.storage).cast_mut().cast();
     let (mut is_ours, mut held_up_since) = (false, None);
-    wait_at_most(WAIT_FOR_LOADER, || {
+    wait_at_most(if WAS_BUSY.load(Relaxed) { SHORT_WAIT } else { LONG_WAIT }, || {
         // SAFETY: it is a mutex, which the loader takes through the same functions.
         is_ours = unsafe { libc::pthread_mutex_trylock(mutex) } == 0;
         let lister = locks.list.owner.load(Relaxed);
         let is_held_up = !is_ours && lister != 0 && lister != locks.storage.owner.load(Relaxed);
         held_up_since = is_held_up.then(|| held_up_since.unwrap_or_else(Instant::now));
-        is_ours || held_up_since.is_some_and(|since| since.elapsed() >= WAIT_FOR_CALLBACK)
+        is_ours || held_up_since.is_some_and(|since| since.elapsed() >= SHORT_WAIT)
     });
+    WAS_BUSY.store(!is_ours, Relaxed);
     // SAFETY: this thread has the mutex, and lets go of it once.
     let unlock = || unsafe { libc::pthread_mutex_unlock(mutex) };
     is_ours.then(|| match IS_INTERPOSED.load(Relaxed) {
