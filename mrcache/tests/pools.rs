@@ -146,13 +146,23 @@ fn it_is_not_rounded_out_over_pages_that_nobody_has_vouched_for() {
 
 #[test]
 fn it_goes_before_a_larger_entry_that_needs_a_check() {
-    isolated(|| {
-        let ((cache, _), len) = (open("monitors=auto"), 64 * page_size());
-        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
-        // SAFETY: the mapping is new.
-        let addr = unsafe { libc::mmap(std::ptr::null_mut(), len, 3, flags, -1, 0) } as usize;
-        key(&cache, AddrRange::saturating(addr, len));
-        let pool = register(&cache, AddrRange::saturating(addr, len / 2));
-        assert_eq!(key(&cache, AddrRange::saturating(addr, 100)), *pool.handle().key());
-    });
+    // The longer entry fills a bucket of the table's root, where the pool begins.
+    for (len, is_pool_first) in
+        [(1 << 20, false), (1 << 20, true), (96 << 20, false), (96 << 20, true)]
+    {
+        isolated(|| {
+            let ((cache, _), flags) =
+                (open("monitors=auto"), libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+            // SAFETY: the mapping is new.
+            let addr = unsafe { libc::mmap(std::ptr::null_mut(), len, 3, flags, -1, 0) } as usize;
+            let (whole, middle) = (AddrRange::saturating(addr, len), addr + len / 2);
+            let _earlier = (!is_pool_first).then(|| take(&cache, whole));
+            let pool = register(&cache, AddrRange::saturating(middle, len / 4));
+            let around = key(&cache, whole);
+            assert_eq!(key(&cache, AddrRange::saturating(middle, 100)), *pool.handle().key());
+            assert!(hits_quickly(&cache, middle) && hits_quickly(&cache, middle + len / 4 - 1));
+            pool.deregister().unwrap();
+            assert_eq!(key(&cache, AddrRange::saturating(middle, 100)), around);
+        });
+    }
 }

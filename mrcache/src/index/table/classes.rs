@@ -3,9 +3,9 @@
 //! Hints go by a request's first byte and by its *class*, which stands for its tag and its rights.
 //! Of the entries that serve the class and contain that byte, the one that reaches farthest serves
 //! every request that any of them can. So that one is the hint, even among small buffers that share
-//! pages. A branch has hints only for the classes that its entries serve. Those of the *usual*
-//! classes, which have no tag and no atomic right, hang beside the root, so that a hit in one of them
-//! need not read the branch.
+//! pages, unless it needs a check and another does not. A branch has hints only for the classes that
+//! its entries serve. Those of the *usual* classes, which have no tag and no atomic right, hang beside
+//! the root, so that a hit in one of them need not read the branch.
 //!
 //! Most buckets of a branch have just one or two such entries, as where one buffer ends and the next
 //! begins. A hit picks between two without a jump. Only a bucket with more has a fan, which has a

@@ -40,7 +40,8 @@ impl HintWriter {
             let mut used = hints.used.load(Relaxed);
             for (bucket, part) in branch.node().parts(span) {
                 let pair = hints.pair(part.first);
-                let is_covered = |old: &Entry| entry.range().contains(old.range());
+                let is_covered =
+                    |old: &Entry| entry.range().contains(old.range()) && rank(entry) >= rank(old);
                 match pair.words() {
                     [_, Word::EMPTY] => used += 1,
                     [Word::EMPTY, old] if old.to().is_some_and(is_covered) => {}
@@ -135,7 +136,8 @@ impl HintWriter {
         }
     }
 
-    /// For an entry that fills the branch, and has just come or gone.
+    /// For an entry that fills the branch, and has just come or gone. One that needs a check is no
+    /// hint, because it would hide the branch's other entries.
     #[inline(never)]
     pub(super) fn renew_fillers(
         branch: &Branch,
@@ -149,7 +151,7 @@ impl HintWriter {
             let mut best = class.first.get().to().filter(is_kept);
             follow(branch.fillers().get(), Route::to(tag), &mut |entry| {
                 let is_farther = best.is_none_or(|best| entry.range().end() > best.range().end());
-                if is_farther && could_be_hint(entry, tag, access) {
+                if is_farther && !entry.state().needs_check() && could_be_hint(entry, tag, access) {
                     best = Some(entry);
                 }
             });
@@ -164,6 +166,13 @@ fn could_be_hint(entry: &Entry, tag: u64, access: Access) -> bool {
     entry.state().can_retire() && record.tag() == tag && record.served().has(access)
 }
 
+/// Greater for the better hint, and never 0. A check costs far more than a walk, so an entry that
+/// needs none, such as a pool, goes before all that do.
+#[inline]
+fn rank(entry: &Entry) -> usize {
+    entry.range().end() | usize::from(!entry.state().needs_check()) << (usize::BITS - 1)
+}
+
 /// The entries that are hints in one bucket. One may come more than once.
 #[inline]
 fn hints_in(pair: &Pair) -> impl Iterator<Item = &'static Entry> {
@@ -173,29 +182,28 @@ fn hints_in(pair: &Pair) -> impl Iterator<Item = &'static Entry> {
     words.into_iter().chain(in_fan).filter(is_new).filter_map(Word::to)
 }
 
-/// For each granule of one bucket, the entry that reaches farthest of those considered so far.
+/// For each granule of one bucket, the entry of the highest rank of those considered so far.
 struct Best {
     /// The bucket's first granule.
     base: usize,
     words: [Word; WAYS],
-    ends: [usize; WAYS],
+    ranks: [usize; WAYS],
 }
 
 impl Best {
     /// No entries yet, for the bucket in which `part` lies.
     fn new(part: Span) -> Self {
-        Self { base: part.first - part.first % WAYS, words: [Word::EMPTY; _], ends: [0; _] }
+        Self { base: part.first - part.first % WAYS, words: [Word::EMPTY; _], ranks: [0; _] }
     }
 
-    /// Of two entries that end together, the one that is considered first stays.
+    /// Of two entries of one rank, the one that is considered first stays.
     #[inline]
     fn consider(&mut self, entry: &'static Entry) {
-        let range = entry.range();
-        let span = Span::of(range);
+        let (span, rank) = (Span::of(entry.range()), rank(entry));
         for granule in span.first.max(self.base)..(span.last + 1).min(self.base + WAYS) {
             let at = granule % WAYS;
-            if range.end() > self.ends[at] {
-                (self.words[at], self.ends[at]) = (Word::of(entry), range.end());
+            if rank > self.ranks[at] {
+                (self.words[at], self.ranks[at]) = (Word::of(entry), rank);
             }
         }
     }
