@@ -93,6 +93,19 @@ fn a_small_request_waits_behind_no_large_one() {
 }
 
 #[test]
+fn a_small_request_is_merged_into_no_large_registration() {
+    isolated(|| {
+        let (cache, _) = open("");
+        for (first, count, merged) in
+            [(0, LARGE, pages(LARGE - 1, 2)), (2 * LARGE, 4, pages(2 * LARGE, 5))]
+        {
+            key(&cache, pages(first, count));
+            assert_eq!(wait(ask(&cache, pages(first + count - 1, 2))).unwrap().range(), merged);
+        }
+    });
+}
+
+#[test]
 fn a_dropped_request_is_cached_if_it_has_begun_and_else_never_made() {
     isolated(|| {
         let (cache, probe) = open("");

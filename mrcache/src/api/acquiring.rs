@@ -38,7 +38,7 @@ impl<R: Registrar> Cache<R> {
         }
         let mut request = Request::new(checked(addr, len)?, access);
         options.add_to(&mut request)?;
-        let outcome = self.ours()?.acquire_in_background(request, options)?;
+        let outcome = self.ours()?.acquire_in_background(request, options.in_background())?;
         Ok(Acquiring { outcome, registrar: PhantomData })
     }
 }

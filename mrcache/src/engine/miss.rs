@@ -267,7 +267,7 @@ impl<'a> Miss<'a> {
             watch.check(),
             !self.cache.is_locked(self.request),
         );
-        plan.is_pool = self.options.is_pool;
+        (plan.is_pool, plan.stays_small) = (self.options.is_pool, self.options.is_in_background);
         let (mut waits, mut deadline) = (0..MOST_WAITS, None);
         loop {
             let mut state = self.cache.store.lock();

@@ -13,6 +13,7 @@ pub struct AcquireOptions {
     pub(super) uncached: bool,
     /// Only `Instance::register_pool` sets it.
     pub(super) is_pool: bool,
+    pub(super) is_in_background: bool,
     pub(super) kind: Option<MemoryKind>,
     pub(super) reported_device: Option<u32>,
     tag: u64,
@@ -28,6 +29,7 @@ impl AcquireOptions {
         Self {
             uncached: false,
             is_pool: false,
+            is_in_background: false,
             kind: None,
             reported_device: None,
             tag: 0,
@@ -86,6 +88,10 @@ impl AcquireOptions {
     #[expect(unsafe_code, reason = "the descriptor is only borrowed")]
     pub const unsafe fn dmabuf(self, fd: RawFd, offset: u64) -> Self {
         Self { dmabuf: Some((fd, offset)), ..self }.summed_up()
+    }
+
+    pub(crate) const fn in_background(self) -> Self {
+        Self { is_in_background: true, ..self }
     }
 
     const fn summed_up(self) -> Self {

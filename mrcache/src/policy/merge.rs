@@ -40,6 +40,8 @@ pub(crate) struct Plan<'a> {
     pub(crate) may_merge: bool,
     /// It is for a pool, which gets a registration of its own whatever else is there.
     pub(crate) is_pool: bool,
+    /// Requests of its size may be queued behind it, so no merge makes it much longer.
+    pub(crate) stays_small: bool,
     /// Its entry is kept beyond the default limit on bytes, for as long as it is in use.
     pub(crate) is_beyond_limit: bool,
     extent: Extent,
@@ -80,6 +82,7 @@ impl<'a> Plan<'a> {
             is_exempt,
             may_merge: true,
             is_pool: false,
+            stays_small: false,
             is_beyond_limit: false,
             extent,
         }
@@ -125,6 +128,11 @@ impl<'a> Plan<'a> {
         credit.asked.set(self.request.range());
         credit.bytes.set(self.earned());
         credit.replacements.set(0);
+    }
+
+    #[inline]
+    fn longest_to_wait_for(&self) -> usize {
+        self.rounded.len().saturating_mul(MUCH_LONGER).max(SHORT)
     }
 
     /// A small miss earns more than its bytes, because the call has a price.
@@ -200,7 +208,7 @@ impl CacheState {
             (plan.rounded, plan.request.access(), plan.request.identity());
         let (served, rights_nest) = (self.served_by(access), self.rights_nest);
         let (mut found, mut count) = (Overlaps { credit: plan.earned(), ..Default::default() }, 0);
-        let longest_to_wait_for = own.len().saturating_mul(MUCH_LONGER).max(SHORT);
+        let longest_to_wait_for = plan.longest_to_wait_for();
         self.walk(own, plan.request.tag(), |state, entry| {
             let (record, range) = (entry.record(), entry.range());
             if !entry.state().can_retire() {
@@ -277,6 +285,7 @@ impl CacheState {
             }
             if worth(&extent) >= worth(&best)
                 && range.len() <= credit.min(self.largest)
+                && (!plan.stays_small || range.len() <= plan.longest_to_wait_for())
                 && (range == own || has_room(&extent))
             {
                 best = extent;
