@@ -88,7 +88,9 @@ fn under_julias_ccall() {
         let script = |script: String| {
             let mut command = Command::new(launcher());
             command.arg(&julia).args(["--startup-file=no", "-e", &script]);
+            // Julia stops its threads with `SIGSEGV`, which UCX would take for a crash. MPI.jl sets this too.
             command
+                .env("UCX_ERROR_SIGNALS", "SIGILL,SIGBUS,SIGFPE")
                 .env("MRCACHE_REPORT", "stderr")
                 .env("JULIA_DEPOT_PATH", scratch_dir("launcher-julia"));
             command
