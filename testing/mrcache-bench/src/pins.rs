@@ -67,6 +67,8 @@ enum Contender {
 
 impl Contender {
     fn open(name: &str, options: &str) -> Result<Self> {
+        // As a NIC would be, it is opened first. A later one passes in C for a ring of the program's own.
+        LazyLock::force(&RING);
         let contender = match name {
             "bare" => Self::Bare,
             "rust" => {
@@ -185,16 +187,21 @@ pub fn first(name: &str, options: &str, memory: &str, len: usize) -> Result<Vec<
     } else if memory == "refused" {
         // SAFETY: the call takes no pointer.
         unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize) };
+    } else if memory == "ringed" {
+        let mut parameters = [0_u64; 15];
+        // SAFETY: that is the size of `io_uring_params`.
+        let ring = unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, parameters.as_mut_ptr()) };
+        ensure!(ring >= 0, "no ring");
     }
     let (contender, mut best) = (Contender::open(name, options)?, f64::MAX);
     for _ in 0..(1024 * MIB / len).clamp(2, 8) {
         contender.settle()?;
         let block = match memory {
-            "untouched" | "contained" | "refused" | "written" => Block::malloc(len)?,
+            "untouched" | "contained" | "refused" | "written" | "ringed" => Block::malloc(len)?,
             "shared" => Block::map(len, libc::MAP_SHARED)?,
             _ => bail!("there is no memory of the kind `{memory}`"),
         };
-        block.fill(if memory == "written" { len } else { 0 });
+        block.fill(if matches!(memory, "written" | "ringed") { len } else { 0 });
         let start = Instant::now();
         contender.with_key(block.range(), || best = best.min(start.elapsed().as_secs_f64()))?;
     }

@@ -28,6 +28,7 @@ pub const FIRST: Section = Section {
         pinned("first: userfaultfd denied, 64 MiB", "first-contained", 64 * MIB),
         pinned("first: huge pages refused, 64 MiB", "first-refused", 64 * MIB),
         pinned("first: written, 1 MiB", "first-written", MIB),
+        pinned("first: the same beside io_uring", "first-ringed", MIB),
         pinned("first: written, 64 MiB", "first-written", 64 * MIB),
         pinned("first: written, 4 GiB", "first-written", 4 * GIB),
     ],
