@@ -61,6 +61,16 @@ const FUNCTIONS: &[(&str, &str, Verdict)] = &[
         "488d0d08000000 6a01 5a b81c000000 0f05 ffe1",
         Blind(Effect::Anything),
     ),
+    (
+        "one through a retpoline",
+        "488d050c000000 7405 e900010000 b81c000000 0f05 c3",
+        Blind(Effect::Anything),
+    ),
+    (
+        "one through a retpoline of its own",
+        "488d0518000000 7411 e807000000 f390 0faee8 ebf9 48890424 c3 b81c000000 0f05 c3",
+        Blind(Effect::Anything),
+    ),
     ("a tail call through a variable", "488d0d00010000 b81c000000 0f05 ff2500010000", Patched(7)),
     ("bytes inside a constant", "b90f050000 c3", Harmless),
     ("data after the return", "c3 b80b000000 0f05 c3", Blind(Effect::Anything)),
@@ -87,6 +97,19 @@ fn verdict(findings: &Findings) -> Verdict {
 fn a_call_in_a_function_is_patched_unless_it_is_harmless_or_cannot_be() {
     for (name, code, expected) in FUNCTIONS {
         assert_eq!(verdict(&search(&bytes(code), true)), *expected, "{name}");
+    }
+}
+
+#[test]
+fn rare_instructions_around_a_call_do_not_hide_it() {
+    for (rare, expected) in [
+        // A load of the large code model, `lodsb`, and a read of a segment register.
+        ("48a14040400000000000", Patched(0)),
+        ("ac", Blind(Effect::Anything)),
+        ("8ce1", Blind(Effect::Anything)),
+    ] {
+        let code = bytes(&format!("{rare} 4c89c0 0f05 {rare} c3"));
+        assert_eq!(verdict(&search(&code, true)), expected, "{rare}");
     }
 }
 

@@ -54,23 +54,24 @@ impl Paths {
             unknown_jumps: Vec::new(),
             has_landing_pads,
         };
-        let has_goto = paths.instructions.iter().any(Instruction::is_indirect_jump)
+        let may_be_goto = |it: &Instruction| tables::may_be_goto(it, parts);
+        let has_goto = paths.instructions.iter().any(may_be_goto)
             && tables::names_label(code, parts, &paths.instructions);
         let may_know_labels = tables::may_know_labels(&paths.instructions);
         let mut known_jumps = Vec::new();
         for from in 0..paths.instructions.len() {
             let (instruction, before) = (paths.at(from), &paths.instructions[..from]);
+            let is_goto = has_goto && may_be_goto(instruction);
             if let Some(target) = instruction.branch_target() {
                 paths.add_branch(from, target, parts)?;
-            } else if instruction.is_indirect_jump() && has_goto {
-                heap::push(&mut paths.unknown_jumps, from)?;
-            } else if instruction.is_indirect_jump() && !instruction.is_relative() {
+            } else if !is_goto && instruction.is_indirect_jump() && !instruction.is_relative() {
                 // A jump through a pointer at a fixed place ends a function that calls another.
                 match tables::kind_of(instruction, before, may_know_labels) {
                     Jump::Unknown => heap::push(&mut paths.unknown_jumps, from)?,
                     kind => heap::push(&mut known_jumps, (from, kind))?,
                 }
             }
+            heap::extend(&mut paths.unknown_jumps, is_goto.then_some(from))?;
         }
         let table_jumps = known_jumps.iter().filter(|it| it.1 == Jump::ThroughTable).map(|it| it.0);
         if table_jumps.clone().next().is_some() {

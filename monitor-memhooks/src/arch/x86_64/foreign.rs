@@ -52,7 +52,13 @@ pub(crate) fn survey(
             Some((_, paths)) if paths.is_orderly() => {
                 in_function(paths, offset, Origin::Program, findings)?;
             }
-            other => in_the_open(code, offset, other.is_none() && code.has_go(), findings)?,
+            Some((_, paths)) => {
+                let is_reached = paths.position(offset).is_some_and(|it| paths.can_be_reached(it));
+                let clue = if is_reached { Clue::IsReached } else { Clue::None };
+                in_the_open(code, offset, clue, findings)?;
+            }
+            None if code.has_go() => in_the_open(code, offset, Clue::IsGo, findings)?,
+            None => in_the_open(code, offset, Clue::None, findings)?,
         }
     }
     Ok(())
@@ -146,13 +152,23 @@ fn in_function(
     Ok(())
 }
 
+/// What is known of bytes that no orderly function holds.
+#[derive(PartialEq)]
+enum Clue {
+    None,
+    IsGo,
+    /// A function's own paths lead to them, so they are code however odd their neighbours are.
+    IsReached,
+}
+
 /// Judges bytes that no orderly function holds, by whether they stand among sensible instructions.
 fn in_the_open(
     code: &dyn Code,
     offset: usize,
-    is_go: bool,
+    clue: Clue,
     findings: &mut Findings,
 ) -> Result<(), NoMemory> {
+    let is_go = clue == Clue::IsGo;
     if is_go && let Some(site) = go::site_around(code, offset) {
         return findings.add(offset, Numbers::UNKNOWN, [site], true);
     }
@@ -172,7 +188,11 @@ fn in_the_open(
     let leads_to_code = !after.iter().take(CONVINCING_RUN).any(Instruction::is_nonsense);
     if is_go && follows_code && leads_to_code {
         in_function(&paths, offset, Origin::Go, findings)
-    } else if follows_code || leads_to_code || plain_load(code, offset).is_some() {
+    } else if clue == Clue::IsReached
+        || follows_code
+        || leads_to_code
+        || plain_load(code, offset).is_some()
+    {
         findings.add(offset, paths.numbers(call)?, [], false)
     } else {
         Ok(())

@@ -135,7 +135,8 @@ impl Instruction {
         use Opcode::*;
         let is_odd = |index| match self.operand(index) {
             Operand::Register { reg } => reg.class() == register_class::S,
-            Operand::AbsoluteU64 { .. } => true,
+            // The large code model names its variables so.
+            Operand::AbsoluteU64 { addr } => addr >> 47 != 0,
             _ => false,
         };
         match self.opcode() {

@@ -33,6 +33,16 @@ pub(super) fn names_label(
     named.any(|addr| is_label(addr) || held_at(addr).is_some_and(is_label))
 }
 
+/// Whether a computed `goto` may be compiled to this. A retpoline jumps to a thunk instead, or calls
+/// one that lies inside the function.
+pub(super) fn may_be_goto(instruction: &Instruction, parts: &[Range<usize>]) -> bool {
+    match instruction.target() {
+        Some(target) if instruction.opcode() == Opcode::CALL => is_inside(parts, target),
+        Some(target) => !parts.iter().any(|part| part.contains(&target)),
+        None => instruction.is_indirect_jump(),
+    }
+}
+
 /// Whether the code names a table that may hold its labels, although the file does not show them.
 pub(super) fn may_know_labels(instructions: &[Instruction]) -> bool {
     instructions.iter().any(|it| it.address_taken().or(table_of_addresses(it)).is_some())
