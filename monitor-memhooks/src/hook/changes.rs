@@ -280,6 +280,10 @@ fn mremap(&[old, old_len, new_len, flags, target, _]: &[usize; 6], proceed: Proc
     let is_anonymous = old_len != 0 && known::Known.is_anonymous(pages(old, old_len));
     let backing = if is_anonymous { Backing::Anonymous } else { Backing::Other };
 
+    // Code that is left in place comes back from its file.
+    let emptied = pages(old, if flags as i32 & libc::MREMAP_DONTUNMAP != 0 { old_len } else { 0 });
+    let proceed = &mut || tripwire::around_replacing(emptied, proceed);
+
     known::unmapping(source);
     report(target, Cause::Unmapped);
     match around(source, Cause::Unmapped, &mut || tripwire::around_replacing(target, proceed)) {

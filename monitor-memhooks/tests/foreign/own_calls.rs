@@ -115,6 +115,25 @@ fn a_site_with_little_room_passes_on_every_call_and_its_result() {
 }
 
 #[test]
+fn a_patch_that_is_moved_from_under_its_code_is_made_again() {
+    surveyed(|page| unsafe {
+        let size = monitor_core::page_size();
+        let code = (call_with_little_room as *const ()).addr() & !(size - 1);
+        let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_DONTUNMAP) as usize;
+        if libc::syscall(libc::SYS_mremap, code, size, size, flags, 0_usize) == -1 {
+            return testkit::skip("the kernel cannot move a file's pages so");
+        }
+        assert_ne!(VANDAL.0.load(SeqCst), 0);
+        testkit::eventually("the call is heard again", || {
+            _ = MONITOR.watch(AddrRange::saturating(page.addr, page.len), Role::Sole);
+            let before = VANDAL.0.load(SeqCst);
+            call_with_little_room(page.addr, 1, libc::MADV_DONTNEED, libc::SYS_madvise);
+            VANDAL.0.load(SeqCst) > before
+        });
+    });
+}
+
+#[test]
 fn data_is_never_patched_and_among_code_it_counts_as_a_blind_spot() {
     surveyed(|_| {
         for table in [&raw const CONSTANT, &raw const TABLE_IN_FUNCTION, &raw const TABLE_IN_CODE] {
