@@ -133,6 +133,30 @@ fn one_request_pays_a_bounded_share_of_a_backlog() {
 }
 
 #[test]
+fn a_miss_helps_the_background_thread_with_no_entry_that_is_much_longer() {
+    const LARGE: usize = 1 << 14;
+    let (cache, probe) = open("max_bytes=inf");
+    let (count, ours) = (Arc::new(AtomicUsize::new(0)), thread::current().id());
+    let (counter, gate) = (count.clone(), Arc::new(Mutex::new(())));
+    let (their_gate, shut) = (gate.clone(), gate.lock().unwrap());
+    probe.on_deregister(move |_| {
+        match thread::current().id() == ours {
+            true => _ = counter.fetch_add(1, SeqCst),
+            false => drop(their_gate.lock()),
+        }
+        Ok(())
+    });
+    (0..3).for_each(|index| _ = key(&cache, pages(index * LARGE, LARGE)));
+    cache.invalidate(pages(0, 3 * LARGE));
+    key(&cache, pages(0, 1));
+    drop(cache.acquire_with(page(1), 1, Access::LOCAL_READ, AcquireOptions::new().uncached()));
+    assert_eq!(count.swap(0, SeqCst), 1, "only the uncached request's own");
+    key(&cache, pages(LARGE, LARGE / 16));
+    assert!(count.load(SeqCst) >= 2);
+    drop(shut);
+}
+
+#[test]
 fn a_registrar_that_is_out_of_its_own_slots_leaves_other_caches_alone() {
     isolated(|| {
         for (errno, most) in [(libc::ENOSPC, 0), (libc::ENOMEM, 0), (libc::ENOMEM, 8)] {

@@ -139,7 +139,7 @@ impl Instance {
     #[cold]
     pub(super) fn meet_demand(&self) {
         let mut state = self.store.lock();
-        state.pay_share();
+        state.pay_share(0);
         self.store.set_in_demand(state.demand.is_some());
         state.finish();
     }

@@ -327,7 +327,7 @@ impl<'a> Miss<'a> {
     ) -> Option<Result<Pending, Hold>> {
         let mut may_evict = true;
         state.prefetch(plan);
-        state.pay_share();
+        state.pay_share(plan.rounded.len());
         loop {
             // A callback may ask while its cache closes, and nothing would retire the entry then.
             if state.reclaimer == Reclaimer::Closed {
@@ -434,7 +434,7 @@ impl<'a> Miss<'a> {
             // Only an entry that can be kept takes the place of others.
             let mut state = store.lock();
             state.replace_covered(plan, Some(entry));
-            state.pay_share();
+            state.pay_share(plan.range().len());
             state.finish();
         }
         if plan.check.needs_sweeps() {
@@ -477,7 +477,7 @@ impl<'a> Miss<'a> {
         for range in self.roundings(false, |range| range) {
             let Some(why) = self.uncached else { break };
             let mut state = store.lock();
-            state.pay_share();
+            state.pay_share(range.len());
             self.count(&mut state);
             let pending = state.begin_unlisted(request, range);
             state.finish();

@@ -127,7 +127,7 @@ fn follow_up(
         }
     } else {
         if is_retiring {
-            state.pay_share();
+            state.pay_share(len);
         }
         // The entry counts against the limits again, so its releaser pays for the room.
         state.make_room(len, |state| state.budget.lack(0, 0));

@@ -6,7 +6,7 @@
 //! short however long the backlog is.
 
 use super::store::{Locked, Progress};
-use crate::policy::{CacheState, Need, Reclaimer, Task, Victims};
+use crate::policy::{CacheState, Need, Reclaimer, Task, Victims, longest_to_wait_for};
 use monitor_core::support::is_inside_subscriber;
 use mrcache_process::gate;
 use std::hint::cold_path;
@@ -63,9 +63,9 @@ impl Locked {
     }
 
     #[inline(never)]
-    fn run_backlog(&mut self, most: usize) {
+    fn run_backlog(&mut self, most: usize, longest: usize) {
         let mut turns = 0..most;
-        self.run_all(|state| turns.next().and_then(|_| state.next_task()));
+        self.run_all(|state| turns.next().and_then(|_| state.next_task_up_to(longest)));
     }
 
     /// Runs the tasks of all the entries that have been retired so far.
@@ -74,12 +74,13 @@ impl Locked {
         self.collect(usize::MAX);
         let tasks = self.backlog.tasks();
         // An entry that is released while the registrar is told of it has two.
-        self.run_backlog(2 * tasks);
+        self.run_backlog(2 * tasks, usize::MAX);
     }
 
-    /// Pays one request's share of the backlog.
+    /// Pays the share of the backlog that falls to a request of `len` bytes. It leaves much longer
+    /// entries to the background thread, if there is one.
     #[inline]
-    pub(super) fn pay_share(&mut self) {
+    pub(super) fn pay_share(&mut self, len: usize) {
         let state = &mut **self;
         state.collect(COLLECTED);
         if state.needs_polling() {
@@ -87,9 +88,9 @@ impl Locked {
         }
         match self.reclaimer {
             Reclaimer::Background if !self.backlog.is_pressing() => {}
-            Reclaimer::Background => self.run_backlog(HELPING),
+            Reclaimer::Background => self.run_backlog(HELPING, longest_to_wait_for(len)),
             Reclaimer::Callers => {
-                self.run_backlog(ALONE);
+                self.run_backlog(ALONE, usize::MAX);
                 let mut turns = 0..ALONE;
                 self.run_all(|state| turns.next().and_then(|_| next_demanded(state)));
             }

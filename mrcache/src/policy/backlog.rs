@@ -65,15 +65,20 @@ impl Backlog {
         self.claimed.push_back(entry);
     }
 
-    /// Takes out the entry whose turn it is, and says whether it is claimed.
+    /// Takes out the entry whose turn it is, and says whether it is claimed. A claimed one that is
+    /// longer than `longest` keeps its turn.
     #[inline]
     pub(super) fn next(
         &mut self,
         scanner: &mut Scanner,
         budget: &mut Budget,
+        longest: usize,
     ) -> Option<(&'static Entry, bool)> {
         while self.claimed.len() + self.to_notify.len() == 0 && self.unsorted.len() > 0 {
             self.sort(scanner, budget);
+        }
+        if self.claimed.first().is_some_and(|entry| entry.len() > longest) {
+            return None;
         }
         match self.claimed.pop_front() {
             Some(entry) => Some((entry, true)),

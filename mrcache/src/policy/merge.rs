@@ -21,11 +21,14 @@ use std::ptr;
 
 /// How many entries that a request could be merged with are considered.
 const CONSIDERED: usize = 16;
-/// A request does not wait for a pending entry that is this many times as long, unless that is short.
-const MUCH_LONGER: usize = 16;
-const SHORT: usize = 4 << 20;
 /// A held entry stays in the table under this many wider ones, so that nesting cannot grow chains.
 const DEEPEST_NESTING: u8 = 2;
+
+/// The longest entry on which a request of `len` bytes waits for the registrar, if it has the choice.
+#[inline]
+pub(crate) fn longest_to_wait_for(len: usize) -> usize {
+    len.saturating_mul(16).max(4 << 20)
+}
 
 /// What a miss is going to register.
 pub(crate) struct Plan<'a> {
@@ -130,11 +133,6 @@ impl<'a> Plan<'a> {
         credit.replacements.set(0);
     }
 
-    #[inline]
-    fn longest_to_wait_for(&self) -> usize {
-        self.rounded.len().saturating_mul(MUCH_LONGER).max(SHORT)
-    }
-
     /// A small miss earns more than its bytes, because the call has a price.
     #[inline]
     fn earned(&self) -> usize {
@@ -208,7 +206,7 @@ impl CacheState {
             (plan.rounded, plan.request.access(), plan.request.identity());
         let (served, rights_nest) = (self.served_by(access), self.rights_nest);
         let (mut found, mut count) = (Overlaps { credit: plan.earned(), ..Default::default() }, 0);
-        let longest_to_wait_for = plan.longest_to_wait_for();
+        let longest_to_wait_for = longest_to_wait_for(own.len());
         self.walk(own, plan.request.tag(), |state, entry| {
             let (record, range) = (entry.record(), entry.range());
             if !entry.state().can_retire() {
@@ -285,7 +283,7 @@ impl CacheState {
             }
             if worth(&extent) >= worth(&best)
                 && range.len() <= credit.min(self.largest)
-                && (!plan.stays_small || range.len() <= plan.longest_to_wait_for())
+                && (!plan.stays_small || range.len() <= longest_to_wait_for(own.len()))
                 && (range == own || has_room(&extent))
             {
                 best = extent;

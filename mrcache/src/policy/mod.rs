@@ -20,7 +20,7 @@ mod retire;
 pub(crate) use admit::Conflict;
 pub(crate) use budget::{Limits, Need, Victims};
 pub(crate) use calls::{AnyRegistrar, Pending, Task};
-pub(crate) use merge::Plan;
+pub(crate) use merge::{Plan, longest_to_wait_for};
 
 use crate::base::arena::{Arena, FreeList};
 use crate::config::Config;

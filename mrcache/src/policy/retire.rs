@@ -82,7 +82,14 @@ impl CacheState {
     /// The backlog's next task.
     #[inline]
     pub(crate) fn next_task(&mut self) -> Option<Task> {
-        let (entry, is_claimed) = self.backlog.next(&mut self.scanner, &mut self.budget)?;
+        self.next_task_up_to(usize::MAX)
+    }
+
+    /// The same, unless that would deregister more than `longest` bytes.
+    #[inline]
+    pub(crate) fn next_task_up_to(&mut self, longest: usize) -> Option<Task> {
+        let (entry, is_claimed) =
+            self.backlog.next(&mut self.scanner, &mut self.budget, longest)?;
         Some(self.begin_task(entry, is_claimed))
     }
 
