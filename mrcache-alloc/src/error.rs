@@ -1,5 +1,6 @@
 //! Why there is no buffer.
 
+use crate::chunk::Size;
 use mrcache_process::heap::{NoMemory, shown};
 use std::{error, fmt, io};
 
@@ -36,9 +37,10 @@ impl fmt::Display for Error {
             Self::ZeroLength => f.write_str("the length is zero; an empty message needs no buffer"),
             Self::Full { len, reserved, max_bytes } => write!(
                 f,
-                "a buffer of {len} bytes does not fit: the allocator has {reserved} bytes in use, \
-                 grows by whole multiples of 2 MiB, and is bounded at {max_bytes}; free some buffers \
-                 or raise its `max_bytes`, whose default is at most `ulimit -l`"
+                "a buffer of {len} bytes does not fit: it needs a chunk of {} bytes, and the \
+                 allocator has {reserved} in use and is bounded at {max_bytes}; free some buffers \
+                 or raise its `max_bytes`, whose default is at most `ulimit -l`",
+                Size::of(*len).smallest_chunk().unwrap_or(*len)
             ),
             Self::System(error) => write!(f, "the allocator gets no memory: {}", shown(error)),
             Self::Register(error) => write!(f, "the allocator cannot register a chunk: {error}"),

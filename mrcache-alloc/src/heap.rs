@@ -90,7 +90,7 @@ impl<R: Registrar> Heap<R> {
         state.spaces[place].put_back(piece);
         if state.is_closed && state.spaces[place].is_empty() {
             drop(state);
-            self.release_empty(|_| true);
+            self.close();
         }
     }
 
@@ -111,9 +111,13 @@ impl<R: Registrar> Heap<R> {
         lock(&self.state).spaces.iter_mut().for_each(|space| space.is_recent = false);
     }
 
-    /// From now on a chunk goes with its last buffer.
+    /// Gives back the empty chunks. From now on a chunk goes with its last buffer.
     pub(crate) fn close(&self) {
         lock(&self.state).is_closed = true;
         self.release_empty(|_| true);
+        // Otherwise they would stay pinned until the cache's next miss. It counts a failure.
+        if !self.cache.config().has_background() {
+            _ = self.cache.reclaim();
+        }
     }
 }

@@ -164,6 +164,24 @@ fn a_buffer_outlives_its_allocator_and_then_takes_its_chunk_along() {
 }
 
 #[test]
+fn closing_leaves_no_chunk_pinned_in_a_cache_that_stays_open_and_has_no_thread() {
+    let ledger = Ledger::default();
+    let cache = open(ledger.clone(), "background=off");
+    let allocator = Allocator::new(cache.clone(), Access::REMOTE_READ);
+    let buffer = allocator.alloc(100).unwrap();
+    drop((allocator.alloc(10 * MIB), allocator));
+    assert_eq!(ledger.bytes(), 2 * MIB);
+    drop(buffer);
+    assert_eq!(ledger.bytes(), 0);
+}
+
+#[test]
+fn a_buffer_as_long_as_the_bound_is_told_what_chunk_it_needs() {
+    let error = allocator("", 102 * MIB).0.alloc(102 * MIB).unwrap_err().to_string();
+    assert!(error.contains(&format!("chunk of {} bytes", 104 * MIB)), "{error}");
+}
+
+#[test]
 fn a_forked_child_starts_afresh() {
     isolated(|| {
         let (allocator, _) = allocator("", usize::MAX);
