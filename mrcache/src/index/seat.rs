@@ -152,10 +152,13 @@ impl OwnSeat {
         self.0
     }
 
+    /// The slot under the cursor, and the cursor's next place. That is not made from the reference,
+    /// which gives no right to any other slot.
     #[inline(always)]
-    fn cursor(self) -> &'static Slot {
+    fn cursor(self) -> (&'static Slot, *const Slot) {
+        let cursor = self.0.cursor.load(Relaxed);
         // SAFETY: the seat has a ring, and the cursor never moves beyond that ring's last slot.
-        unsafe { &*self.0.cursor.load(Relaxed) }
+        (unsafe { &*cursor }, cursor.wrapping_add(1))
     }
 
     #[inline(always)]
@@ -166,7 +169,7 @@ impl OwnSeat {
     /// Whether `slot` is the one that the thread's latest hit has taken.
     #[inline(always)]
     pub(super) fn has_just_filled(self, slot: &Slot) -> bool {
-        ptr::eq(ptr::from_ref(slot).wrapping_add(1), self.cursor())
+        ptr::eq(ptr::from_ref(slot).wrapping_add(1), self.cursor().0)
     }
 
     /// Publishes `entry` in the slot under the cursor, and counts a hit if it then `is_good`.
@@ -177,7 +180,7 @@ impl OwnSeat {
         entry: &'static Entry,
         is_good: impl FnOnce() -> bool,
     ) -> Result<Hold, Option<Hold>> {
-        let slot = self.cursor();
+        let (slot, next) = self.cursor();
         let Some(hold) = slot.hold(entry) else {
             std::hint::cold_path();
             return Err(None);
@@ -187,7 +190,7 @@ impl OwnSeat {
             return Err(Some(hold));
         }
         // The slot was free, so it is not the ring's last.
-        self.point_at(ptr::from_ref(slot).wrapping_add(1));
+        self.point_at(next);
         self.count_hit();
         Ok(hold)
     }
@@ -197,15 +200,15 @@ impl OwnSeat {
     #[inline]
     pub(super) fn hold(self, entry: &'static Entry) -> Option<Hold> {
         let slots = self.0.ring.load(Relaxed)?.slots;
-        let (first, last) = (slots.first()?, slots.last()?);
+        let last = slots.last()?;
         for tried in 0..TRIES.min(slots.len()) {
-            let slot = self.cursor();
+            let (slot, next) = self.cursor();
             if ptr::eq(slot, last) {
-                self.point_at(first);
+                self.point_at(slots.as_ptr());
                 self.0.collisions.store(0, Relaxed);
                 continue;
             }
-            self.point_at(ptr::from_ref(slot).wrapping_add(1));
+            self.point_at(next);
             if let Some(hold) = slot.hold(entry) {
                 return Some(hold);
             }
@@ -238,7 +241,7 @@ impl OwnSeat {
     #[inline]
     pub(super) fn outgrown_ring(self) -> Option<&'static Ring> {
         self.0.ring.load(Relaxed).filter(|Ring { slots, .. }| {
-            let has_come_round = slots.last().is_some_and(|last| ptr::eq(last, self.cursor()));
+            let has_come_round = slots.last().is_some_and(|last| ptr::eq(last, self.cursor().0));
             let is_crowded = self.0.collisions.load(Relaxed) * CROWDED > slots.len();
             slots.len() < LONGEST_RING && (is_crowded || has_come_round && slots.len() < BUSY_RING)
         })
