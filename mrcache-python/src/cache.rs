@@ -193,7 +193,8 @@ impl Cache {
     }
 
     /// Registers a pool outright, which then serves every request inside it, whatever the monitors
-    /// and the limits. The caller promises that nobody discards its pages meanwhile.
+    /// and the limits. A request must name the same rights, unless the cache has `rights="any"`.
+    /// The caller promises that nobody discards its pages meanwhile.
     ///
     /// Keep the handle: its release ends the pool.
     #[pyo3(signature = (buffer, access=0))]
