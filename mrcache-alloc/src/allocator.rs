@@ -8,12 +8,11 @@ use crate::shard::{Record, Shard};
 use mrcache::{Access, Cache, Registrar};
 use mrcache_process::heap::{self, NoMemory};
 use mrcache_process::{
-    Bell, PerProcess, Thread, is_loader_busy, shared_limit, this_thread, wait_at_most,
-    with_stack_room,
+    Bell, PerProcess, Thread, lock, shared_limit, this_thread, wait_at_most, with_stack_room,
 };
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 const SHARD_BITS: u32 = 6;
@@ -33,7 +32,7 @@ pub struct Allocator<R: Registrar> {
 
 struct Running<R: Registrar> {
     shared: Arc<Shared<R>>,
-    thread: Option<Thread>,
+    thread: Mutex<Option<Thread>>,
 }
 
 /// What the allocator shares with its thread.
@@ -66,16 +65,16 @@ impl<R: Registrar> Allocator<R> {
     /// registers a new one.
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Buffer<R>, Error> {
-        let shared = match self.running.peek() {
-            Some(running) => &running.shared,
+        let running = match self.running.peek() {
+            Some(running) => running,
             None => self.start()?,
         };
         // Thread descriptors lie a stack apart, and the multiplication spreads them.
         let mixed = (this_thread() as u64 >> 12).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let shard = &shared.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize];
+        let shard = &running.shared.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize];
         let mut record = match shard.reuse(Size::of(len)) {
             Some(record) => record,
-            None => self.new_record(shared, len)?,
+            None => self.new_record(running, len)?,
         };
         (record.len, record.shard) = (len, Some(shard.clone()));
         Ok(Buffer::new(record))
@@ -100,13 +99,13 @@ impl<R: Registrar> Allocator<R> {
     }
 
     #[cold]
-    fn start(&self) -> Result<&Arc<Shared<R>>, Error> {
-        let start = || Running::start(&self.cache, self.access);
-        Ok(&self.running.get_or(start).map_err(no_memory)?.shared)
+    fn start(&self) -> Result<&Running<R>, Error> {
+        self.running.get_or(|| Running::start(&self.cache, self.access)).map_err(no_memory)
     }
 
     #[inline(never)]
-    fn new_record(&self, shared: &Shared<R>, len: usize) -> Result<Box<Record<R>>, Error> {
+    fn new_record(&self, running: &Running<R>, len: usize) -> Result<Box<Record<R>>, Error> {
+        let shared = &running.shared;
         if len == 0 {
             return Err(Error::ZeroLength);
         }
@@ -118,14 +117,14 @@ impl<R: Registrar> Allocator<R> {
         let room = heap::room().map_err(no_memory)?;
         let piece = match shared.heap.take(Size::of(len)) {
             Some(piece) => piece,
-            None => with_stack_room(|| self.grow(shared, len, chunk_len))?,
+            None => with_stack_room(|| self.grow(running, len, chunk_len))?,
         };
         Ok(Box::write(room, Record { piece, len, shard: None, next: None }))
     }
 
     #[inline(never)] // With the miss that it makes, it needs more than a small stack has.
-    fn grow(&self, shared: &Shared<R>, len: usize, chunk_len: usize) -> Result<Piece<R>, Error> {
-        let (heap, size) = (&shared.heap, Size::of(len));
+    fn grow(&self, running: &Running<R>, len: usize, chunk_len: usize) -> Result<Piece<R>, Error> {
+        let (shared, heap, size) = (&running.shared, &running.shared.heap, Size::of(len));
         // Otherwise ever longer buffers would leave a trail of chunks.
         heap.release_empty(|space| space.unit == size.unit && space.len() < chunk_len);
         let grown = heap.grow(len, Growth::Ample, self.max_bytes).or_else(|_| {
@@ -138,7 +137,9 @@ impl<R: Registrar> Allocator<R> {
                     .or_else(|error| heap.take(size).ok_or(error))
             })
         });
-        shared.bell.ring();
+        if self.cache.config().has_background() {
+            running.wake_thread();
+        }
         grown
     }
 }
@@ -160,14 +161,18 @@ impl<R: Registrar> Running<R> {
         }
         let (bell, is_closed) = Default::default();
         let shared = heap::arc(Shared { shards, heap: chunks, bell, is_closed })?;
-        let theirs = shared.clone();
-        let spawn = || Thread::spawn(c"mrcache-alloc", move || theirs.release_idle_chunks());
-        let thread = match cache.config().has_background().then(spawn) {
-            // The caller may hold a lock that the loader waits for. Idle chunks are then kept.
-            Some(Err(cause)) if is_loader_busy(&cause) => None,
-            thread => thread.transpose().map_err(|_| NoMemory)?,
-        };
-        Ok(Self { shared, thread })
+        Ok(Self { shared, thread: Mutex::new(None) })
+    }
+
+    /// Starts it if there is none. If that fails, as beside a busy loader, the next call tries again.
+    fn wake_thread(&self) {
+        if let Ok(mut thread) = self.thread.try_lock()
+            && thread.is_none()
+        {
+            let shared = self.shared.clone();
+            *thread = Thread::spawn(c"mrcache-alloc", move || shared.release_idle_chunks()).ok();
+        }
+        self.shared.bell.ring();
     }
 }
 
@@ -175,7 +180,7 @@ impl<R: Registrar> Drop for Running<R> {
     fn drop(&mut self) {
         self.shared.is_closed.store(true, SeqCst);
         self.shared.bell.ring();
-        self.thread.take().into_iter().for_each(Thread::join);
+        lock(&self.thread).take().into_iter().for_each(Thread::join);
         self.shared.shards.iter().for_each(|shard| shard.close());
         self.shared.heap.close();
     }

@@ -151,6 +151,16 @@ fn idle_memory_goes_back_by_itself_and_a_held_buffer_stays() {
 }
 
 #[test]
+fn idle_memory_goes_back_though_the_first_buffer_could_start_no_thread() {
+    isolated(|| {
+        let (allocator, ledger) = allocator("", usize::MAX);
+        drop(testkit::beside_a_slow_load(|| allocator.alloc(100).unwrap()));
+        drop(allocator.alloc(10 * MIB).unwrap());
+        eventually("no chunk is left", || ledger.bytes() == 0);
+    });
+}
+
+#[test]
 fn a_buffer_outlives_its_allocator_and_then_takes_its_chunk_along() {
     for options in ["", "background=off", "monitors=none"] {
         let (allocator, ledger) = allocator(options, usize::MAX);

@@ -85,25 +85,15 @@ fn starting_a_thread_does_not_wait_for_a_load_that_waits_for_a_callback() {
     });
 }
 
-/// The loader holds its lock while it reads a library, and that waits for the pipe's writer.
 /// With a second for each start, the watchdog would end this.
 #[test]
 fn only_the_first_start_of_a_thread_waits_long_for_a_slow_load() {
     let start = || Thread::spawn(c"test", || ()).map(Thread::join);
     hooked(|| {
-        let folder = testkit::scratch_dir(&format!("memhooks/slow-{}", std::process::id()));
-        let path = folder.join("libslow.so");
-        let name = CString::new(path.to_str().unwrap()).unwrap();
-        assert_eq!(unsafe { libc::mkfifo(name.as_ptr(), 0o600) }, 0);
-        let loader = std::thread::spawn(move || {
-            assert!(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) }.is_null());
+        testkit::beside_a_slow_load(|| {
+            (0..200).for_each(|_| assert!(start().err().is_none_or(|it| is_loader_busy(&it))));
         });
-        let writer = std::fs::File::options().write(true).open(path).unwrap();
-        (0..200).for_each(|_| assert!(start().err().is_none_or(|error| is_loader_busy(&error))));
-        drop(writer);
-        loader.join().unwrap();
         start().unwrap();
-        std::fs::remove_dir_all(folder).unwrap();
     });
 }
 
