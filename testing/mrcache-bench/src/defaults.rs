@@ -8,10 +8,11 @@ use mrcache_process::for_each_mapping;
 use std::fs::{self, File};
 use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 use testkit::{Pages, cc, scratch_dir};
 
 /// Loads `mebibytes` of code, and then has `open` open a cache. The figures are the time that took,
-/// the number of requests that it takes to have a buffer cached, and the time that those took.
+/// the time from then until a buffer is cached, and the longest request meanwhile.
 pub fn start_beside_code(
     mebibytes: usize,
     open: impl FnOnce() -> Result<Contender>,
@@ -20,15 +21,16 @@ pub fn start_beside_code(
         load_code(mebibytes << 20)?;
     }
     let (contender, buffer) = (open()?, Pages::new(1));
-    let (mut requests, mut nanoseconds) = (0, 0.0);
+    let (opened, mut longest) = (Instant::now(), 0.0_f64);
     loop {
+        let waited = opened.elapsed();
         let request = || time(1, || contender.use_all(&[buffer.addr], REQUEST));
         let mut taken = 0.0;
         if contender.expect_misses(0, || request().map(|time| taken = time)).is_ok() {
-            return Ok(vec![contender.start_up, f64::from(requests), nanoseconds]);
+            return Ok(vec![contender.start_up, waited.as_nanos() as f64, longest]);
         }
-        (requests, nanoseconds) = (requests + 1, nanoseconds + taken);
-        ensure!(requests < 1000, "the buffer is never cached");
+        longest = longest.max(taken);
+        ensure!(waited < Duration::from_secs(60), "the buffer is not cached after a minute");
     }
 }
 

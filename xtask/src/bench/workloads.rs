@@ -138,8 +138,8 @@ pub const SECTIONS: &[Section] = &[
         ratios: &[],
         rows: &[
             row("beside code: loading and opening", "start-beside-code", 1),
-            row("beside code: requests before the first hit", "start-beside-code", 1).figure(1),
-            row("beside code: the time of those requests", "start-beside-code", 1).figure(2),
+            row("beside code: from then until the first hit", "start-beside-code", 1).figure(1),
+            row("beside code: the longest request meanwhile", "start-beside-code", 1).figure(2),
         ],
     },
     Section {
