@@ -72,11 +72,10 @@ impl<R: Registrar> Allocator<R> {
         // Thread descriptors lie a stack apart, and the multiplication spreads them.
         let mixed = (this_thread() as u64 >> 12).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let shard = &running.shared.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize];
-        let mut record = match shard.reuse(Size::of(len)) {
+        let record = match shard.reuse(len) {
             Some(record) => record,
-            None => self.new_record(running, len)?,
+            None => self.new_record(running, shard, len)?,
         };
-        (record.len, record.shard) = (len, Some(shard.clone()));
         Ok(Buffer::new(record))
     }
 
@@ -104,7 +103,12 @@ impl<R: Registrar> Allocator<R> {
     }
 
     #[inline(never)]
-    fn new_record(&self, running: &Running<R>, len: usize) -> Result<Box<Record<R>>, Error> {
+    fn new_record(
+        &self,
+        running: &Running<R>,
+        shard: &Arc<Shard<R>>,
+        len: usize,
+    ) -> Result<Box<Record<R>>, Error> {
         let shared = &running.shared;
         if len == 0 {
             return Err(Error::ZeroLength);
@@ -119,7 +123,7 @@ impl<R: Registrar> Allocator<R> {
             Some(piece) => piece,
             None => with_stack_room(|| self.grow(running, len, chunk_len))?,
         };
-        Ok(Box::write(room, Record { piece, len, shard: None, next: None }))
+        Ok(Box::write(room, Record { piece, len, shard: shard.clone(), next: None }))
     }
 
     #[inline(never)] // With the miss that it makes, it needs more than a small stack has.

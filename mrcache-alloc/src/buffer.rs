@@ -80,10 +80,7 @@ impl<R: Registrar> Drop for Buffer<R> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let mut record = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(shard) = record.shard.take() {
-            shard.free(record);
-        }
+        unsafe { ManuallyDrop::take(&mut self.0) }.free();
     }
 }
 

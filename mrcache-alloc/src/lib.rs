@@ -7,6 +7,7 @@ mod allocator;
 #[expect(unsafe_code, reason = "a buffer lends its bytes, and can be carried as a word")]
 mod buffer;
 
+#[expect(unsafe_code, reason = "a record goes onto a list of the shard that it keeps alive")]
 mod shard;
 
 mod heap;

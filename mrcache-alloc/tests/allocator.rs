@@ -174,6 +174,24 @@ fn a_buffer_outlives_its_allocator_and_then_takes_its_chunk_along() {
 }
 
 #[test]
+fn closing_while_other_threads_free_lets_go_of_the_cache() {
+    let cache = open(Ledger::default(), "huge_pages=off");
+    for _ in 0..200 {
+        let allocator = Allocator::new(cache.clone(), Access::REMOTE_READ);
+        let start = Barrier::new(3);
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                let buffers: Vec<_> = (0..500).map(|_| allocator.alloc(100).unwrap()).collect();
+                scope.spawn(|| (start.wait(), drop(buffers)));
+            }
+            start.wait();
+            drop(allocator);
+        });
+        assert_eq!(Arc::strong_count(&cache), 1);
+    }
+}
+
+#[test]
 fn closing_leaves_no_chunk_pinned_in_a_cache_that_stays_open_and_has_no_thread() {
     let ledger = Ledger::default();
     let cache = open(ledger.clone(), "background=off");
