@@ -64,6 +64,12 @@ def send(array):
         wrong["pins"] += not np.array_equal(array, inbox[: array.size])
 
 
+def renew(index):
+    size = arrays[index].size
+    arrays[index] = None
+    arrays[index] = np.empty(size, np.uint8)
+
+
 if sys.argv[3] == "first":
     mrcache.Cache(id, id).close()  # Our hooks are then in place before UCX is started.
 inbox, random = np.zeros(1024 * KIB, np.uint8), np.random.default_rng(1)
@@ -81,8 +87,10 @@ for turn in range(24):
     if turn % 4 == 3:
         arrays[index].resize(arrays[index].size + 64 * KIB, refcheck=False)
     else:
-        size = arrays[index].size
-        arrays[index] = None
-        arrays[index] = np.empty(size, np.uint8)
+        # The first may move to a gap that a resize or the loader has left. The second then gets
+        # the same address, because that is again the highest gap that fits.
+        renew(index)
+        send(arrays[index])
+        renew(index)
 reused = len(made) - len(set(made))
 print(json.dumps({"wrong": wrong, "made": len(made), "most_live": most_live, "reused": reused}))

@@ -33,7 +33,7 @@ def churn(tmp_path_factory):
 def test_the_bytes_are_right_with_one_registration_for_each_live_array(churn, order, launcher):
     outcome = churn("mrcache", order, launcher=launcher)
     assert outcome.pop("reused") >= 10
-    assert outcome == {"wrong": {"nixl": 0, "pins": 0}, "made": 3 + 23, "most_live": 3}
+    assert outcome == {"wrong": {"nixl": 0, "pins": 0}, "made": 3 + 23 + 18, "most_live": 3}
 
 
 def test_a_dictionary_sends_old_pages_in_the_same_loop(churn):
